@@ -1,0 +1,1 @@
+"""Processes, pickling and shared memory. Nothing here knows of training."""

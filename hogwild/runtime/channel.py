@@ -1,0 +1,76 @@
+"""Short messages, with open files attached, over a Unix socket."""
+
+import os
+import socket
+import struct
+import tempfile
+from collections.abc import Sequence
+
+# A frame this short is written whole or not at all, and fits the socket's buffer: a dead or stuck
+# peer can neither block the sender nor leave the reader half a frame.
+LONGEST_PAYLOAD = 16_000
+_MOST_FILES = 250  # Linux passes at most 253 with one message
+_HEADER = struct.Struct("<cI")
+
+STARTED, EXITED, MESSAGE, FAILED = b"S", b"X", b"M", b"F"
+
+
+class Descriptor:
+    """An open file that closes with its last reference."""
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+
+    @classmethod
+    def anonymous(cls, size: int = 0) -> "Descriptor":
+        """A file without a name, so no crash can leave it behind. It does not count against /dev/shm."""
+        if hasattr(os, "memfd_create"):
+            file = cls(os.memfd_create("hogwild"))
+        else:
+            with tempfile.TemporaryFile() as temporary:
+                file = cls(os.dup(temporary.fileno()))
+        os.ftruncate(file.number, size)
+        return file
+
+    def size(self) -> int:
+        return os.fstat(self.number).st_size
+
+    def write_at(self, offset: int, content: bytes | memoryview) -> None:
+        rest = memoryview(content)
+        while rest:
+            written = os.pwrite(self.number, rest, offset)
+            rest, offset = rest[written:], offset + written
+
+    def __del__(self, close=os.close) -> None:  # type: ignore[no-untyped-def]  # `os` may be gone at exit
+        close(self.number)
+
+
+def send(connection: socket.socket, kind: bytes, payload: bytes = b"", files: Sequence[int] = ()) -> None:
+    """Send one frame. A peer that is gone is no error here: whoever reads its socket finds that out."""
+    frame = _HEADER.pack(kind, len(payload)) + payload
+    try:
+        sent = socket.send_fds(connection, [frame], files)
+        if sent < len(frame):
+            connection.sendall(frame[sent:])
+    except (BrokenPipeError, ConnectionResetError):
+        pass
+
+
+def receive(connection: socket.socket) -> tuple[bytes, bytes, list[Descriptor]]:
+    """The kind, payload and files of the next frame. Raises EOFError once the peer is gone."""
+    try:
+        header, numbers, flags, _ = socket.recv_fds(connection, _HEADER.size, _MOST_FILES)
+    except ConnectionResetError:
+        raise EOFError from None
+    files = [Descriptor(number) for number in numbers]
+    if flags & socket.MSG_CTRUNC:
+        raise OSError("too many open files to receive shared memory: raise `ulimit -n`")
+    if len(header) < _HEADER.size:
+        raise EOFError
+    kind, length = _HEADER.unpack(header)
+    payload = b""
+    while len(payload) < length:
+        if not (piece := connection.recv(length - len(payload))):
+            raise EOFError
+        payload += piece
+    return kind, payload, files

@@ -1,0 +1,65 @@
+"""The life of a child: build one object, answer calls of its methods, exit."""
+
+import ctypes
+import faulthandler
+import os
+import signal
+import socket
+import sys
+from contextlib import suppress
+from types import GeneratorType
+from typing import Any
+
+from hogwild.runtime import channel, internals, randomness
+from hogwild.runtime.errors import describe_exception
+from hogwild.runtime.pickling import Parcel, pack
+
+STACK_SIGNAL = "SIGUSR2"
+_PR_SET_PDEATHSIG = 1
+
+
+def main(connection: socket.socket, log: channel.Descriptor, server: int) -> int:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != server:  # it died before the line above took effect
+        return 1
+    faulthandler.enable(log.number)
+    faulthandler.register(signal.Signals[STACK_SIGNAL], log.number)
+    internals.forget_exit_handlers()
+    randomness.seed_all(int.from_bytes(os.urandom(4)))  # a fork repeats the server's draws
+    try:
+        _answer_calls(connection)
+        internals.run_exit_handlers()
+        return 0
+    except BaseException as error:
+        exitcode = error.code if isinstance(error, SystemExit) and isinstance(error.code, int) else 1
+        _flush()
+        pack((describe_exception(error), exitcode)).send(connection, channel.FAILED)
+        return exitcode
+    finally:
+        _flush()
+
+
+def _answer_calls(connection: socket.socket) -> None:
+    settings, recipe = Parcel.receive(connection).open()
+    settings.apply()
+    build, arguments, module_globals = recipe.open()
+    module_globals.apply()
+    service = build(*arguments)
+    reply: Any = None
+    while True:
+        pack(reply).send(connection)
+        method, arguments = Parcel.receive(connection).open()
+        reply = getattr(service, method)(*arguments)
+        if method == "close":
+            return
+        if isinstance(reply, GeneratorType):
+            for _ in reply:
+                pass
+            reply = None
+
+
+def _flush() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError, ValueError, AttributeError):
+            stream.flush()

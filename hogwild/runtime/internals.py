@@ -1,0 +1,95 @@
+"""Every call of a private interface of torch, cloudpickle or CPython."""
+
+import atexit
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from cloudpickle import cloudpickle
+from torch import Tensor, nn
+
+_GLOBAL_HOOK_TABLES = (
+    "_global_forward_hooks",
+    "_global_forward_pre_hooks",
+    "_global_forward_hooks_with_kwargs",
+    "_global_forward_hooks_always_called",
+    "_global_backward_hooks",
+    "_global_backward_pre_hooks",
+)
+
+
+def swap_memory(first: torch.UntypedStorage, second: torch.UntypedStorage) -> None:
+    """Exchange what two storages point to. Every tensor on either follows, as with `share_memory_()`."""
+    first._swap_data_ptr_(second)  # type: ignore[attr-defined]
+
+
+def shared_file(storage: torch.UntypedStorage) -> int | None:
+    """The open file behind a storage on which the user called `share_memory_()`."""
+    if not storage.is_shared() or storage.filename is not None:
+        return None
+    try:
+        number = storage._get_shared_fd()
+    except RuntimeError:  # shared by name, under the file_system strategy
+        return None
+    return number if number >= 0 else None
+
+
+def untyped(storage: torch.TypedStorage) -> torch.UntypedStorage:
+    return storage._untyped_storage
+
+
+def typed(storage: torch.UntypedStorage, dtype: torch.dtype) -> torch.TypedStorage:
+    return torch.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
+
+
+def tensor_hooks(tensor: Tensor) -> tuple[list[Callable], list[Callable]]:
+    """The hooks that run before and after a gradient is accumulated. Torch's own pickling drops both."""
+    before, after = tensor._backward_hooks or {}, tensor._post_accumulate_grad_hooks or {}
+    return list(before.values()), list(after.values())
+
+
+def global_module_hooks() -> dict[str, OrderedDict]:
+    return {name: getattr(nn.modules.module, name) for name in _GLOBAL_HOOK_TABLES}
+
+
+def sparse_parts(gradient: Tensor) -> tuple[Tensor, Tensor]:
+    """Indices and values without the sort that coalescing costs."""
+    return gradient._indices(), gradient._values()
+
+
+def tensor_tables(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The dicts that hold a module's own parameters and buffers."""
+    return module._parameters, module._buffers
+
+
+def is_persistent(module: nn.Module, buffer_name: str) -> bool:
+    return buffer_name not in module._non_persistent_buffers_set
+
+
+def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+
+
+def is_compiled(module: nn.Module) -> bool:
+    wrapped = "_orig_mod" in module._modules or module._compiled_call_impl is not None
+    return wrapped or isinstance(module, torch.jit.ScriptModule)
+
+
+def class_ticket(cls: type) -> str | None:
+    """The id under which cloudpickle carried a class by value, to this process or from it."""
+    return cloudpickle._DYNAMIC_CLASS_TRACKER_BY_CLASS.get(cls)
+
+
+def class_by_ticket(ticket: str) -> type:
+    return cloudpickle._DYNAMIC_CLASS_TRACKER_BY_ID[ticket]
+
+
+def forget_exit_handlers() -> None:
+    atexit._clear()
+    weakref.finalize._registered_with_atexit = False  # type: ignore[attr-defined]
+
+
+def run_exit_handlers() -> None:
+    atexit._run_exitfuncs()
