@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from hogwild import optim
-    from hogwild.ensemble import Ensemble
-    from hogwild.evaluator import accuracy
-    from hogwild.pool import Pool
+    from hogwild.modes.ensemble import Ensemble
+    from hogwild.modes.evaluator import accuracy
+    from hogwild.modes.pool import Pool
     from hogwild.records import Evaluation, Result, Worker
     from hogwild.runtime.errors import WorkerError
     from hogwild.trainer import train
@@ -16,13 +16,13 @@ __all__ = ["Ensemble", "Evaluation", "Pool", "Result", "Worker", "WorkerError", 
 
 # Names load on first use, so that the command line can answer before torch is imported.
 _HOMES = {
-    "Ensemble": "ensemble",
+    "Ensemble": "modes.ensemble",
     "Evaluation": "records",
-    "Pool": "pool",
+    "Pool": "modes.pool",
     "Result": "records",
     "Worker": "records",
     "WorkerError": "runtime.errors",
-    "accuracy": "evaluator",
+    "accuracy": "modes.evaluator",
     "train": "trainer",
 }
 

@@ -12,7 +12,7 @@ LONGEST_PAYLOAD = 16_000
 _MOST_FILES = 250  # Linux passes at most 253 with one message
 _HEADER = struct.Struct("<cI")
 
-STARTED, EXITED, MESSAGE, FAILED = b"S", b"X", b"M", b"F"
+STARTED, EXITED, MESSAGE, NOTICE, FAILED = b"S", b"X", b"M", b"N", b"F"
 
 
 class Descriptor:

@@ -8,7 +8,6 @@ import socket
 import sys
 from contextlib import suppress
 from types import GeneratorType
-from typing import Any
 
 from hogwild.runtime import channel, internals, randomness
 from hogwild.runtime.errors import describe_exception
@@ -46,10 +45,10 @@ def _answer_calls(connection: socket.socket) -> None:
     build, arguments, module_globals = recipe.open()
     module_globals.apply()
     service = build(*arguments)
-    reply: Any = None
+    pack(None).send(connection)
     while True:
-        pack(reply).send(connection)
-        method, arguments = Parcel.receive(connection).open()
+        kind, content, files = channel.receive(connection)
+        method, arguments = Parcel(content, files).open()
         reply = getattr(service, method)(*arguments)
         if method == "close":
             return
@@ -57,6 +56,8 @@ def _answer_calls(connection: socket.socket) -> None:
             for _ in reply:
                 pass
             reply = None
+        if kind != channel.NOTICE:
+            pack(reply).send(connection)
 
 
 def _flush() -> None:

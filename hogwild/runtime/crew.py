@@ -4,6 +4,7 @@ import os
 import selectors
 import signal
 import socket
+import sys
 import time
 import warnings
 from collections.abc import Callable, Iterable, Sequence
@@ -22,10 +23,13 @@ from hogwild.runtime.settings import Settings
 from hogwild.runtime.usercode import ModuleGlobals
 
 TICK = 0.1
+STALL_SECONDS = 60.0
 _EXIT_SECONDS = 3.0
 
 
-def recipe(build: Callable, *arguments: Any, model: nn.Module | None = None, heap: Heap | None = None) -> Parcel:
+def recipe(
+    build: Callable, *arguments: Any, model: nn.Module | None = None, heap: Heap | None = None
+) -> Parcel:
     """Tells a child which object to build and serve."""
     return pack((build, arguments, ModuleGlobals.capture(model)), heap)
 
@@ -38,6 +42,9 @@ class Child:
         self.alive = True
         self.busy = True
         self.reply: Any = None
+        self.called = time.monotonic()
+        self.heartbeat: Callable[[], float] = lambda: 0.0
+        """The time of its last progress inside a long call."""
 
     def call(self, method: str, *arguments: Any) -> None:
         raise NotImplementedError
@@ -72,18 +79,21 @@ class InlineChild(Child):
                     if time.monotonic() >= deadline:
                         return
         except BaseException:
-            self.kill()
+            self.busy = False
             raise
         self.busy = False
 
 
 class Process(Child):
-    def __init__(self, name: str, rank: int | None, connection: socket.socket, log: channel.Descriptor) -> None:
+    def __init__(
+        self, name: str, rank: int | None, connection: socket.socket, log: channel.Descriptor
+    ) -> None:
         super().__init__(name, rank)
         self.connection = connection
         self.pid: int | None = None
         self.reaped = False
         self.closing = False
+        self._reported = 0.0
         self._log = log
 
     def call(self, method: str, *arguments: Any) -> None:
@@ -91,8 +101,21 @@ class Process(Child):
 
     def send(self, call: Parcel) -> None:
         if self.alive:
-            self.busy = True
+            self.busy, self.called = True, time.monotonic()
             call.send(self.connection)
+
+    def notify(self, call: Parcel) -> None:
+        """A call that gets no reply. It may be sent at any moment, from a finalizer too."""
+        if self.alive:
+            call.send(self.connection, channel.NOTICE)
+
+    def report_stall(self) -> None:
+        """Once for each stall. Slow and stuck look alike from here, so the child is left to run."""
+        since = max(self.called, self.heartbeat())
+        if self.busy and since > self._reported and (waited := time.monotonic() - since) > STALL_SECONDS:
+            self._reported = since
+            headline = f"hogwild: {self.name} has made no progress for {waited:.0f} s. It is at:"
+            print(f"\n{headline}\n{self.stack()}", file=sys.stderr, flush=True)
 
     def stack(self) -> str:
         """Where it is now. A signal handler in C writes this, so it works inside native code too."""
@@ -147,9 +170,11 @@ class Process(Child):
 class Crew:
     """A context manager. However the block ends, no child or grandchild outlives it."""
 
-    def __init__(self, threads: int, preload: Sequence[str], check: Callable[[], None] = lambda: None) -> None:
+    def __init__(
+        self, threads: int, preload: Sequence[str], check: Callable[[], None] = lambda: None
+    ) -> None:
         """`check` is called during long waits, and may raise to end them."""
-        self._threads, self._preload, self._check = threads, preload, check
+        self._threads, self._preload, self.check = threads, preload, check
         self._inline: list[InlineChild] = []
         self._processes: list[Process] = []
         self._selector = selectors.PollSelector()
@@ -179,7 +204,7 @@ class Crew:
         with selectors.PollSelector() as own:
             own.register(process.connection, selectors.EVENT_READ)
             while not own.select(TICK):
-                self._check()
+                self.check()
         if failure := self._read(process):
             raise failure
         pack((self._settings, recipe)).send(process.connection)
@@ -197,12 +222,19 @@ class Crew:
         for key, _ in self._selector.select(0 if running else seconds):
             if failure := self._read(key.data):
                 raise failure
+        for process in self._processes:
+            process.report_stall()
+
+    def pids(self) -> list[int]:
+        """The fork server and its children."""
+        server = [self._launcher.process.pid] if self._launcher else []
+        return server + [process.pid for process in self._processes if process.pid]
 
     def wait(self, children: Iterable[Child]) -> list[Any]:
         """The replies of these children."""
         children = list(children)
         while any(child.busy for child in children):
-            self._check()
+            self.check()
             self.poll()
         return [child.reply for child in children]
 
@@ -217,11 +249,15 @@ class Crew:
             for process in self._processes:
                 process.closing = True
             deadline = time.monotonic() + _EXIT_SECONDS
-            while any(child.busy for child in [*self._inline, *self._processes]) and time.monotonic() < deadline:
+            while (
+                any(child.busy for child in [*self._inline, *self._processes]) and time.monotonic() < deadline
+            ):
                 self.poll()
             for process in self._processes:
                 if process.alive:
-                    warnings.warn(f"{process.name} did not exit and is killed at:\n{process.stack()}", stacklevel=2)
+                    warnings.warn(
+                        f"{process.name} did not exit and is killed at:\n{process.stack()}", stacklevel=2
+                    )
         finally:
             self.kill()
 

@@ -50,6 +50,12 @@ def tensor_hooks(tensor: Tensor) -> tuple[list[Callable], list[Callable]]:
     return list(before.values()), list(after.values())
 
 
+def drop_tensor_hooks(tensor: Tensor) -> None:
+    for hooks in (tensor._backward_hooks, tensor._post_accumulate_grad_hooks):
+        if hooks:
+            hooks.clear()
+
+
 def global_module_hooks() -> dict[str, OrderedDict]:
     return {name: getattr(nn.modules.module, name) for name in _GLOBAL_HOOK_TABLES}
 
@@ -64,8 +70,24 @@ def tensor_tables(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
     return module._parameters, module._buffers
 
 
+def write_count(tensor: Tensor) -> int:
+    """Grows with each in-place operation of this process."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
 def is_persistent(module: nn.Module, buffer_name: str) -> bool:
     return buffer_name not in module._non_persistent_buffers_set
+
+
+def describe_module(module: nn.Module) -> list[Any]:
+    """The identity of a module's own layers and hooks."""
+    hooks = (
+        module._forward_hooks,
+        module._forward_pre_hooks,
+        module._backward_hooks,
+        module._backward_pre_hooks,
+    )
+    return [*map(id, module._modules.values()), *map(tuple, hooks)]
 
 
 def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
@@ -75,6 +97,14 @@ def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
 def is_compiled(module: nn.Module) -> bool:
     wrapped = "_orig_mod" in module._modules or module._compiled_call_impl is not None
     return wrapped or isinstance(module, torch.jit.ScriptModule)
+
+
+def reduce_by_value(pickler: Any, function: Callable) -> tuple:
+    return pickler._dynamic_function_reduce(function)
+
+
+def global_names(code: Any) -> Any:
+    return cloudpickle._extract_code_globals(code)
 
 
 def class_ticket(cls: type) -> str | None:

@@ -20,7 +20,9 @@ _THREAD_VARIABLES = (
 )
 # By default glibc hands a step's activations back to the system, and faults them in again a step later.
 _ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(128 << 20)}
-_BOOT = "import json, sys; sys.path[:] = json.loads(sys.argv[1]); import hogwild.runtime.server as s; s.main()"
+_BOOT = (
+    "import json, sys; sys.path[:] = json.loads(sys.argv[1]); import hogwild.runtime.server as s; s.main()"
+)
 _open = threading.local()
 
 
@@ -31,6 +33,7 @@ def thread_limits(threads: int) -> dict[str, str]:
 class Launcher:
     def __init__(self, threads: int, preload: Sequence[str]) -> None:
         self.threads = threads
+        self.users = 0
         self._control, theirs = socket.socketpair()
         paths = json.dumps([os.path.abspath(path) for path in sys.path])
         with theirs:
@@ -61,13 +64,15 @@ class Launcher:
 @contextmanager
 def launcher(threads: int, preload: Sequence[str]) -> Iterator[Launcher]:
     """A fork server for the block. Nested blocks share it, so an outer one can start it early."""
-    outer: Launcher | None = getattr(_open, "launcher", None)
-    if outer is not None and outer.threads == threads and outer.process.poll() is None:
-        yield outer
-        return
-    _open.launcher = own = Launcher(threads, preload)
+    server: Launcher | None = getattr(_open, "launcher", None)
+    if server is None or server.threads != threads or server.process.poll() is not None:
+        server = Launcher(threads, preload)
+    outer, _open.launcher = getattr(_open, "launcher", None), server
+    server.users += 1
     try:
-        yield own
+        yield server
     finally:
-        _open.launcher = outer
-        own.close()
+        server.users -= 1
+        if not server.users:
+            _open.launcher = outer
+            server.close()

@@ -5,8 +5,7 @@ import mmap
 import os
 import sys
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -44,7 +43,12 @@ class Segment(mmap.mmap):
         return segment
 
     def __reduce__(self) -> tuple:
-        return Segment.attach, (self.file,)
+        return _attach, (self.file,)
+
+
+def _attach(file: Descriptor) -> Segment:
+    """Cloudpickle would send the class method by value."""
+    return Segment.attach(file)
 
 
 def aligned(size: int) -> int:
@@ -91,20 +95,23 @@ def share(storages: Iterable[UntypedStorage]) -> list[tuple[UntypedStorage, Unty
     return moved
 
 
-@contextmanager
-def shared(storages: Iterable[UntypedStorage]) -> Iterator[None]:
-    """Share storages for the block. Afterwards they have their own memory back, with the new values."""
-    moved = share(storages)
-    try:
-        yield
-    finally:
-        for storage, own in moved:
-            if storage.nbytes() != own.nbytes():
-                continue
-            # Foreign memory may be read-only, as a frozen table mapped from a file is.
-            if own.resizable() or not torch.equal(_as_bytes(storage), _as_bytes(own)):
-                _copy(storage, own, release=getattr(mmap, "MADV_REMOVE", None))
-            internals.swap_memory(storage, own)
+def unshare(moved: Iterable[tuple[UntypedStorage, UntypedStorage]]) -> None:
+    """Undo `share`: each storage gets its own memory back, with the new values."""
+    for storage, own in moved:
+        if storage.nbytes() != own.nbytes():
+            continue
+        # Foreign memory may be read-only, as a frozen table mapped from a file is.
+        if own.resizable() or not torch.equal(_as_bytes(storage), _as_bytes(own)):
+            _copy(storage, own, release=getattr(mmap, "MADV_REMOVE", None))
+        internals.swap_memory(storage, own)
+
+
+def copy(source: UntypedStorage, target: UntypedStorage) -> None:
+    """Unlike `copy_`, it wakes no thread pool to compete with the workers."""
+    if source.device.type == "cpu":
+        _copy(source, target, release=None)
+    else:
+        target.copy_(source)
 
 
 def _as_bytes(storage: UntypedStorage) -> Tensor:
@@ -128,4 +135,6 @@ def _copy(source: UntypedStorage, target: UntypedStorage, release: int | None) -
         if release is not None and size == _CHUNK and sys.platform == "linux":
             # Whole pages only: the first and the last may hold a neighbour's bytes.
             first_page = address + -address % mmap.PAGESIZE
-            ctypes.CDLL(None).madvise(ctypes.c_void_p(first_page), ctypes.c_size_t(size - mmap.PAGESIZE), release)
+            ctypes.CDLL(None).madvise(
+                ctypes.c_void_p(first_page), ctypes.c_size_t(size - mmap.PAGESIZE), release
+            )

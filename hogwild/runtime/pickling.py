@@ -95,6 +95,8 @@ class TravelPickler(ModelPickler):
             for member in vars(obj).values() if isinstance(obj, type) else [obj]:
                 if type(member) is types.FunctionType:
                     usercode.warn_of_salted_hash(member.__code__)
+            if type(obj) is types.FunctionType and usercode.reads_global_tensors(obj):
+                return internals.reduce_by_value(self, obj)
         return super().reducer_override(obj)
 
 

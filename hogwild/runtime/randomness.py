@@ -25,7 +25,7 @@ def draw_seed() -> int:
 def seed_all(seed: int) -> None:
     torch.default_generator.manual_seed(seed)
     if torch.cuda.is_initialized():
-        torch.cuda.manual_seed_all(seed)
+        torch.cuda.manual_seed(seed)
     np.random.seed(seed % 2**32)
     random.seed(seed)
 
@@ -37,7 +37,7 @@ def get_state() -> State:
     return {
         "torch": torch.get_rng_state(),
         "cuda": torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None,
-        "numpy": (name, keys.tobytes(), *rest),
+        "numpy": (name, torch.from_numpy(keys.view(np.int32)), *rest),
         "python": random.getstate(),
     }
 
@@ -47,15 +47,16 @@ def set_state(state: State) -> None:
     if state["cuda"] is not None and torch.cuda.is_initialized():
         torch.cuda.set_rng_state(state["cuda"])
     name, keys, *rest = state["numpy"]
-    np.random.set_state((name, np.frombuffer(keys, np.uint32), *rest))
+    np.random.set_state((name, keys.numpy().view(np.uint32), *rest))
     random.setstate(state["python"])
 
 
 def same_state(first: State, second: State) -> bool:
-    return all(
-        torch.equal(value, second[name]) if isinstance(value, torch.Tensor) else value == second[name]
-        for name, value in first.items()
-    )
+    def flat(state: State) -> list[Any]:
+        parts = [state["torch"], state["cuda"], *state["numpy"], state["python"]]
+        return [part.tolist() if isinstance(part, torch.Tensor) else part for part in parts]
+
+    return flat(first) == flat(second)
 
 
 class Stream:

@@ -64,7 +64,13 @@ def is_plain_tensor(tensor: Tensor) -> bool:
 def _reduce_tensor(tensor: Tensor) -> Any:
     if not is_plain_tensor(tensor):
         return NotImplemented
-    view = (tensor.untyped_storage(), tensor.dtype, tensor.storage_offset(), tuple(tensor.shape), tensor.stride())
+    view = (
+        tensor.untyped_storage(),
+        tensor.dtype,
+        tensor.storage_offset(),
+        tuple(tensor.shape),
+        tensor.stride(),
+    )
     arguments = (*view, tensor.requires_grad, isinstance(tensor, nn.Parameter))
     before, after = internals.tensor_hooks(tensor)
     if not tensor.is_leaf:

@@ -45,7 +45,9 @@ class Settings:
         ]
         # A notebook's cells exist only in this cache, and tracebacks quote from it.
         self.sources = {
-            name: entry for name, entry in list(linecache.cache.items()) if len(entry) == 4 and entry[1] is None
+            name: entry
+            for name, entry in list(linecache.cache.items())
+            if len(entry) == 4 and entry[1] is None
         }
         self.module_hooks = pack(internals.global_module_hooks())
 

@@ -8,11 +8,14 @@ import sys
 import sysconfig
 import types
 import warnings
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import PurePath
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
+
+from hogwild.runtime import internals
 
 _LARGEST_SETTING = 10_000
 
@@ -25,7 +28,9 @@ def _library_folders() -> tuple[str, ...]:
 
 
 def is_users_file(path: Any) -> bool:
-    return isinstance(path, str) and not path.startswith(_library_folders()) and not path.startswith("<frozen")
+    return (
+        isinstance(path, str) and not path.startswith(_library_folders()) and not path.startswith("<frozen")
+    )
 
 
 @functools.lru_cache(maxsize=4096)
@@ -39,6 +44,24 @@ def cannot_be_imported(module: types.ModuleType) -> bool:
     specs = (finder.find_spec(top_name, None) for finder in sys.meta_path if hasattr(finder, "find_spec"))
     found = next(filter(None, specs), None)
     return found is None or found.origin != getattr(top, "__file__", None)
+
+
+def reads_global_tensors(function: types.FunctionType) -> bool:
+    """Whether a user's function, or one that it calls, names a global tensor or module.
+
+    A child that imported the function would compute with a fresh tensor of its own.
+    """
+    pending, seen = [function], {function}
+    while pending:
+        current = pending.pop()
+        if is_users_file(current.__code__.co_filename):
+            for value in map(current.__globals__.get, internals.global_names(current.__code__)):
+                if isinstance(value, Tensor | nn.Module):
+                    return True
+                if type(value) is types.FunctionType and value not in seen:
+                    seen.add(value)
+                    pending.append(value)
+    return False
 
 
 def warn_of_salted_hash(code: types.CodeType) -> None:
@@ -59,16 +82,18 @@ class ModuleGlobals:
     values: dict[str, dict[str, Any]]
 
     @classmethod
-    def capture(cls, model: nn.Module | None = None) -> "ModuleGlobals":
+    def capture(cls, model: nn.Module | None = None, names: Iterable[str] | None = None) -> "ModuleGlobals":
         values = {}
-        for name, module in list(sys.modules.items()):
+        for name in list(sys.modules if names is None else names):
+            module = sys.modules.get(name)
             if type(module) is not types.ModuleType or name in ("__main__", "__mp_main__"):
                 continue
             if is_users_file(vars(module).get("__file__")) and not cannot_be_imported(module):
                 values[name] = {
                     key: value
                     for key, value in vars(module).items()
-                    if not key.startswith("__") and (value is model or _is_setting(value))
+                    if not key.startswith("__")
+                    and ((value is model and model is not None) or _is_setting(value))
                 }
         return cls(values)
 

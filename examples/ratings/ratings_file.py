@@ -1,0 +1,87 @@
+"""Reads a CSV file of ratings, as MovieLens ships it or as a spreadsheet saves it."""
+
+import csv
+import io
+import itertools
+import math
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+HEADINGS = {"userid": 0, "user": 0, "movieid": 1, "movie": 1, "itemid": 1, "item": 1, "rating": 2}
+SEPARATORS = ",;\t|"
+MOST_TITLE_LINES = 20
+
+
+class Ratings(NamedTuple):
+    users: Tensor
+    items: Tensor
+    stars: Tensor
+
+
+def read_ratings(path: Path) -> Ratings:
+    """Users and items are numbered in the order in which they first appear, so their ids may be any text."""
+    if not path.is_file():
+        raise FileNotFoundError(
+            f"{path} does not exist. Unpack MovieLens' ml-latest-small.zip, and pass --data-dir."
+        )
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise ValueError(f"{path} is not UTF-8 text. Save it again as 'CSV UTF-8'.") from None
+    users: dict[str, int] = {}
+    items: dict[str, int] = {}
+    records = []
+    try:
+        reader, columns, width = find_table(text, path)
+        for row in reader:
+            cells = [cell.strip() for cell in row]
+            if not any(cells):
+                continue
+            user, item, rating = (cells[column] if column < len(cells) else "" for column in columns)
+            stars = number(rating)
+            if any(cells[width:]):
+                raise csv.Error(
+                    f"line {reader.line_num} has more cells than the heading; is a decimal comma unquoted?"
+                )
+            if not (user and item and math.isfinite(stars)):
+                raise csv.Error(
+                    f"line {reader.line_num} needs a user, an item and a numeric rating, but is {row!r:.80}"
+                )
+            records.append((users.setdefault(user, len(users)), items.setdefault(item, len(items)), stars))
+    except csv.Error as error:
+        raise ValueError(f"{path}: {error}. Correct or delete that line.") from None
+    if len(records) < 5:
+        raise ValueError(f"{path} has {len(records)} ratings, too few to hold a fifth out.")
+    return Ratings(*map(torch.tensor, zip(*records, strict=True)))
+
+
+def find_table(text: str, path: Path) -> tuple:
+    """A reader just past the heading, the columns of user, item and rating, and the number of columns."""
+    for separator in SEPARATORS:
+        reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
+        for row in itertools.islice(filter(any, reader), MOST_TITLE_LINES):
+            roles = [HEADINGS.get("".join(filter(str.isalpha, cell.lower()))) for cell in row]
+            if all(role in roles for role in range(3)):
+                if any(roles.count(role) > 1 for role in range(3)):
+                    raise ValueError(
+                        f"{path} has two columns for the user, the item or the rating: {row}. Keep one."
+                    )
+                return (
+                    reader,
+                    [roles.index(role) for role in range(3)],
+                    max(place for place, cell in enumerate(row, 1) if cell),
+                )
+    raise ValueError(
+        f"{path} has no heading with the columns userId, movieId and rating, separated by commas, semicolons "
+        f"or tabs. It begins {text[:50]!r}. Add that line, and save it as 'CSV UTF-8'."
+    )
+
+
+def number(text: str) -> float:
+    try:
+        return float(text.replace(",", "."))
+    except ValueError:
+        return math.nan

@@ -1,0 +1,136 @@
+"""Finds a job, and calls it with its flags."""
+
+import functools
+import importlib.util
+import inspect
+import os
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+DEMO = "hogwild.demo"
+_MODULE_NAME = "hogwild_job"
+_PACKAGE = str(Path(__file__).parents[1]) + os.sep
+
+
+class UsageError(Exception):
+    """The command was wrong; nothing ran."""
+
+
+class CommandError(Exception):
+    """A failure whose message says all, so that a traceback would only bury it."""
+
+
+def find(name: str) -> Path | str:
+    """The job's file, or its module's name. Nothing is imported but the packages above a module."""
+    path = Path(name).expanduser()
+    if (file := path / "job.py" if path.is_dir() else path).is_file():
+        if file.suffix != ".py":
+            raise UsageError(f"{name} is not a Python file. A job is a .py file that defines job(...).")
+        return file.absolute()
+    if os.getcwd() not in sys.path:  # as `python -m` does, so that the console script finds the same modules
+        sys.path.insert(0, os.getcwd())
+    try:
+        spec = importlib.util.find_spec(name) if all(map(str.isidentifier, name.split("."))) else None
+    except ModuleNotFoundError:
+        spec = None
+    if spec is None or spec.origin is None:
+        raise UsageError(
+            f"no job at {name}: it is not a Python file, a folder that holds job.py, or a module."
+        )
+    return name
+
+
+def call(job: Path | str, flags: list[str], options: dict[str, Any]) -> dict[str, Any]:
+    """The arguments of `train`: the job's, overridden by `options`. The job gets any option that it names."""
+    function = _load(job)
+    taken = {name: value for name, value in options.items() if name in inspect.signature(function).parameters}
+    values = _parse(function, flags, taken, str(job))
+    from hogwild.runtime.randomness import seed_all
+    from hogwild.trainer import train
+
+    if isinstance(seed := options.get("seed", values.arguments.get("seed")), int):
+        seed_all(seed)  # the job builds the model, before train() could seed it
+    try:
+        arguments = function(*values.args, **values.kwargs)
+    except (OSError, ValueError) as error:  # mostly a data file; where it was raised covers the rest
+        frames = [
+            frame
+            for frame in traceback.extract_tb(error.__traceback__)
+            if frame.filename == function.__code__.co_filename
+        ]
+        raise CommandError(
+            f"{error} ({Path(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else error
+        ) from error
+    if not isinstance(arguments, dict):
+        raise UsageError(
+            f"job() must return a dict of hogwild.train's arguments, not {type(arguments).__name__}."
+        )
+    if missing := [name for name in ("model", "data", "loss") if name not in arguments]:
+        raise UsageError(f"the dict that job() returns lacks {', '.join(missing)}.")
+    if unknown := [name for name in arguments if name not in inspect.signature(train).parameters]:
+        raise UsageError(f"job() returns {unknown[0]!r}, which is no argument of hogwild.train.")
+    overrides = dict(options)
+    if "batch_size" in taken and callable(arguments["data"]):  # the job has built it into its own batches
+        del overrides["batch_size"]
+    if overrides.keys() & {"maximize", "minimize"}:
+        overrides = {"maximize": None, "minimize": None, **overrides}
+    if overrides.get("mode", "independent") != "independent":
+        overrides = {"members": None, **overrides}
+    return {**arguments, **overrides}
+
+
+@contextmanager
+def explained(started: Callable[[], bool] = lambda: False) -> Iterator[None]:
+    """Show hogwild's own errors as one message. Errors of the user's code keep their traceback."""
+    try:
+        yield
+    except (TypeError, ValueError, OSError, ImportError, FloatingPointError) as error:
+        if not traceback.extract_tb(error.__traceback__)[-1].filename.startswith(_PACKAGE):
+            raise
+        raise (CommandError if started() or isinstance(error, ConnectionError) else UsageError)(
+            error
+        ) from error
+
+
+def _load(job: Path | str) -> Callable:
+    if isinstance(job, str):
+        module = importlib.import_module(job)
+    else:
+        # Under a name that cannot be imported, its code goes to the workers by value and its top level runs once.
+        spec: Any = importlib.util.spec_from_file_location(_MODULE_NAME, job)
+        module = sys.modules[_MODULE_NAME] = importlib.util.module_from_spec(spec)
+        sys.path.insert(0, str(job.parent))
+        spec.loader.exec_module(module)
+    if not callable(function := getattr(module, "job", None)):
+        raise UsageError(
+            f"{job} defines no function job(...), which must return the arguments of hogwild.train."
+        )
+    return function
+
+
+def _parse(function: Callable, flags: list[str], taken: dict[str, Any], name: str) -> inspect.BoundArguments:
+    signature = inspect.signature(function)
+    if not flags:  # spares importing the parser
+        try:
+            values = signature.bind(**taken)
+            values.apply_defaults()
+            return values
+        except TypeError:
+            pass  # the parser names the flag that is required
+    import tyro
+
+    @functools.wraps(function)
+    def bind(*args: Any, **kwargs: Any) -> inspect.BoundArguments:
+        return signature.bind(*args, **{**kwargs, **taken})
+
+    parameters = [
+        each.replace(default=taken.get(each.name, each.default)) for each in signature.parameters.values()
+    ]
+    bind.__signature__ = signature.replace(
+        parameters=[each.replace(kind=each.KEYWORD_ONLY) for each in parameters]
+    )  # type: ignore[attr-defined]
+    return tyro.cli(bind, args=flags, prog=f"hogwild train {name}")

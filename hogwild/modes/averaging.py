@@ -1,0 +1,87 @@
+"""Brings the nodes' models together while their workers go on."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from hogwild.modes.cluster import Nodes
+
+_BUCKET = 1 << 22
+
+
+def _tensors(model: nn.Module) -> list[Tensor]:
+    saved = model.state_dict(keep_vars=True).values()
+    return list(
+        {
+            id(each): each for each in saved if isinstance(each, Tensor) and each.layout == torch.strided
+        }.values()
+    )
+
+
+def copy_from(nodes: Nodes, source: int, model: nn.Module) -> None:
+    for tensor in _tensors(model):
+        nodes.broadcast(tensor, source)
+
+
+class Gatherer:
+    """Independent mode: each member is trained on one node, and copied to the others."""
+
+    def __init__(self, nodes: Nodes, members: Sequence[nn.Module], owners: Sequence[int]) -> None:
+        self._nodes, self._members = nodes, list(zip(owners, members, strict=True))
+
+    def merge(self, resting: bool) -> None:
+        for owner, member in self._members:
+            copy_from(self._nodes, owner, member)
+
+
+class Averager:
+    """Shared mode. The anchor is the last model that all nodes agreed on; each reports its way from there."""
+
+    def __init__(self, nodes: Nodes, model: nn.Module) -> None:
+        self._nodes = nodes
+        tensors = _tensors(model)
+        self._counters = [each for each in tensors if not (each.is_floating_point() or each.is_complex())]
+        self._buckets: list[list[tuple[Tensor, Tensor, bool]]] = [[]]
+        size = 0
+        for tensor in tensors:
+            is_parameter = isinstance(tensor, nn.Parameter)
+            if not (tensor.is_floating_point() or tensor.is_complex()) or (
+                is_parameter and not tensor.requires_grad
+            ):
+                continue
+            live = torch.atleast_1d(torch.view_as_real(tensor.data) if tensor.is_complex() else tensor.data)
+            # In blocks of rows, so that the anchor is the only whole copy of a large table.
+            for block in live.split(max(1, _BUCKET * len(live) // live.numel())) if live.numel() else []:
+                if size + block.numel() > _BUCKET and size:
+                    self._buckets.append([])
+                    size = 0
+                self._buckets[-1].append((block, block.clone(), is_parameter))
+                size += block.numel()
+
+    def merge(self, resting: bool) -> None:
+        """While all workers are `resting`, this leaves the nodes with identical weights."""
+        for bucket in filter(None, self._buckets):
+            # nan_to_num: an infinite entry, as in a mask, has not moved.
+            moves = [(live - anchor).nan_to_num_(0.0).reshape(len(live), -1) for live, anchor, _ in bucket]
+            pieces = [piece for move in moves for piece in (move.flatten(), move.square().sum(1))]
+            message = torch.cat(pieces).cpu()
+            self._nodes.add(message)
+            sums = iter(message.to(moves[0].device).split([len(piece) for piece in pieces]))
+            for (live, anchor, is_parameter), move in zip(bucket, moves, strict=True):
+                total, squares = next(sums).view_as(move), next(sums)
+                merged = (
+                    total * (self._row_weights(total, squares) if is_parameter else 1 / self._nodes.count)
+                ).view(live.shape)
+                anchor += merged
+                if resting:
+                    live.copy_(anchor)
+                else:  # a correction, not a copy, keeps the updates that landed during the exchange
+                    live += merged - move.view(live.shape)
+        for counter in self._counters if resting else []:
+            self._nodes.broadcast(counter, 0)
+
+    def _row_weights(self, total: Tensor, squares: Tensor) -> Tensor:
+        """The mean where all nodes moved a row the same way; the sum where one moved it, or each its own way."""
+        weights = (squares / total.square().sum(1)).nan_to_num_(1.0)
+        return weights.clamp_(1 / self._nodes.count, 1).unsqueeze(1)

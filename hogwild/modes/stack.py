@@ -1,0 +1,178 @@
+"""Several ensemble members trained as one model, through `torch.func.vmap`."""
+
+import copy
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn, optim
+from torch.func import functional_call, vmap
+
+from hogwild.modes.learner import Learner, clock
+from hogwild.parts import batches
+from hogwild.parts.board import Cell
+from hogwild.parts.data import Columns
+from hogwild.parts.ledger import Share
+from hogwild.parts.update import Updater
+
+TRIAL_STEPS = 4
+_COUNTERS = ("step", "mu_product")
+
+
+class _Scored(nn.Module):
+    """Lets `functional_call` swap the weights around the whole loss, which may call any method of the model."""
+
+    def __init__(self, learner: Learner) -> None:
+        super().__init__()
+        self.model = learner.task.model
+        self.score = lambda batch: learner.task.loss(learner.task.model, batch).reshape(())
+
+    def forward(self, batch: Any) -> Tensor:
+        return self.score(batch)
+
+
+def _tensors(scored: _Scored) -> dict[str, Tensor]:
+    return {**dict(scored.named_parameters()), **dict(scored.named_buffers())}
+
+
+class Stack:
+    """Private stacked weights, written to the members after each turn."""
+
+    def __init__(self, learners: Sequence[Learner], solo_seconds: float) -> None:
+        self._learners, self._first, self._solo_seconds = learners, learners[0], solo_seconds
+        self._scored = [_Scored(each) for each in learners]
+        self._members = [_tensors(each) for each in self._scored]
+        self._tensors = {
+            name: torch.stack([member[name].detach() for member in self._members]).requires_grad_(
+                like.requires_grad
+            )
+            for name, like in self._members[0].items()
+        }
+        self._names = {tensor: name for name, tensor in self._members[0].items()}
+        self._optimizers = [self._stack_optimizer(place) for place in range(len(self._first.optimizers.all))]
+        self._updater = Updater(self._tensors, self._optimizers, tune=False)
+        columns: Any = self._first.task.source.load
+        device = self._first.rules.device
+        on_device = (
+            [torch.as_tensor(each).to(device) for each in columns.columns] if device.type != "cpu" else None
+        )
+        self._load = Columns(on_device or columns.columns, columns.bundle)
+        self._trials: list[float] = []
+        self.gave_up = False
+
+    def matches_members(self, share: Share) -> bool:
+        """Compare every member's gradient and buffers after one batch, on copies."""
+
+        def outcome(tensors: dict[str, Tensor], loss_of: Any) -> dict[str, Tensor]:
+            copies = {
+                name: each.detach().clone().requires_grad_(each.requires_grad)
+                for name, each in tensors.items()
+            }
+            loss_of(copies).sum().backward()
+            results = {name: each.grad if each.requires_grad else each for name, each in copies.items()}
+            return {name: each for name, each in results.items() if each is not None}
+
+        steps = int(self._first.line[Cell.STEPS])
+        stacked = outcome(self._tensors, lambda copies: self._losses(copies, self._batch(share, steps)[0]))
+        for place, (learner, scored) in enumerate(zip(self._learners, self._scored, strict=True)):
+            batch = learner.load(learner.feed.take(share, steps))
+            alone = outcome(
+                self._members[place], lambda copies, s=scored, b=batch: functional_call(s, copies, (b,))
+            )
+            if alone.keys() != stacked.keys():
+                return False
+            # One scale for all gradients: one that should be 0, as a bias before BatchNorm, is pure rounding.
+            scale = max(
+                float(each.abs().max()) for name, each in alone.items() if self._tensors[name].requires_grad
+            )
+            if not all(
+                torch.allclose(each, stacked[name][place], 1e-3, 1e-4 * scale) for name, each in alone.items()
+            ):
+                return False
+        return True
+
+    def run(self, share: Share, origin: float, until: float) -> None:
+        first, size = self._first, len(self._learners)
+        steps = start = int(first.line[Cell.STEPS])
+        samples, losses = 0, torch.zeros(size, dtype=torch.float64, device=first.rules.device)
+        try:
+            with torch.enable_grad():
+                while (
+                    steps < share.end
+                    and not (first.board.halted or self.gave_up)
+                    and (started := clock()) < until
+                ):
+                    batch, rows = self._batch(share, steps)
+                    self._updater.clear()
+                    if (loss := self._backward(batch)) is None:
+                        self.gave_up = True  # the members repeat the step alone, and the error names one
+                        break
+                    if first.rules.clip_grad_norm is not None:
+                        self._updater.clip(first.rules.clip_grad_norm, size)
+                    self._updater.step(first.multiplier(clock() - origin, ahead=steps - start))
+                    steps, samples, losses = steps + 1, samples + rows, losses + loss
+                    self._judge(clock() - started)
+        finally:
+            self._publish(steps, samples, losses.tolist())
+
+    def hand_back_state(self) -> None:
+        for place, (learner, member) in enumerate(zip(self._learners, self._members, strict=True)):
+            for own, stacked in zip(learner.optimizers.all, self._optimizers, strict=True):
+                for name, tensor in self._tensors.items():
+                    for key, value in stacked.state.get(tensor, {}).items():
+                        own.state[member[name]][key] = (value if key in _COUNTERS else value[place]).clone()
+
+    def _backward(self, batch: Any) -> Tensor | None:
+        try:
+            loss = self._losses(self._tensors, batch)
+            loss.sum().backward()
+        except Exception:
+            return None
+        return None if self._updater.first_non_finite() or not loss.isfinite().all() else loss.detach()
+
+    def _losses(self, tensors: dict[str, Tensor], batch: Any) -> Tensor:
+        return vmap(lambda own, part: functional_call(self._scored[0], own, (part,)))(tensors, batch)
+
+    def _batch(self, share: Share, steps: int) -> tuple[Any, int]:
+        """Equal steps give equal batch numbers, so one share serves all members."""
+        rows = np.stack([learner.feed.take(share, steps) for learner in self._learners])
+        return batches.map_tensors(
+            self._load(rows.reshape(-1)), lambda each: each.unflatten(0, rows.shape)
+        ), rows.shape[1]
+
+    def _judge(self, seconds: float) -> None:
+        if len(self._trials) < TRIAL_STEPS:
+            self._trials.append(seconds)
+            self.gave_up = len(self._trials) == TRIAL_STEPS and min(self._trials) > self._solo_seconds
+
+    def _publish(self, steps: int, samples: int, losses: list[float]) -> None:
+        """Weights and counts move together, so a replacement of this worker goes on from a whole state."""
+        for place, (learner, member) in enumerate(zip(self._learners, self._members, strict=True)):
+            for name, tensor in member.items():
+                tensor.data.copy_(self._tensors[name].data[place])
+            line = learner.line
+            line[Cell.LOSS] += losses[place]
+            line[Cell.SAMPLES] += samples
+            line[Cell.STACKED], line[Cell.BEAT], line[Cell.STEPS] = not self.gave_up, clock(), steps
+
+    def _stack_optimizer(self, place: int) -> optim.Optimizer:
+        owners = [learner.optimizers.all[place] for learner in self._learners]
+        stacked = copy.copy(owners[0])
+        stacked.state = defaultdict(dict)
+        stacked.param_groups = [
+            {**group, "params": [self._tensors[self._names[each]] for each in group["params"]]}
+            for group in owners[0].param_groups
+        ]
+        for parameter, state in owners[0].state.items():
+            name = self._names[parameter]
+            for key, value in state.items():
+                values = [
+                    owner.state[member[name]][key]
+                    for owner, member in zip(owners, self._members, strict=True)
+                ]
+                stacked.state[self._tensors[name]][key] = (
+                    value.clone() if key in _COUNTERS else torch.stack(values)
+                )
+        return stacked

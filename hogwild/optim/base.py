@@ -1,0 +1,75 @@
+"""What the shared optimizers have in common."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hogwild.optim import rows
+
+Layout = dict[str, tuple[tuple[int, ...], torch.dtype, float]]
+
+
+class SharedOptimizer(torch.optim.Optimizer):
+    """A sparse gradient updates only its rows: no other row's weights or state move or decay."""
+
+    kernel: str
+    """The name of this rule in both `kernels` and `reference`."""
+    _writer: int | None = None
+
+    def __init__(self, params: Any, **defaults: Any) -> None:
+        for name, value in defaults.items():
+            if name != "betas" and not value >= 0:
+                raise ValueError(f"`{name}` must be at least 0, not {value}.")
+        super().__init__(params, defaults)
+
+    def accumulators(
+        self, parameter: Tensor, group: dict[str, Any]
+    ) -> dict[str, tuple[tuple[int, ...], float]]:
+        """The shape and first value of each state tensor, in the order in which the kernel takes them."""
+        raise NotImplementedError
+
+    def settings(self, group: dict[str, Any], step: float, sparse: bool) -> tuple[float, ...]:
+        """The kernel's numbers for this step."""
+        raise NotImplementedError
+
+    def state_layout(self, parameter: Tensor, group: dict[str, Any]) -> Layout:
+        accumulators = self.accumulators(parameter, group)
+        return {key: (shape, parameter.dtype, value) for key, (shape, value) in accumulators.items()}
+
+    def adopt(self, states: dict[Tensor, dict[str, Tensor]], writer: int) -> None:
+        """Use shared state. Its `step` has a counter for each writer, since a common one would lose counts."""
+        self._writer = writer
+        for parameter, state in states.items():
+            self.state[parameter] = dict(state)
+
+    def warm_up(self, parameter: Tensor) -> None:
+        stand_in = torch.zeros(1, 1, dtype=parameter.dtype, device=parameter.device)
+        stand_in.grad = torch.ones_like(stand_in).to_sparse(1)
+        self._update(stand_in, self.param_groups[0], {})
+
+    @torch.no_grad()
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                if parameter.grad is not None:
+                    self._update(parameter, group, self.state[parameter])
+        return loss
+
+    def _update(self, parameter: Tensor, group: dict[str, Any], state: dict[str, Tensor]) -> None:
+        assert parameter.grad is not None
+        accumulators = self.accumulators(parameter, group)
+        for key, (shape, value) in accumulators.items():
+            if key not in state:
+                state[key] = parameter.new_full(shape, value)
+        if "step" not in state:
+            state["step"] = torch.zeros((), dtype=torch.float64, device="cpu")
+        counters = state["step"].numpy().reshape(-1)
+        counters[self._writer if self._writer and len(counters) > 1 else 0] += 1
+        settings = self.settings(group, sum(counters.tolist()), parameter.grad.is_sparse)
+        rows.update(self.kernel, parameter, [state[key] for key in accumulators], settings)

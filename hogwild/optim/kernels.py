@@ -1,0 +1,154 @@
+"""The update rules of `reference`, compiled by Numba and cached on disk.
+
+All take the weights, two state arrays, row numbers (none for a dense gradient), a gradient for each and
+the settings. Each reads a state value once and divides by its own sum, so a racing write cannot shrink
+the divisor.
+"""
+
+import numpy as np
+from numba import njit
+from numpy import ndarray
+
+# Reordered sums let a row's norm be vectorised; infinities and NaN keep their meaning.
+_compiled = njit(cache=True, error_model="numpy", fastmath={"reassoc", "contract"})
+
+
+@_compiled
+def _check(rows: ndarray, height: int) -> None:
+    for row in rows:
+        if not 0 <= row < height:
+            raise IndexError("a sparse gradient names a row outside its parameter")
+
+
+@_compiled
+def _chain(rows: ndarray, gradients: ndarray, height: int) -> tuple[ndarray, ndarray]:
+    """The first entry of each distinct row, and for each entry the next of the same row, or -1.
+
+    A hash table as large as the batch finds them, so the cost does not grow with the parameter.
+    """
+    later = np.full(len(gradients), -1, np.int64)
+    if len(rows) == 0:
+        return np.arange(len(gradients)), later
+    _check(rows, height)
+    size = 4
+    while size < 2 * len(rows):
+        size *= 2
+    latest = np.full(size, -1, np.int64)
+    firsts, count = np.empty(len(rows), np.int64), 0
+    for entry in range(len(rows)):
+        bucket = (rows[entry] * 2654435761 >> 12) & (size - 1)
+        while latest[bucket] >= 0 and rows[latest[bucket]] != rows[entry]:
+            bucket = (bucket + 1) & (size - 1)
+        if latest[bucket] >= 0:
+            later[latest[bucket]] = entry
+        else:
+            firsts[count] = entry
+            count += 1
+        latest[bucket] = entry
+    return firsts[:count], later
+
+
+@njit(inline="always")
+def _gather(
+    total: ndarray, weights: ndarray, row: int, gradients: ndarray, later: ndarray, entry: int, decay: float
+) -> None:
+    for column in range(len(total)):
+        total[column] = gradients[entry, column] + decay * weights[row, column]
+    repeat = later[entry]
+    while repeat >= 0:
+        for column in range(len(total)):
+            total[column] += gradients[repeat, column]
+        repeat = later[repeat]
+
+
+@_compiled
+def descent(
+    weights: ndarray, _: ndarray, __: ndarray, rows: ndarray, gradients: ndarray, settings: ndarray
+) -> None:
+    _check(rows, len(weights))
+    rate = settings[0]
+    for entry in range(len(rows)):
+        target, gradient = weights[rows[entry]], gradients[entry]
+        for column in range(len(target)):
+            target[column] -= rate * gradient[column]
+
+
+@_compiled
+def adagrad(
+    weights: ndarray, sums: ndarray, _: ndarray, rows: ndarray, gradients: ndarray, settings: ndarray
+) -> None:
+    rate, decay, eps = settings
+    firsts, later = _chain(rows, gradients, len(weights))
+    total = np.empty_like(weights[0])
+    for entry in firsts:
+        row = rows[entry] if len(rows) else entry
+        _gather(total, weights, row, gradients, later, entry, decay)
+        for column in range(len(total)):
+            square = sums[row, column] + total[column] * total[column]
+            sums[row, column] = square
+            weights[row, column] -= rate * total[column] / (np.sqrt(square) + eps)
+
+
+@_compiled
+def row_adagrad(
+    weights: ndarray, sums: ndarray, _: ndarray, rows: ndarray, gradients: ndarray, settings: ndarray
+) -> None:
+    rate, decay, eps = settings
+    firsts, later = _chain(rows, gradients, len(weights))
+    total = np.empty_like(weights[0])
+    for entry in firsts:
+        row = rows[entry] if len(rows) else entry
+        _gather(total, weights, row, gradients, later, entry, decay)
+        norm = weights.dtype.type(0)
+        for column in range(len(total)):
+            norm += total[column] * total[column]
+        square = sums[row, 0] + norm / weights.dtype.type(len(total))
+        sums[row, 0] = square
+        step = rate / (np.sqrt(square) + eps)
+        for column in range(len(total)):
+            weights[row, column] -= step * total[column]
+
+
+@_compiled
+def rmsprop(
+    weights: ndarray,
+    squares: ndarray,
+    velocities: ndarray,
+    rows: ndarray,
+    gradients: ndarray,
+    settings: ndarray,
+) -> None:
+    rate, decay, eps, keep, gain, momentum = settings
+    firsts, later = _chain(rows, gradients, len(weights))
+    total = np.empty_like(weights[0])
+    for entry in firsts:
+        row = rows[entry] if len(rows) else entry
+        _gather(total, weights, row, gradients, later, entry, decay)
+        for column in range(len(total)):
+            square = keep * squares[row, column] + gain * total[column] * total[column]
+            squares[row, column] = square
+            total[column] /= np.sqrt(square) + eps
+        if momentum:
+            for column in range(len(total)):
+                total[column] += momentum * velocities[row, column]
+                velocities[row, column] = total[column]
+        for column in range(len(total)):
+            weights[row, column] -= rate * total[column]
+
+
+@_compiled
+def adam(
+    weights: ndarray, means: ndarray, squares: ndarray, rows: ndarray, gradients: ndarray, settings: ndarray
+) -> None:
+    rate, decay, eps, mean_gain, keep, gain, floor = settings
+    firsts, later = _chain(rows, gradients, len(weights))
+    total = np.empty_like(weights[0])
+    for entry in firsts:
+        row = rows[entry] if len(rows) else entry
+        _gather(total, weights, row, gradients, later, entry, decay)
+        for column in range(len(total)):
+            mean = means[row, column]
+            mean += mean_gain * (total[column] - mean)
+            square = keep * squares[row, column] + gain * total[column] * total[column]
+            means[row, column], squares[row, column] = mean, square
+            weights[row, column] -= rate * mean / (max(np.sqrt(square), floor * abs(mean)) + eps)

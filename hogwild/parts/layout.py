@@ -1,0 +1,128 @@
+"""Runs convolutions channels-last where that is faster, without the model noticing."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from hogwild.runtime import internals
+
+TRIAL_STEPS = 8
+_WORTHWHILE = 0.9
+_MARK = "_hogwild_channels_last"
+
+# Their results, random draws included, do not depend on the layout, and none returns a view.
+_INDIFFERENT_NAMES = (
+    "relu relu_ relu6 leaky_relu elu gelu silu mish hardswish hardtanh tanh sigmoid max_pool2d avg_pool2d "
+    "adaptive_avg_pool2d batch_norm dropout2d add add_ __add__ __iadd__ mul __mul__ __rmul__ size dim"
+)
+_INDIFFERENT = {
+    getattr(owner, name)
+    for owner in (torch, functional, Tensor)
+    for name in _INDIFFERENT_NAMES.split()
+    if hasattr(owner, name)
+} | {getattr(Tensor, name).__get__ for name in ("shape", "dtype", "device", "ndim", "requires_grad")}
+
+
+class ChannelsLast(TorchFunctionMode):
+    """Any other operation, `view` above all, first gets its tensors back in the usual layout."""
+
+    def __torch_function__(self, function: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if function is torch.conv2d and args and _is_usual_image(args[0]):
+            return _marked(function(args[0].to(memory_format=torch.channels_last), *args[1:], **kwargs))
+        if function in _INDIFFERENT and args and hasattr(args[0], _MARK) and "out" not in kwargs:
+            return _marked(function(*args, **kwargs))
+        _restore([args, list(kwargs.values())])
+        return function(*args, **kwargs)
+
+
+def _is_usual_image(value: Any) -> bool:
+    return type(value) is Tensor and value.dim() == 4 and (hasattr(value, _MARK) or value.is_contiguous())
+
+
+def _marked(result: Any) -> Any:
+    for part in result if isinstance(result, tuple) else [result]:
+        if isinstance(part, Tensor):
+            setattr(part, _MARK, True)
+    return result
+
+
+def _restore(values: Any) -> None:
+    for value in values:
+        if isinstance(value, tuple | list):
+            _restore(value)
+        elif isinstance(value, Tensor) and vars(value).pop(_MARK, False):
+            # In place, not as a copy: a write through a later view must reach this very tensor.
+            value.data = value.data.contiguous()
+
+
+class _Observer(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.seen: set[Any] = set()
+
+    def __torch_function__(self, function: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+        self.seen.add(function)
+        return function(*args, **(kwargs or {}))
+
+
+class LayoutTuner:
+    """Times real steps in both layouts, so that tuning costs no extra step and draws no random number."""
+
+    def __init__(self, model: nn.Module, enabled: bool) -> None:
+        modules = list(model.modules())
+        possible = (
+            enabled
+            and not torch.are_deterministic_algorithms_enabled()  # a clock's choice would differ between runs
+            and any(isinstance(module, nn.Conv2d) and module.weight.is_cpu for module in modules)
+            and not any(map(internals.is_compiled, modules))
+        )
+        self.channels_last: bool | None = None if possible else False
+        self.trials: list[float] = []
+
+    def backward(self, forward: Callable[[], Tensor]) -> Tensor:
+        """Compute the loss and its gradient."""
+        if self.channels_last is not None:
+            return _backward(forward, self.channels_last)
+        started = time.thread_time()
+        if self.trials:
+            loss = _backward(forward, channels_last=len(self.trials) % 2 == 1)
+        else:
+            with _Observer() as observer:
+                loss = forward()
+            # The user's own backward code would meet gradients in the other layout, unprotected.
+            if Tensor.register_hook in observer.seen or _has_custom_backward(loss):
+                self.channels_last = False
+            loss.backward()
+        self.trials.append(time.thread_time() - started)
+        if len(self.trials) == TRIAL_STEPS:
+            self.channels_last = min(self.trials[3::2]) < _WORTHWHILE * min(self.trials[2::2])
+        return loss
+
+
+def _backward(forward: Callable[[], Tensor], channels_last: bool) -> Tensor:
+    if channels_last:
+        with ChannelsLast():
+            loss = forward()
+    else:
+        loss = forward()
+    loss.backward()
+    return loss
+
+
+def _has_custom_backward(loss: Tensor) -> bool:
+    pending: list[Any] = [loss.grad_fn]
+    seen = set()
+    while pending:
+        node = pending.pop()
+        if isinstance(node, torch.autograd.function.BackwardCFunction):
+            return True
+        if node is not None and node not in seen:
+            seen.add(node)
+            pending.extend(parent for parent, _ in node.next_functions)
+    return False

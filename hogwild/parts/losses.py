@@ -1,0 +1,63 @@
+"""The two forms of `loss`, and the checks on what it returns."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, nn
+
+Loss = Callable[[Any, Any], Tensor]
+
+
+class Supervised:
+    """Applies a loss module to `(model(x), y)`."""
+
+    def __init__(self, criterion: nn.Module) -> None:
+        self.criterion = criterion
+
+    def __call__(self, model: nn.Module, batch: Any) -> Tensor:
+        if not isinstance(batch, tuple | list) or len(batch) != 2:
+            kind = f"{len(batch)} parts" if isinstance(batch, tuple | list) else f"a {type(batch).__name__}"
+            raise TypeError(
+                f"{type(self.criterion).__name__} needs batches of (inputs, targets), but got {kind}. "
+                "For other batches pass a function loss(model, batch)."
+            )
+        return self.criterion(model(batch[0]), batch[1])
+
+
+def loss_of(loss: Any) -> Loss:
+    if isinstance(loss, type) and issubclass(loss, nn.Module):
+        raise TypeError(f"`loss` is a class. Pass an instance: {loss.__name__}().")
+    if isinstance(loss, nn.Module):
+        if getattr(loss, "reduction", None) == "none":
+            raise ValueError("`loss` must return a scalar, but has reduction='none'. Use 'mean' or 'sum'.")
+        takes_model = next(iter(inspect.signature(loss.forward).parameters), None) == "model"
+        return loss if takes_model else Supervised(loss)
+    if getattr(loss, "__module__", None) == "torch.nn.functional":
+        raise TypeError(
+            f"`loss` is called as loss(model, batch). Pass a loss module, or "
+            f"lambda model, batch: {loss.__name__}(model(batch[0]), batch[1])."
+        )
+    if not callable(loss):
+        raise TypeError(f"`loss` must be a loss module or a function loss(model, batch), not {loss!r}.")
+    return loss
+
+
+def scalar(value: Any) -> Tensor:
+    if not isinstance(value, Tensor) or value.numel() != 1:
+        found = f"one of shape {tuple(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
+        raise TypeError(
+            f"`loss` must return a scalar tensor, but returned {found}. Use .mean(), and no .item()."
+        )
+    return value
+
+
+def weight_of_part(loss: Loss, part: Any, samples: int) -> float | None:
+    """What a part of a batch counts for in the batch's mean. None if the loss is a sum."""
+    criterion = loss.criterion if isinstance(loss, Supervised) else None
+    if getattr(criterion, "reduction", None) == "sum":
+        return None
+    if isinstance(criterion, nn.CrossEntropyLoss | nn.NLLLoss) and not part[1].is_floating_point():
+        counted = part[1][part[1] != criterion.ignore_index]
+        return counted.numel() if criterion.weight is None else float(criterion.weight[counted].sum())
+    return samples

@@ -1,0 +1,121 @@
+"""From a private gradient to a write of the shared weights."""
+
+import cmath
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from hogwild.optim import rows
+from hogwild.parts.stabilizer import Stabilizer
+from hogwild.runtime import internals
+
+
+class Updater:
+    def __init__(
+        self,
+        parameters: dict[str, Any],
+        optimizers: Sequence[Optimizer],
+        tune: bool,
+        stabilizer: Stabilizer | None = None,
+    ) -> None:
+        self._named, self._parameters = parameters, list(parameters.values())
+        self._optimizers, self._tune, self._stabilizer = optimizers, tune, stabilizer
+        self._any_sparse = False
+        self.damping = 1.0
+
+    def clear(self) -> None:
+        for parameter in self._parameters:
+            parameter.grad = None
+
+    def first_non_finite(self) -> str | None:
+        """The name of a parameter whose gradient holds NaN or infinity."""
+        total, self._any_sparse = 0.0, False
+        for parameter in self._parameters:
+            if (gradient := parameter.grad) is not None:
+                self._any_sparse |= gradient.is_sparse
+                total += _values(gradient).sum().item()
+        if cmath.isfinite(total):
+            return None
+        # A sum is the cheapest test, but it may also just have overflowed.
+        gradients = {name: each.grad for name, each in self._named.items() if each.grad is not None}
+        return next((name for name, each in gradients.items() if not _values(each).isfinite().all()), None)
+
+    def clip(self, limit: float, members: int = 1) -> None:
+        """As `clip_grad_norm_`. With `members`, each slice along the first dimension is a model of its own."""
+        values = []
+        for parameter in self._parameters:
+            if parameter.grad is not None:
+                if parameter.grad.is_sparse:  # repeated rows must be added up before they are squared
+                    parameter.grad = parameter.grad.coalesce()
+                values.append(_values(parameter.grad))
+        if values:
+            norms = torch.stack(
+                [torch.linalg.vector_norm(each.reshape(members, -1), dim=1) for each in values]
+            )
+            factor = (limit / (torch.linalg.vector_norm(norms, dim=0) + 1e-6)).clamp(max=1.0)
+            for each in values:
+                each.mul_(factor.view(-1, *[1] * (each.dim() - 1)) if members > 1 else factor[0])
+
+    def step(self, multiplier: float) -> None:
+        """Call `first_non_finite` before. Learning rates are scaled for this step only."""
+        for optimizer in self._optimizers:
+            if (
+                self._any_sparse
+                and type(optimizer) is torch.optim.SGD
+                and not self._descend(optimizer, multiplier)
+            ):
+                continue
+            if multiplier == 1 and self._stabilizer is None:
+                optimizer.step()
+            else:
+                self._scaled_step(optimizer, multiplier)
+
+    def _scaled_step(self, optimizer: Optimizer, multiplier: float) -> None:
+        groups = optimizer.param_groups
+        rates = [group["lr"] for group in groups]
+        optimizer.param_groups = [part for group in groups for part in self._scale(group, multiplier)]
+        try:
+            optimizer.step()
+        finally:
+            optimizer.param_groups = groups
+            for group, rate in zip(groups, rates, strict=True):
+                group["lr"] = rate
+
+    def _scale(self, group: dict[str, Any], multiplier: float) -> list[dict[str, Any]]:
+        group["lr"] = group["lr"] * multiplier
+        if self._stabilizer is None:
+            return [group]
+        # Sparse updates seldom collide, so they keep their full step.
+        dense = [each for each in group["params"] if each.grad is not None and not each.grad.is_sparse]
+        sparse = [each for each in group["params"] if each.grad is not None and each.grad.is_sparse]
+        if not dense:
+            return [group]
+        self.damping = self._stabilizer.damping(group)
+        self._stabilizer.extrapolate(dense, self.damping)
+        if sparse:
+            return [{**group, "params": sparse}, {**group, "params": dense, "lr": group["lr"] * self.damping}]
+        group["lr"] = group["lr"] * self.damping
+        return [group]
+
+    def _descend(self, optimizer: Optimizer, multiplier: float) -> bool:
+        """Apply plain SGD's sparse gradients with the row kernel. True if the optimizer has work left."""
+        work_left = hooked = internals.has_step_hooks(optimizer)
+        for group in optimizer.param_groups:
+            plain = self._tune and not (
+                hooked or group["momentum"] or group["weight_decay"] or group["maximize"]
+            )
+            for parameter in group["params"]:
+                if parameter.grad is not None and parameter.grad.is_sparse:
+                    group["fused"] = None  # no fused kernel takes it
+                    if plain:
+                        rows.descend(parameter, float(group["lr"]) * multiplier)
+                        parameter.grad = None
+                work_left |= parameter.grad is not None
+        return work_left
+
+
+def _values(gradient: Tensor) -> Tensor:
+    return internals.sparse_parts(gradient)[1] if gradient.is_sparse else gradient

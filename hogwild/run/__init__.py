@@ -1,0 +1,1 @@
+"""The caller's side of `train`: check, start, watch, report, save."""

@@ -1,0 +1,90 @@
+"""`train`, the main entry."""
+
+import os
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hogwild.records import Evaluation, Result
+from hogwild.run.options import Options
+from hogwild.run.training import Training
+
+
+def train(
+    model: nn.Module | Callable[[], nn.Module],
+    data: Any,
+    loss: nn.Module | Callable[[Any, Any], Tensor],
+    *,
+    optimizer: Callable[[list[nn.Parameter]], Any] | None = None,
+    mode: str = "shared",
+    workers: int | None = None,
+    threads: int = 1,
+    members: int | None = None,
+    batch_size: int = 64,
+    shuffle: bool = True,
+    collate: Callable[[list], Any] | None = None,
+    epochs: int | None = None,
+    steps: int | None = None,
+    seconds: float | None = None,
+    schedule: Callable[[float], float] | None = None,
+    clip_grad_norm: float | None = None,
+    stabilize: bool = True,
+    tune: bool = True,
+    evaluate: Callable[[Any], Mapping[str, Any]] | None = None,
+    eval_every: float | None = None,
+    maximize: str | None = None,
+    minimize: str | None = None,
+    callback: Callable[[Evaluation], Any] | None = None,
+    run_dir: str | os.PathLike | None = None,
+    resume: bool = False,
+    restarts: int = 0,
+    average_every: float | None = None,
+    tensorboard: bool = False,
+    seed: int | None = None,
+    device: str | torch.device = "cpu",
+    progress: bool = True,
+) -> Result:
+    """Train a model on all the cores of this machine, or of all machines under torchrun.
+
+    Ctrl-C stops the workers, saves, leaves the trained weights in the model and raises KeyboardInterrupt.
+    A failed child raises WorkerError; the model keeps the updates made so far, and `run_dir` a checkpoint
+    to resume from, if one was due. No process outlives the call.
+
+    Args:
+        model: A module, trained in place, or a function without arguments that builds one.
+        data: A tuple of tensors or arrays, a dataset, a list or a DataLoader, of which an epoch is each
+            sample once over all workers. Or `data(worker)`, which returns one worker's batches of one epoch.
+        loss: `loss(model, batch)`, which returns a scalar, or a loss module for `(model(x), y)`.
+        optimizer: `optimizer(params)` builds one or a list, in each worker. Default: Adam at 1e-3.
+        mode: "shared" (Hogwild), "independent" (an ensemble) or "sync" (one exact update a batch).
+        workers: Default: the CPUs that this process may use. 0 trains in the caller, for debuggers.
+        threads: Threads in each worker.
+        members: The size of an ensemble. Default: `workers`.
+        batch_size, shuffle, collate: For data that is batched here. `collate=list` keeps samples as they are.
+        epochs, steps, seconds: The first limit reached ends the run; with none, one epoch.
+        schedule: `schedule(progress)` multiplies the learning rate; progress runs from 0 to 1.
+        clip_grad_norm: Clips each worker's gradient to this norm.
+        stabilize: Keeps more than four workers from diverging. False is textbook Hogwild.
+        tune: Picks faster layouts and kernels that leave results equal up to rounding.
+        evaluate: `evaluate(snapshot)` returns a dict of numbers, during training and once after it.
+        eval_every: Seconds between evaluations. Default: paced to 5% of the run's CPU time.
+        maximize, minimize: The metric that chooses `best.pt`.
+        callback: `callback(evaluation)` runs in the caller; a true result stops the run.
+        run_dir, resume: The folder for weights, checkpoint and metrics; go on from its checkpoint.
+        restarts: How many workers that a signal kills may be replaced.
+        average_every: Under torchrun, seconds between averagings. Default: paced by their cost.
+        tensorboard: Also write TensorBoard events into `run_dir`.
+        seed: Covers torch, NumPy, `random` and the data order. Default: one draw from torch's generator.
+        device: "cpu" or a CUDA device.
+        progress: Show a bar and a summary.
+    """
+    options = {name: value for name, value in locals().items() if name not in ("model", "data", "loss")}
+    return Training(model, data, loss, Options(**options)).run()
+
+
+def prepare(arguments: dict[str, Any]) -> Training:
+    """What `train(**arguments)` would run, for a caller that looks inside."""
+    options = {**(train.__kwdefaults__ or {}), **arguments}
+    return Training(options.pop("model"), options.pop("data"), options.pop("loss"), Options(**options))
