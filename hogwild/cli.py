@@ -60,9 +60,7 @@ def _check(parser: argparse.ArgumentParser, command: str, options: dict) -> None
     if command == "evaluate" and "weights" not in options:
         parser.error("--weights FILE is required")
     if command == "evaluate" and not options["weights"].is_file():
-        parser.error(
-            f"--weights: {options['weights']} is not a file. Give a run's model.pt, best.pt or checkpoint.pt."
-        )
+        parser.error(f"--weights: {options['weights']} is not a file. Give a run's model.pt, best.pt or checkpoint.pt.")
 
 
 def _complain(message: str, exit_code: int) -> int:

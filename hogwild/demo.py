@@ -27,13 +27,9 @@ _GLYPHS = [
 
 def generate_digits(count: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
     """Each image is a glyph, stretched, slanted and moved at random, under noise."""
-    glyphs = torch.tensor(
-        [[[float(dot == "#") for dot in row] for row in glyph.split()] for glyph in _GLYPHS]
-    )
+    glyphs = torch.tensor([[[float(dot == "#") for dot in row] for row in glyph.split()] for glyph in _GLYPHS])
     labels = torch.randint(10, (count,), generator=generator)
-    jitter = (torch.rand(count, 2, 3, generator=generator) - 0.5) * torch.tensor(
-        [[0.8, 0.9, 0.9], [0.5, 0.4, 0.5]]
-    )
+    jitter = (torch.rand(count, 2, 3, generator=generator) - 0.5) * torch.tensor([[0.8, 0.9, 0.9], [0.5, 0.4, 0.5]])
     warps = torch.tensor([[2.0, 0, 0], [0, 1.4, 0]]) + jitter
     grid = functional.affine_grid(warps, [count, 1, _SIZE, _SIZE], align_corners=False)
     images = functional.grid_sample(glyphs[labels, None], grid, align_corners=False)
@@ -53,9 +49,7 @@ def job(lr: float = 1e-3, hidden: int = 128) -> dict[str, Any]:
     )
     generator = torch.Generator().manual_seed(0)
     return {
-        "model": lambda: nn.Sequential(
-            nn.Flatten(), nn.Linear(_SIZE**2, hidden), nn.ReLU(), nn.Linear(hidden, 10)
-        ),
+        "model": lambda: nn.Sequential(nn.Flatten(), nn.Linear(_SIZE**2, hidden), nn.ReLU(), nn.Linear(hidden, 10)),
         "data": generate_digits(30_000, generator),
         "loss": nn.CrossEntropyLoss(),
         "optimizer": lambda params: torch.optim.Adam(params, lr=lr),

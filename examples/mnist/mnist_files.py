@@ -64,9 +64,7 @@ def read_set(images_path: Path, labels_path: Path) -> tuple[Tensor, Tensor]:
             f"{images_path} has {len(images)} images, but {labels_path} {len(labels)} labels. Fetch both again."
         )
     if labels.max(initial=0) > 9:
-        raise ValueError(
-            f"{labels_path} is damaged: it has labels above 9. Delete it, and it is downloaded again."
-        )
+        raise ValueError(f"{labels_path} is damaged: it has labels above 9. Delete it, and it is downloaded again.")
     pixels = images.astype(np.float32)
     pixels -= 255 * MEAN
     pixels /= 255 * DEVIATION

@@ -9,6 +9,8 @@ from torch import Tensor, nn
 
 import hogwild
 
+BIAS_LR = 0.2
+
 
 class Factorisation(nn.Module):
     def __init__(self, users: int, items: int, factors: int, mean: float) -> None:
@@ -19,7 +21,7 @@ class Factorisation(nn.Module):
         self.item_bias = nn.Embedding(items, 1, sparse=True)
         self.register_buffer("mean", torch.tensor(mean))
         for table in (self.user_factors, self.item_factors):
-            nn.init.normal_(table.weight, std=0.03)
+            nn.init.normal_(table.weight, std=0.01)
         for table in (self.user_bias, self.item_bias):
             nn.init.zeros_(table.weight)
 
@@ -43,8 +45,8 @@ def hold_out_fifth(ratings: Ratings) -> tuple[Ratings, Ratings]:
 def job(
     data_dir: Path = Path("data/ml-latest-small"),
     factors: int = 100,
-    lr: float = 0.05,
-    decay: float = 0.2,
+    lr: float = 0.06,
+    decay: float = 0.5,
     batch_size: int = 2048,
 ) -> dict[str, Any]:
     """Matrix factorisation with biases, scored by RMSE on a held-out fifth.
@@ -52,7 +54,7 @@ def job(
     Args:
         data_dir: A folder that holds ratings.csv, or the file itself.
         factors: Numbers for each user and item.
-        lr: RowAdagrad's learning rate.
+        lr: RowAdagrad's learning rate for the factors.
         decay: Pulls a row towards 0 once for each batch that names it.
         batch_size: Ratings in a batch.
     """
@@ -65,11 +67,15 @@ def job(
         predicted = model(test.users, test.items).clamp(lowest, highest)
         return {"rmse": float((predicted - test.stars).square().mean().sqrt())}
 
+    def optimizer(params: list[nn.Parameter]) -> torch.optim.Optimizer:
+        groups = [{"params": params[:2]}, {"params": params[2:], "lr": BIAS_LR}]
+        return hogwild.optim.RowAdagrad(groups, lr=lr, weight_decay=decay / batch_size)
+
     return {
         "model": lambda: Factorisation(*sizes, factors, mean),
         "data": train,
         "loss": squared_error,
-        "optimizer": lambda params: hogwild.optim.RowAdagrad(params, lr=lr, weight_decay=decay / batch_size),
+        "optimizer": optimizer,
         "batch_size": batch_size,
         "epochs": 10,
         "evaluate": evaluate,

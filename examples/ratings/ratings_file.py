@@ -24,9 +24,7 @@ class Ratings(NamedTuple):
 def read_ratings(path: Path) -> Ratings:
     """Users and items are numbered in the order in which they first appear, so their ids may be any text."""
     if not path.is_file():
-        raise FileNotFoundError(
-            f"{path} does not exist. Unpack MovieLens' ml-latest-small.zip, and pass --data-dir."
-        )
+        raise FileNotFoundError(f"{path} does not exist. Unpack MovieLens' ml-latest-small.zip, and pass --data-dir.")
     try:
         text = path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError:
@@ -43,9 +41,7 @@ def read_ratings(path: Path) -> Ratings:
             user, item, rating = (cells[column] if column < len(cells) else "" for column in columns)
             stars = number(rating)
             if any(cells[width:]):
-                raise csv.Error(
-                    f"line {reader.line_num} has more cells than the heading; is a decimal comma unquoted?"
-                )
+                raise csv.Error(f"line {reader.line_num} has more cells than the heading; is a decimal comma unquoted?")
             if not (user and item and math.isfinite(stars)):
                 raise csv.Error(
                     f"line {reader.line_num} needs a user, an item and a numeric rating, but is {row!r:.80}"
@@ -66,9 +62,7 @@ def find_table(text: str, path: Path) -> tuple:
             roles = [HEADINGS.get("".join(filter(str.isalpha, cell.lower()))) for cell in row]
             if all(role in roles for role in range(3)):
                 if any(roles.count(role) > 1 for role in range(3)):
-                    raise ValueError(
-                        f"{path} has two columns for the user, the item or the rating: {row}. Keep one."
-                    )
+                    raise ValueError(f"{path} has two columns for the user, the item or the rating: {row}. Keep one.")
                 return (
                     reader,
                     [roles.index(role) for role in range(3)],

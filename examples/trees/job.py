@@ -55,8 +55,7 @@ def job(data_dir: Path = Path("data/sst"), width: int = 64, lr: float = 0.05) ->
     known = dict.fromkeys(word for tree in splits[0] for word in tree.words)
     numbers = {word: number for number, word in enumerate(known, 1)}  # 0 is any other word
     train, dev, test = (
-        [tree._replace(words=[numbers.get(word, 0) for word in tree.words]) for tree in split]
-        for split in splits
+        [tree._replace(words=[numbers.get(word, 0) for word in tree.words]) for tree in split] for split in splits
     )
     return {
         "model": lambda: RecursiveNet(len(numbers) + 1, width),

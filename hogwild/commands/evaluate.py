@@ -22,9 +22,7 @@ def run(job: Path | str, flags: list[str], options: dict[str, Any]) -> None:
             weights = checkpoint.check_checkpoint(weights, path)["model"]
     arguments = jobs.call(job, flags, options)
     if arguments.get("evaluate") is None:
-        raise jobs.UsageError(
-            "the job has nothing to score with: the dict that job() returns lacks `evaluate`."
-        )
+        raise jobs.UsageError("the job has nothing to score with: the dict that job() returns lacks `evaluate`.")
     with jobs.explained():
         device = usable_device(arguments.get("device", "cpu"))
     template = arguments["model"]

@@ -64,9 +64,7 @@ _FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
 
 
 def parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
-    parser = argparse.ArgumentParser(
-        "hogwild", description="Train a PyTorch model on all the cores of a machine."
-    )
+    parser = argparse.ArgumentParser("hogwild", description="Train a PyTorch model on all the cores of a machine.")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def job_command(name: str, summary: str, usage: str, shared_flags: Any) -> argparse.ArgumentParser:
@@ -96,23 +94,11 @@ def parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
 
     job_command("train", "train a job", "", _FLAGS)
     evaluate = job_command("evaluate", "score saved weights", "--weights FILE ", ["seed", "device"])
-    evaluate.add_argument(
-        "--weights", type=Path, metavar="FILE", help="a run's model.pt, best.pt or checkpoint.pt"
-    )
-    scale = job_command(
-        "scale", "measure how many workers help a job", "", ["members", "batch-size", "tune", "seed"]
-    )
-    scale.add_argument(
-        "--workers", type=_whole(1), metavar="N", help="the most workers to try (default: one a CPU)"
-    )
-    scale.add_argument(
-        "--seconds", type=number, metavar="S", help="time for all trials together (default: 40)"
-    )
-    plot = commands.add_parser(
-        "plot", help="draw runs", description="Draw the loss, metrics and throughput of runs."
-    )
+    evaluate.add_argument("--weights", type=Path, metavar="FILE", help="a run's model.pt, best.pt or checkpoint.pt")
+    scale = job_command("scale", "measure how many workers help a job", "", ["members", "batch-size", "tune", "seed"])
+    scale.add_argument("--workers", type=_whole(1), metavar="N", help="the most workers to try (default: one a CPU)")
+    scale.add_argument("--seconds", type=number, metavar="S", help="time for all trials together (default: 40)")
+    plot = commands.add_parser("plot", help="draw runs", description="Draw the loss, metrics and throughput of runs.")
     plot.add_argument("run_dirs", nargs="+", type=Path, metavar="RUN_DIR")
-    plot.add_argument(
-        "--out", type=Path, metavar="FILE", help="default: plot.png, inside RUN_DIR if there is one only"
-    )
+    plot.add_argument("--out", type=Path, metavar="FILE", help="default: plot.png, inside RUN_DIR if there is one only")
     return parser, commands.choices

@@ -38,9 +38,7 @@ def find(name: str) -> Path | str:
     except ModuleNotFoundError:
         spec = None
     if spec is None or spec.origin is None:
-        raise UsageError(
-            f"no job at {name}: it is not a Python file, a folder that holds job.py, or a module."
-        )
+        raise UsageError(f"no job at {name}: it is not a Python file, a folder that holds job.py, or a module.")
     return name
 
 
@@ -66,9 +64,7 @@ def call(job: Path | str, flags: list[str], options: dict[str, Any]) -> dict[str
             f"{error} ({Path(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else error
         ) from error
     if not isinstance(arguments, dict):
-        raise UsageError(
-            f"job() must return a dict of hogwild.train's arguments, not {type(arguments).__name__}."
-        )
+        raise UsageError(f"job() must return a dict of hogwild.train's arguments, not {type(arguments).__name__}.")
     if missing := [name for name in ("model", "data", "loss") if name not in arguments]:
         raise UsageError(f"the dict that job() returns lacks {', '.join(missing)}.")
     if unknown := [name for name in arguments if name not in inspect.signature(train).parameters]:
@@ -91,9 +87,7 @@ def explained(started: Callable[[], bool] = lambda: False) -> Iterator[None]:
     except (TypeError, ValueError, OSError, ImportError, FloatingPointError) as error:
         if not traceback.extract_tb(error.__traceback__)[-1].filename.startswith(_PACKAGE):
             raise
-        raise (CommandError if started() or isinstance(error, ConnectionError) else UsageError)(
-            error
-        ) from error
+        raise (CommandError if started() or isinstance(error, ConnectionError) else UsageError)(error) from error
 
 
 def _load(job: Path | str) -> Callable:
@@ -106,9 +100,7 @@ def _load(job: Path | str) -> Callable:
         sys.path.insert(0, str(job.parent))
         spec.loader.exec_module(module)
     if not callable(function := getattr(module, "job", None)):
-        raise UsageError(
-            f"{job} defines no function job(...), which must return the arguments of hogwild.train."
-        )
+        raise UsageError(f"{job} defines no function job(...), which must return the arguments of hogwild.train.")
     return function
 
 
@@ -127,10 +119,6 @@ def _parse(function: Callable, flags: list[str], taken: dict[str, Any], name: st
     def bind(*args: Any, **kwargs: Any) -> inspect.BoundArguments:
         return signature.bind(*args, **{**kwargs, **taken})
 
-    parameters = [
-        each.replace(default=taken.get(each.name, each.default)) for each in signature.parameters.values()
-    ]
-    bind.__signature__ = signature.replace(
-        parameters=[each.replace(kind=each.KEYWORD_ONLY) for each in parameters]
-    )  # type: ignore[attr-defined]
+    parameters = [each.replace(default=taken.get(each.name, each.default)) for each in signature.parameters.values()]
+    bind.__signature__ = signature.replace(parameters=[each.replace(kind=each.KEYWORD_ONLY) for each in parameters])  # type: ignore[attr-defined]
     return tyro.cli(bind, args=flags, prog=f"hogwild train {name}")

@@ -15,23 +15,17 @@ _LOSS, _THROUGHPUT = "training loss", "samples a second"
 
 def run(run_dirs: list[Path], out: Path | None) -> None:
     if importlib.util.find_spec("matplotlib") is None:
-        raise jobs.CommandError(
-            'plot needs matplotlib. Install the extra: pip install ".[plot]" in hogwild\'s folder.'
-        )
+        raise jobs.CommandError('plot needs matplotlib. Install the extra: pip install ".[plot]" in hogwild\'s folder.')
     from matplotlib import rc_context
     from matplotlib.backend_bases import FigureCanvasBase
 
     out = out or (run_dirs[0] if len(run_dirs) == 1 and run_dirs[0].is_dir() else Path()) / "plot.png"
     if out.suffix[1:].lower() not in FigureCanvasBase.get_supported_filetypes():
-        raise jobs.UsageError(
-            f"--out must end in a picture's suffix, such as .png, .svg or .pdf, not be {out}."
-        )
+        raise jobs.UsageError(f"--out must end in a picture's suffix, such as .png, .svg or .pdf, not be {out}.")
     with jobs.explained():
         runs = {str(folder): curves_of(read_metrics(folder)) for folder in run_dirs}
     if not any(runs.values()):
-        raise jobs.CommandError(
-            "no run has written a line of metrics yet. Try again once training has begun."
-        )
+        raise jobs.CommandError("no run has written a line of metrics yet. Try again once training has begun.")
     with rc_context({"text.parse_math": False}):  # a $ in a name is no formula
         try:
             out.parent.mkdir(parents=True, exist_ok=True)
@@ -52,9 +46,7 @@ def curves_of(lines: list[dict[str, Any]]) -> dict[str, Curve]:
         for early, late in pairwise([{"seconds": 0, "samples": 0}, *progress])
         if late["seconds"] > early["seconds"]
     ]
-    return {
-        name: [(x, math.nan if y is None else y) for x, y in curve] for name, curve in curves.items() if curve
-    }
+    return {name: [(x, math.nan if y is None else y) for x, y in curve] for name, curve in curves.items() if curve}
 
 
 def draw(runs: dict[str, dict[str, Curve]]) -> Any:
@@ -65,9 +57,7 @@ def draw(runs: dict[str, dict[str, Curve]]) -> Any:
     titles = sorted(names, key=lambda name: (name == _THROUGHPUT) - (name == _LOSS))
     columns = min(3, len(titles))
     rows = -(-len(titles) // columns)
-    figure = Figure(
-        figsize=(4.2 * columns, 3.2 * rows + 0.3 * -(-len(runs) // columns)), layout="constrained"
-    )
+    figure = Figure(figsize=(4.2 * columns, 3.2 * rows + 0.3 * -(-len(runs) // columns)), layout="constrained")
     panels = {
         title: figure.add_subplot(rows, columns, place, title=title, xlabel="seconds")
         for place, title in enumerate(titles, 1)
@@ -76,9 +66,7 @@ def draw(runs: dict[str, dict[str, Curve]]) -> Any:
         for name, curve in curves.items():
             title = name.partition("/")[2] if is_members(name) else name
             style = (
-                {"alpha": 0.3, "linewidth": 0.8}
-                if is_members(name)
-                else {"marker": "." if len(curve) < 30 else None}
+                {"alpha": 0.3, "linewidth": 0.8} if is_members(name) else {"marker": "." if len(curve) < 30 else None}
             )
             if title in panels:
                 panels[title].plot(*zip(*curve, strict=True), color=f"C{place}", **style)

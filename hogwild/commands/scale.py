@@ -54,9 +54,7 @@ def run(job: Path | str, flags: list[str], options: dict[str, Any]) -> None:
     seconds = budget / (len(counts) + len(threads))
     with jobs.explained():
         trainer.prepare(arguments)
-    print(
-        f"{cpus} CPUs, {arguments.get('mode', 'shared')} mode, {seconds:.1f} s a trial. Nothing is saved.\n"
-    )
+    print(f"{cpus} CPUs, {arguments.get('mode', 'shared')} mode, {seconds:.1f} s a trial. Nothing is saved.\n")
     print(_ROW.format("", "samples/s", "speed-up", "staleness", "memory", "data", "model", "optimizer"))
     trials: list[Trial] = []
     with jobs.explained(started=lambda: True):
@@ -79,7 +77,7 @@ def recommend(trials: list[Trial]) -> str:
     )
     if choice.rate < plain.rate * _NOISE:
         return f"Recommendation: a plain loop is as fast ({plain.name}). Workers will not speed this job up here."
-    text = f"Recommendation: --workers {choice.workers}, {choice.rate / plain.rate:.1f} times as fast as the better plain loop."
+    text = f"Recommendation: --workers {choice.workers}, {choice.rate / plain.rate:.1f} times as fast as a plain loop."
     if choice.seconds[0] > sum(choice.seconds) / 2:
         text += " Most of a step goes into data: tensors prepared once would be faster still."
     if (choice.staleness or 0) > 4:
@@ -149,9 +147,7 @@ def _workers(arguments: dict[str, Any], workers: int, seconds: float) -> Trial:
         sampler.join()
     totals = training.board.table.sum(0)
     staleness = (
-        totals[Cell.STALENESS] / max(1, totals[Cell.STEPS])
-        if arguments.get("mode", "shared") == "shared"
-        else None
+        totals[Cell.STALENESS] / max(1, totals[Cell.STEPS]) if arguments.get("mode", "shared") == "shared" else None
     )
     spent = totals[Cell.DATA_SECONDS : Cell.UPDATE_SECONDS + 1].tolist()
     return Trial(workers, 1, totals[Cell.SAMPLES] / result.seconds, spent, max(memory), staleness)

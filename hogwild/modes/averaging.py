@@ -13,9 +13,7 @@ _BUCKET = 1 << 22
 def _tensors(model: nn.Module) -> list[Tensor]:
     saved = model.state_dict(keep_vars=True).values()
     return list(
-        {
-            id(each): each for each in saved if isinstance(each, Tensor) and each.layout == torch.strided
-        }.values()
+        {id(each): each for each in saved if isinstance(each, Tensor) and each.layout == torch.strided}.values()
     )
 
 
@@ -46,9 +44,7 @@ class Averager:
         size = 0
         for tensor in tensors:
             is_parameter = isinstance(tensor, nn.Parameter)
-            if not (tensor.is_floating_point() or tensor.is_complex()) or (
-                is_parameter and not tensor.requires_grad
-            ):
+            if not (tensor.is_floating_point() or tensor.is_complex()) or (is_parameter and not tensor.requires_grad):
                 continue
             live = torch.atleast_1d(torch.view_as_real(tensor.data) if tensor.is_complex() else tensor.data)
             # In blocks of rows, so that the anchor is the only whole copy of a large table.
@@ -70,9 +66,9 @@ class Averager:
             sums = iter(message.to(moves[0].device).split([len(piece) for piece in pieces]))
             for (live, anchor, is_parameter), move in zip(bucket, moves, strict=True):
                 total, squares = next(sums).view_as(move), next(sums)
-                merged = (
-                    total * (self._row_weights(total, squares) if is_parameter else 1 / self._nodes.count)
-                ).view(live.shape)
+                merged = (total * (self._row_weights(total, squares) if is_parameter else 1 / self._nodes.count)).view(
+                    live.shape
+                )
                 anchor += merged
                 if resting:
                     live.copy_(anchor)

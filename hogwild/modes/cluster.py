@@ -93,9 +93,7 @@ class _Cluster(Nodes):
 def is_launched() -> bool:
     if dist.is_available() and dist.is_initialized():
         return dist.get_world_size() > 1
-    return {"RANK", "MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys() and int(
-        os.environ.get("WORLD_SIZE", 1)
-    ) > 1
+    return {"RANK", "MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys() and int(os.environ.get("WORLD_SIZE", 1)) > 1
 
 
 @contextmanager
@@ -117,9 +115,7 @@ def joined() -> Iterator[Nodes]:
         yield nodes
     finally:
         dist.destroy_process_group(group)
-        nodes._group = group = (
-            None  # the sockets close with the last reference, and a traceback holds `nodes`
-        )
+        nodes._group = group = None  # the sockets close with the last reference, and a traceback holds `nodes`
 
 
 @functools.cache

@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hogwild.modes.pool_worker import TICKET_BYTES, Call, PoolService, Reply
-from hogwild.parts.bindings import fingerprint
+from hogwild.modes.pool_worker import TICKET_BYTES, Call, PoolService
+from hogwild.parts.bindings import Fingerprint
 from hogwild.runtime import cloning, memory, randomness
 from hogwild.runtime.channel import Descriptor
 from hogwild.runtime.crew import Crew, Process, recipe
 from hogwild.runtime.errors import WorkerError
 from hogwild.runtime.letters import LetterWriter, Mailbox, collect
-from hogwild.runtime.pickling import blaming, pack
+from hogwild.runtime.pickling import blaming, pack, pack_plain
 from hogwild.runtime.usercode import ModuleGlobals
 
 PRELOAD = ["hogwild.modes.pool_worker"]
@@ -64,15 +64,17 @@ class Dispatcher:
         self.crew = Crew(threads, PRELOAD, check)
         self.workers: list[Process] = []
         self._moved: list[Any] = []
-        self._fingerprint: list[Any] = []
+        self._fingerprint = Fingerprint(model)
         self._mailbox = Mailbox()
-        self._inboxes: dict[int | None, Mailbox] = {}
+        self._inboxes: dict[Process, memory.Segment] = {}
+        self._delivered: dict[Process, memory.Segment] = {}
+        self._dropped: list[int] = []
         self._numbers = itertools.count()
         self._owner = os.getpid()
 
     def make_ready(self) -> None:
         """Start the workers, or send them the model again if the caller has changed more than its values."""
-        if self.workers and self._fingerprint == fingerprint(self.model):
+        if self.workers and self._fingerprint.matches():
             return
         self.crew.warm_up()
         storages = cloning.storages_of(self.model)
@@ -85,7 +87,7 @@ class Dispatcher:
                 self._exchange([(worker, pack(("settle", [self._residents]))) for worker in self.workers])
         else:
             self._start()
-        self._fingerprint = fingerprint(self.model)
+        self._fingerprint = Fingerprint(self.model)
 
     def write(self, function: Callable, items: Sequence[Any], chunks: list[range]) -> tuple[Call, list[Any]]:
         """A call, and the caller's own object for each of its leaves."""
@@ -95,7 +97,7 @@ class Dispatcher:
         letter = writer.write((function, items), self._mailbox)
         autocast = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None
         settings = (ModuleGlobals.capture(names=writer.modules), torch.is_grad_enabled(), autocast)
-        call = Call(next(self._numbers), letter, self._mailbox, chunks, randomness.draw_seed(), *settings)
+        call = Call(next(self._numbers), letter, chunks, randomness.draw_seed(), *settings)
         return call, [*self._residents, *writer.attachments]
 
     def spread(self, method: str, call: Call, noun: str, keys: Sequence[Any] = ()) -> list[Any]:
@@ -114,23 +116,26 @@ class Dispatcher:
             )
         self._mailbox.clear()
         slips = {
-            chunk: {place: self._mailbox.put(each) for place, each in own.items()}
-            for chunk, own in gradients.items()
+            chunk: {place: self._mailbox.put(each) for place, each in own.items()} for chunk, own in gradients.items()
         }
         return add_up(self._ask(holders, str, "backward", number, slips))
 
-    def forget(self, number: int, holders: Sequence[Process]) -> None:
-        if os.getpid() == self._owner:  # a fork of the caller drops its copies too
-            notice = pack(("forget", [number]))
-            for worker in holders:
-                worker.notify(notice)
+    def forget(self, number: int, holders: Sequence[Process], urgent: bool) -> None:
+        """Free a graph. Unless it is `urgent`, word of that goes with the next call and wakes nobody."""
+        if os.getpid() != self._owner:  # a fork of the caller drops its copies too
+            return
+        if not urgent:
+            self._dropped.append(number)
+            return
+        for worker in holders:
+            worker.notify(pack_plain(("forget", [[number]])))
 
     def close(self, gently: bool = True) -> None:
         try:
             self.crew.close() if gently else self.crew.kill()
         finally:
             self.workers = []
-            self._inboxes.clear()
+            self._inboxes, self._delivered = {}, {}
             memory.unshare(self._moved)
             self._moved = []
 
@@ -151,15 +156,20 @@ class Dispatcher:
         self.workers = workers
 
     def _ask(self, workers: Sequence[Process], name_item: Callable[[int], str], *arguments: Any) -> list[Any]:
-        parcel = pack(("answer", arguments))
-        replies: list[Reply] = self._exchange([(worker, parcel) for worker in workers])
+        dropped, self._dropped = self._dropped, []
+        for bystander in self.workers[len(workers) :] if dropped else []:
+            bystander.notify(pack_plain(("forget", [dropped])))
+        segment = self._mailbox.segment
+        held = all(self._delivered.get(worker) is segment for worker in workers)
+        parcel = pack_plain(("answer", (segment, dropped, *arguments)), segment if held else None)
+        replies = self._exchange([(worker, parcel) for worker in workers])
         answers: dict[int, Any] = {}
         failures = []
-        for worker, reply in zip(workers, replies, strict=True):
-            self._inboxes[worker.rank] = reply.mailbox
-            answers |= reply.chunks
-            if reply.failure:
-                item, text = reply.failure
+        for worker, (inbox, chunks, failure) in zip(workers, replies, strict=True):
+            self._inboxes[worker], self._delivered[worker] = inbox, segment
+            answers |= chunks
+            if failure:
+                item, text = failure
                 where = "" if item is None else f" on {name_item(item)}"
                 failures.append((item or 0, worker.rank, f"{worker.name} failed{where} with {text}"))
         if failures:

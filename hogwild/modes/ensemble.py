@@ -40,6 +40,4 @@ def _mean(outputs: Sequence[Any]) -> Any:
         return type(first)(*parts) if hasattr(first, "_fields") else type(first)(parts)
     if first is None:
         return None
-    raise TypeError(
-        f"an Ensemble averages tensors, also in tuples and dicts, but got a {type(first).__name__}."
-    )
+    raise TypeError(f"an Ensemble averages tensors, also in tuples and dicts, but got a {type(first).__name__}.")

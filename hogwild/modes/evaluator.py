@@ -50,9 +50,7 @@ def score(model: nn.Module, evaluate: Evaluate, with_members: bool) -> dict[str,
     with torch.no_grad():
         metrics = _numbers(evaluate(model.eval()))
         for place, member in enumerate(model if with_members and isinstance(model, Ensemble) else []):
-            metrics |= {
-                f"member{place}/{name}": value for name, value in _numbers(evaluate(member.eval())).items()
-            }
+            metrics |= {f"member{place}/{name}": value for name, value in _numbers(evaluate(member.eval())).items()}
     return metrics
 
 
@@ -65,9 +63,7 @@ def _numbers(metrics: Any) -> dict[str, float]:
         single = isinstance(value, Tensor | np.ndarray | np.generic) and np.prod(value.shape) == 1
         if not (single or isinstance(value, numbers.Real)):
             raise TypeError(f"`evaluate` must return a dict of numbers, but {name!r} is {value!r:.80}.")
-    return {
-        str(name): float(value.item() if hasattr(value, "item") else value) for name, value in metrics.items()
-    }
+    return {str(name): float(value.item() if hasattr(value, "item") else value) for name, value in metrics.items()}
 
 
 def accuracy(data: Any) -> Callable[[nn.Module], dict[str, float]]:
@@ -93,9 +89,7 @@ class _Accuracy:
         correct = total = 0
         for batch in self._batches():
             if not isinstance(batch, tuple | list) or len(batch) != 2:
-                raise TypeError(
-                    "accuracy() needs samples of (input, label). For others write evaluate(model)."
-                )
+                raise TypeError("accuracy() needs samples of (input, label). For others write evaluate(model).")
             inputs, labels = batches.move(batch, device)
             with torch.no_grad():
                 scores = model(inputs)
@@ -114,6 +108,4 @@ class _Accuracy:
         source = self._source
         if not isinstance(source, Numbered):
             return iter(source)
-        return map(
-            source.load, np.split(np.arange(source.size), range(_BATCH_SIZE, source.size, _BATCH_SIZE))
-        )
+        return map(source.load, np.split(np.arange(source.size), range(_BATCH_SIZE, source.size, _BATCH_SIZE)))

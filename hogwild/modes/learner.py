@@ -47,7 +47,7 @@ class Rules:
     tune: bool
     seed: int
     device: torch.device
-    independent: bool
+    mode: str
 
 
 class Learner:
@@ -66,9 +66,7 @@ class Learner:
         self.feed = feed_of(task.source, seat, rules.seed, rules.epochs, self.line)
         crowded = rules.stabilize and len(seat.neighbours) - 1 > HARMLESS_STALENESS
         self.stabilizer = Stabilizer(len(seat.neighbours)) if crowded else None
-        self.updater = Updater(
-            dict(task.model.named_parameters()), self.optimizers.all, rules.tune, self.stabilizer
-        )
+        self.updater = Updater(dict(task.model.named_parameters()), self.optimizers.all, rules.tune, self.stabilizer)
         self.tuner = LayoutTuner(task.model, rules.tune)
         self.bindings, self.attributes = Bindings(task.model), Attributes(task.model)
 
@@ -102,20 +100,16 @@ class Learner:
     def backward(self, item: Any, batch: Any) -> tuple[float, int]:
         """Leave the gradient in `.grad`. Returns the loss and the number of samples."""
         samples = len(item) if self.task.source.load else batches.count_samples(batch)
-        return self.tuner.backward(
-            lambda: losses.scalar(self.task.loss(self.task.model, batch))
-        ).item(), samples
+        return self.tuner.backward(lambda: losses.scalar(self.task.loss(self.task.model, batch))).item(), samples
 
     def multiplier(self, seconds: float, ahead: int = 0) -> float:
-        """The schedule's value, `ahead` steps past the board's count. Progress is that of the limit which is nearest."""
+        """The schedule's value, `ahead` steps past the board's count. The nearest limit sets the progress."""
         rules = self.rules
         if rules.schedule is None:
             return 1.0
         unsized = isinstance(self.feed, StreamFeed) and self.feed.length is None
         if unsized and rules.epochs == 1 and not (rules.steps or rules.seconds):
-            raise ValueError(
-                "`schedule` cannot tell the progress of one epoch of data without len(). Pass `steps`."
-            )
+            raise ValueError("`schedule` cannot tell the progress of one epoch of data without len(). Pass `steps`.")
         steps = sum(self._team_steps) + ahead
         progress = max(
             self.feed.fraction(steps),
@@ -145,16 +139,14 @@ class Learner:
     def _refuse_non_finite(self, loss: float) -> None:
         name = self.updater.first_non_finite()
         if name or not math.isfinite(loss):
-            who = f"member {self.seat.member}" if self.rules.independent else f"worker {self.seat.slot}"
+            who = f"member {self.seat.member}" if self.rules.mode == "independent" else f"worker {self.seat.slot}"
             what = f"the gradient of `{name}` holds NaN or infinity" if name else "the loss is not finite"
             raise FloatingPointError(
                 f"{what} in {who} at step {sum(self._team_steps) + 1:.0f} (loss {loss:.4g}). The update was not "
                 "applied. Look for bad samples, or lower the learning rate."
             )
 
-    def _count(
-        self, loss: float, samples: int, staleness: float, times: tuple[float, float, float, float]
-    ) -> None:
+    def _count(self, loss: float, samples: int, staleness: float, times: tuple[float, float, float, float]) -> None:
         line, (started, loaded, computed, ended) = self.line, times
         self.feed.mark_trained()
         line[Cell.LOSS] += loss

@@ -1,6 +1,7 @@
 """Exact gradients in parallel, for work that cannot be batched."""
 
 import threading
+import time
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
@@ -14,10 +15,12 @@ from hogwild.modes.pool_worker import Call, needs_gradient
 from hogwild.parts import losses
 from hogwild.parts.bindings import refuse_unshareable
 from hogwild.runtime.cpus import available_cpus
+from hogwild.runtime.errors import WorkerError
 from hogwild.runtime.letters import collect
 from hogwild.runtime.pickling import blaming
 
 Key = TypeVar("Key")
+_SMALL_GRAPH_SECONDS = 0.005
 
 
 class Pool:
@@ -116,19 +119,13 @@ class Pool:
             call, leaves = self._write(fn, items, {"fn": fn, "inputs": items})
             graph = _RemoteGraph(self._dispatcher, self._lock, call, leaves)
             tensors = iter(_Mapped.apply(graph, *[leaves[place] for place in graph.places]))
-        return [
-            result
-            for letter in graph.letters
-            for result in letter.open([next(tensors) for _ in letter.slips])
-        ]
+        return [result for letter in graph.letters for result in letter.open([next(tensors) for _ in letter.slips])]
 
     def _write(
         self, function: Callable, items: list, named: dict, chunks: list[range] | None = None
     ) -> tuple[Call, list]:
         with blaming(named):
-            return self._dispatcher.write(
-                function, items, chunks or shrinking_chunks(len(items), self._count)
-            )
+            return self._dispatcher.write(function, items, chunks or shrinking_chunks(len(items), self._count))
 
     def _need_open(self) -> None:
         if not self._open:
@@ -154,18 +151,18 @@ class _RemoteGraph:
         self.places = [place for place, leaf in enumerate(leaves) if needs_gradient(leaf)]
         self.token: Tensor | None = torch.empty(0)
         self._holders = dispatcher.workers[: len(call.chunks)]
-        if call.grad_enabled:
-            weakref.finalize(self.token, dispatcher.forget, call.number, self._holders).atexit = False
+        started = time.monotonic()
         try:
             self.letters = dispatcher.spread("forward", call, "input")
-        except BaseException:
-            self.token = None
+        except WorkerError:
+            dispatcher.forget(call.number, self._holders, urgent=True)
             raise
+        if call.grad_enabled:
+            large = time.monotonic() - started > _SMALL_GRAPH_SECONDS
+            weakref.finalize(self.token, dispatcher.forget, call.number, self._holders, large).atexit = False
 
     def backward(self, output_gradients: Sequence[Tensor | None]) -> list[Tensor | None]:
-        outputs = [
-            (chunk, place) for chunk, letter in enumerate(self.letters) for place in range(len(letter.slips))
-        ]
+        outputs = [(chunk, place) for chunk, letter in enumerate(self.letters) for place in range(len(letter.slips))]
         by_chunk: dict[int, dict[int, Tensor]] = {}
         for (chunk, place), gradient in zip(outputs, output_gradients, strict=True):
             if gradient is not None and self.letters[chunk].kinds[place][0]:
@@ -180,9 +177,7 @@ class _Mapped(torch.autograd.Function):
     def forward(context: Any, graph: _RemoteGraph, *leaves: Tensor) -> tuple[Tensor, ...]:
         outputs = [collect(slip).clone() for letter in graph.letters for slip in letter.slips]
         tracked = [kind[0] for letter in graph.letters for kind in letter.kinds]
-        context.mark_non_differentiable(
-            *[each for each, needed in zip(outputs, tracked, strict=True) if not needed]
-        )
+        context.mark_non_differentiable(*[each for each, needed in zip(outputs, tracked, strict=True) if not needed])
         context.set_materialize_grads(False)
         # Autograd frees the token with the graph, and refuses leaves that an optimizer has changed since.
         context.save_for_backward(graph.token, *leaves)
@@ -192,8 +187,6 @@ class _Mapped(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         if torch.is_grad_enabled():
-            raise RuntimeError(
-                "pool.map has no double backward. Drop create_graph=True, or use a plain loop here."
-            )
+            raise RuntimeError("pool.map has no double backward. Drop create_graph=True, or use a plain loop here.")
         context.saved_tensors  # noqa: B018  # reading them runs autograd's checks
         return None, *context.graph.backward(gradients)

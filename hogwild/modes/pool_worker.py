@@ -4,7 +4,7 @@ import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -15,6 +15,8 @@ from hogwild.runtime import internals, randomness
 from hogwild.runtime.channel import Descriptor
 from hogwild.runtime.errors import describe_exception
 from hogwild.runtime.letters import Letter, LetterWriter, Mailbox, collect
+from hogwild.runtime.memory import Segment
+from hogwild.runtime.pickling import Parcel, pack_plain
 from hogwild.runtime.usercode import ModuleGlobals
 
 TICKET_BYTES = 4
@@ -26,7 +28,6 @@ class Call:
 
     number: int
     letter: Letter
-    mailbox: Mailbox
     chunks: list[range]
     seed: int
     module_globals: ModuleGlobals
@@ -34,19 +35,12 @@ class Call:
     autocast: torch.dtype | None
 
 
-@dataclass
-class Reply:
-    mailbox: Mailbox
-    chunks: dict[int, Any] = field(default_factory=dict)
-    failure: tuple[int | None, str] | None = None
-    """The item that raised, if it was one, and the traceback."""
-
-
 class PoolService:
     def __init__(self, tickets: Descriptor, module_globals: ModuleGlobals, residents: list[Any]) -> None:
         self._rank = 0
         self._tickets, self._module_globals, self._module_count = tickets, module_globals, 0
         self._mailbox = Mailbox()
+        self._delivered: Segment | None = None
         self._graphs: dict[int, tuple[dict[int, Tensor], dict[int, list[Tensor]]]] = {}
         self._item: int | None = None
         self.settle(residents)
@@ -62,21 +56,25 @@ class PoolService:
             if isinstance(resident, Tensor):
                 internals.drop_tensor_hooks(resident)  # the caller runs them, once, on the whole gradient
 
-    def answer(self, method: str, *arguments: Any) -> Reply:
+    def answer(self, inbox: Segment, dropped: list[int], method: str, *arguments: Any) -> Parcel:
+        """The mailbox, an answer for each chunk, and after an exception the item at fault and the traceback."""
+        self._inbox, self._item, chunks, failure = inbox, None, {}, None
+        self.forget(dropped)
         self._mailbox.clear()
-        self._item = None
         try:
             chunks = dict(getattr(self, f"_{method}")(*arguments))
             self._item = None
             self._bindings.keep_shared(sole_writer=False)
-            return Reply(self._mailbox, chunks)
         except Exception as error:
+            failure = self._item, describe_exception(error)
             while _next_ticket(self._tickets) is not None:  # spare the others the rest of a failed call
                 pass
-            return Reply(self._mailbox, failure=(self._item, describe_exception(error)))
+        held, self._delivered = self._delivered, self._mailbox.segment
+        return pack_plain((self._mailbox.segment, chunks, failure), held)
 
-    def forget(self, number: int) -> None:
-        self._graphs.pop(number, None)
+    def forget(self, numbers: list[int]) -> None:
+        for number in numbers:
+            self._graphs.pop(number, None)
 
     def close(self) -> None:
         self._graphs.clear()
@@ -115,15 +113,12 @@ class PoolService:
         for chunk in outputs.keys() & gradients.keys():
             roots = [outputs[chunk][place] for place in gradients[chunk]]
             # The graph is kept: only the caller knows whether it will be asked for again.
-            torch.autograd.backward(
-                roots, [collect(slip) for slip in gradients[chunk].values()], retain_graph=True
-            )
+            torch.autograd.backward(roots, [collect(slip) for slip in gradients[chunk].values()], retain_graph=True)
             yield chunk, self._harvest(leaves)
 
     def _open(self, call: Call) -> tuple[Any, Sequence[Any], dict[int, Tensor]]:
-        self._inbox = call.mailbox
         leaves = {place: each for place, each in enumerate(self._residents) if needs_gradient(each)}
-        tensors = []
+        tensors: list[Tensor] = []
         for slip, (tracked, is_leaf, is_parameter) in zip(call.letter.slips, call.letter.kinds, strict=True):
             tensor = collect(slip).clone()
             tensor = nn.Parameter(tensor, tracked) if is_parameter else tensor.requires_grad_(tracked)

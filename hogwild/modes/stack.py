@@ -45,9 +45,7 @@ class Stack:
         self._scored = [_Scored(each) for each in learners]
         self._members = [_tensors(each) for each in self._scored]
         self._tensors = {
-            name: torch.stack([member[name].detach() for member in self._members]).requires_grad_(
-                like.requires_grad
-            )
+            name: torch.stack([member[name].detach() for member in self._members]).requires_grad_(like.requires_grad)
             for name, like in self._members[0].items()
         }
         self._names = {tensor: name for name, tensor in self._members[0].items()}
@@ -55,9 +53,7 @@ class Stack:
         self._updater = Updater(self._tensors, self._optimizers, tune=False)
         columns: Any = self._first.task.source.load
         device = self._first.rules.device
-        on_device = (
-            [torch.as_tensor(each).to(device) for each in columns.columns] if device.type != "cpu" else None
-        )
+        on_device = [torch.as_tensor(each).to(device) for each in columns.columns] if device.type != "cpu" else None
         self._load = Columns(on_device or columns.columns, columns.bundle)
         self._trials: list[float] = []
         self.gave_up = False
@@ -66,10 +62,7 @@ class Stack:
         """Compare every member's gradient and buffers after one batch, on copies."""
 
         def outcome(tensors: dict[str, Tensor], loss_of: Any) -> dict[str, Tensor]:
-            copies = {
-                name: each.detach().clone().requires_grad_(each.requires_grad)
-                for name, each in tensors.items()
-            }
+            copies = {name: each.detach().clone().requires_grad_(each.requires_grad) for name, each in tensors.items()}
             loss_of(copies).sum().backward()
             results = {name: each.grad if each.requires_grad else each for name, each in copies.items()}
             return {name: each for name, each in results.items() if each is not None}
@@ -78,18 +71,12 @@ class Stack:
         stacked = outcome(self._tensors, lambda copies: self._losses(copies, self._batch(share, steps)[0]))
         for place, (learner, scored) in enumerate(zip(self._learners, self._scored, strict=True)):
             batch = learner.load(learner.feed.take(share, steps))
-            alone = outcome(
-                self._members[place], lambda copies, s=scored, b=batch: functional_call(s, copies, (b,))
-            )
+            alone = outcome(self._members[place], lambda copies, s=scored, b=batch: functional_call(s, copies, (b,)))
             if alone.keys() != stacked.keys():
                 return False
             # One scale for all gradients: one that should be 0, as a bias before BatchNorm, is pure rounding.
-            scale = max(
-                float(each.abs().max()) for name, each in alone.items() if self._tensors[name].requires_grad
-            )
-            if not all(
-                torch.allclose(each, stacked[name][place], 1e-3, 1e-4 * scale) for name, each in alone.items()
-            ):
+            scale = max(float(each.abs().max()) for name, each in alone.items() if self._tensors[name].requires_grad)
+            if not all(torch.allclose(each, stacked[name][place], 1e-3, 1e-4 * scale) for name, each in alone.items()):
                 return False
         return True
 
@@ -99,11 +86,7 @@ class Stack:
         samples, losses = 0, torch.zeros(size, dtype=torch.float64, device=first.rules.device)
         try:
             with torch.enable_grad():
-                while (
-                    steps < share.end
-                    and not (first.board.halted or self.gave_up)
-                    and (started := clock()) < until
-                ):
+                while steps < share.end and not (first.board.halted or self.gave_up) and (started := clock()) < until:
                     batch, rows = self._batch(share, steps)
                     self._updater.clear()
                     if (loss := self._backward(batch)) is None:
@@ -168,11 +151,6 @@ class Stack:
         for parameter, state in owners[0].state.items():
             name = self._names[parameter]
             for key, value in state.items():
-                values = [
-                    owner.state[member[name]][key]
-                    for owner, member in zip(owners, self._members, strict=True)
-                ]
-                stacked.state[self._tensors[name]][key] = (
-                    value.clone() if key in _COUNTERS else torch.stack(values)
-                )
+                values = [owner.state[member[name]][key] for owner, member in zip(owners, self._members, strict=True)]
+                stacked.state[self._tensors[name]][key] = value.clone() if key in _COUNTERS else torch.stack(values)
         return stacked

@@ -1,25 +1,20 @@
 """Decides whether a worker's ensemble members train as one stack: only if that is the same and faster."""
 
-import copy
 import dataclasses
 import warnings
-from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor, nn, optim
-from torch.func import functional_call, vmap
+from torch import optim
 
-from hogwild.modes.learner import Learner, clock
+from hogwild.modes.learner import Learner
 from hogwild.modes.stack import TRIAL_STEPS, Stack
 from hogwild.parts import layout
 from hogwild.parts.board import Cell
 from hogwild.parts.data import Columns, Numbered
 from hogwild.parts.ledger import Share
-from hogwild.parts.update import Updater
-from hogwild.runtime import internals, randomness
+from hogwild.runtime import cloning, internals, randomness
 
 # Each treats every element on its own, so a stack of members gets each member's own update.
 _ELEMENTWISE = (
@@ -55,10 +50,7 @@ class Stacker:
             self._solo_end = self._solo_end or max(steps) + _WARM_UP_STEPS
             if min(steps) < self._solo_end:
                 ends = {slot: min(share.end, self._solo_end) for slot, share in shares.items()}
-                return [
-                    (each, dataclasses.replace(shares[each.seat.slot], end=ends[each.seat.slot]))
-                    for each in busy
-                ]
+                return [(each, dataclasses.replace(shares[each.seat.slot], end=ends[each.seat.slot])) for each in busy]
             self._observe(self._solo_end, shares[busy[0].seat.slot])
             return []
         if self._stack is not None:
@@ -105,14 +97,14 @@ def _alike(learners: Sequence[Learner]) -> bool:
         return [repr(model), [each.requires_grad for each in names], repr(settings)]
 
     def is_simple(learner: Learner) -> bool:
-        parameters = list(learner.task.model.parameters())
+        model = learner.task.model
+        parameters = list(model.parameters())
+        tensors = [each for each in cloning.pieces_of(model) if isinstance(each, torch.Tensor)]
         return (
-            all(
-                type(each) in _ELEMENTWISE and not internals.has_step_hooks(each)
-                for each in learner.optimizers.all
-            )
+            all(type(each) in _ELEMENTWISE and not internals.has_step_hooks(each) for each in learner.optimizers.all)
             and not any(any(internals.tensor_hooks(each)) for each in parameters)
             and not any(each.grad is not None and each.grad.is_sparse for each in parameters)
+            and len(tensors) == len(cloning.storages_of(model))  # stacking would part a view from its base
             and not learner.attributes.changed()
         )
 

@@ -54,12 +54,9 @@ class SyncLearner(Learner):
         samples = len(item) if self.task.source.load else batches.count_samples(item)
         spans = self._spans(item, samples)
         parts = [
-            (batches.cut(item, slice(s.start, s.stop), samples) if len(spans) > 1 else item, len(s))
-            for s in spans
+            (batches.cut(item, slice(s.start, s.stop), samples) if len(spans) > 1 else item, len(s)) for s in spans
         ]
-        call, leaves = self._dispatcher.write(
-            self._part_loss, parts, [range(at, at + 1) for at in range(len(parts))]
-        )
+        call, leaves = self._dispatcher.write(self._part_loss, parts, [range(at, at + 1) for at in range(len(parts))])
         while True:
             try:
                 answers = self._dispatcher.spread("gradients", call, "the batch's samples", spans)

@@ -14,6 +14,7 @@ from hogwild.parts.ledger import Share
 from hogwild.parts.optimizers import SharedState, StateLayout
 
 _TURN_SECONDS = 0.1
+_SHORTEST_TURN_SECONDS = 0.005
 
 
 class WorkerService:
@@ -49,7 +50,9 @@ class WorkerService:
             if not busy:
                 break
             for trainer, share in self._stacker.turns(busy, shares):
-                trainer.run(share, origin, min(deadline, clock() + _TURN_SECONDS))
+                # Turns shorten towards the deadline, so that every member gets its part of the time.
+                turn = min(_TURN_SECONDS, max(_SHORTEST_TURN_SECONDS, (deadline - clock()) / (2 * len(busy))))
+                trainer.run(share, origin, min(deadline, clock() + turn))
                 yield
         if self._rules.device.type == "cuda":
             torch.cuda.synchronize()

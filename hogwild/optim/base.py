@@ -24,9 +24,7 @@ class SharedOptimizer(torch.optim.Optimizer):
                 raise ValueError(f"`{name}` must be at least 0, not {value}.")
         super().__init__(params, defaults)
 
-    def accumulators(
-        self, parameter: Tensor, group: dict[str, Any]
-    ) -> dict[str, tuple[tuple[int, ...], float]]:
+    def accumulators(self, parameter: Tensor, group: dict[str, Any]) -> dict[str, tuple[tuple[int, ...], float]]:
         """The shape and first value of each state tensor, in the order in which the kernel takes them."""
         raise NotImplementedError
 

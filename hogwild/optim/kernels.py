@@ -62,9 +62,7 @@ def _gather(
 
 
 @_compiled
-def descent(
-    weights: ndarray, _: ndarray, __: ndarray, rows: ndarray, gradients: ndarray, settings: ndarray
-) -> None:
+def descent(weights: ndarray, _: ndarray, __: ndarray, rows: ndarray, gradients: ndarray, settings: ndarray) -> None:
     _check(rows, len(weights))
     rate = settings[0]
     for entry in range(len(rows)):
@@ -74,9 +72,7 @@ def descent(
 
 
 @_compiled
-def adagrad(
-    weights: ndarray, sums: ndarray, _: ndarray, rows: ndarray, gradients: ndarray, settings: ndarray
-) -> None:
+def adagrad(weights: ndarray, sums: ndarray, _: ndarray, rows: ndarray, gradients: ndarray, settings: ndarray) -> None:
     rate, decay, eps = settings
     firsts, later = _chain(rows, gradients, len(weights))
     total = np.empty_like(weights[0])

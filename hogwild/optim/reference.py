@@ -10,9 +10,7 @@ import torch
 from torch import Tensor
 
 
-def update(
-    rule: str, weights: Tensor, gradient: Tensor, states: Sequence[Tensor], settings: Sequence[float]
-) -> None:
+def update(rule: str, weights: Tensor, gradient: Tensor, states: Sequence[Tensor], settings: Sequence[float]) -> None:
     rows: Tensor | None = None
     if gradient.is_sparse:
         gradient = gradient.coalesce()
@@ -41,9 +39,7 @@ def _row_adagrad(gradient: Tensor, states: list[Tensor], eps: float) -> Tensor:
     return gradient / divisor.view(-1, *[1] * (gradient.dim() - 1))
 
 
-def _rmsprop(
-    gradient: Tensor, states: list[Tensor], eps: float, keep: float, gain: float, momentum: float
-) -> Tensor:
+def _rmsprop(gradient: Tensor, states: list[Tensor], eps: float, keep: float, gain: float, momentum: float) -> Tensor:
     change = gradient / (states[0].mul_(keep).addcmul_(gradient, gradient, value=gain).sqrt() + eps)
     return states[1].mul_(momentum).add_(change) if momentum else change
 

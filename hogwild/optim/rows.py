@@ -21,9 +21,7 @@ def update(rule: str, parameter: Tensor, states: Sequence[Tensor], settings: Seq
     if gradient.is_sparse and gradient.sparse_dim() != 1:
         raise ValueError("a sparse gradient must name whole rows, as that of nn.Embedding does.")
     if parameter.is_complex():
-        raise TypeError(
-            "hogwild.optim takes no complex parameters; give them to an optimizer of torch.optim."
-        )
+        raise TypeError("hogwild.optim takes no complex parameters; give them to an optimizer of torch.optim.")
     if not _compiled_can_take([parameter, *states]):
         reference.update(rule, parameter.detach(), gradient, states, settings)
         return

@@ -1,5 +1,7 @@
 """Watches what user code does to a model besides writing into its tensors."""
 
+import itertools
+import operator
 from typing import Any
 
 import torch
@@ -7,7 +9,7 @@ from torch import Tensor, nn
 
 from hogwild.runtime import internals
 
-PLAIN_TYPES = (bool, int, float, str, type(None))
+_PLAIN_TYPES = (bool, int, float, str, type(None))
 _EXTRA_STATE = "_extra_state"
 _MISSING = object()
 
@@ -22,11 +24,7 @@ class Bindings:
         for prefix, module in model.named_modules():
             for table in internals.tensor_tables(module):
                 for key, tensor in table.items():
-                    if (
-                        tensor is not None
-                        and tensor.layout == torch.strided
-                        and internals.is_persistent(module, key)
-                    ):
+                    if tensor is not None and tensor.layout == torch.strided and internals.is_persistent(module, key):
                         name = f"{prefix}.{key}".lstrip(".")
                         self._bound.append((table, key, tensor, tensor.data_ptr(), tensor.data, name))
 
@@ -98,29 +96,32 @@ class Attributes:
         values = {}
         for prefix, module in self._model.named_modules():
             buffers = internals.tensor_tables(module)[1]
-            unsaved = {
-                key: buffer for key, buffer in buffers.items() if not internals.is_persistent(module, key)
-            }
+            unsaved = {key: buffer for key, buffer in buffers.items() if not internals.is_persistent(module, key)}
             for key, value in {**vars(module), **unsaved}.items():
-                if key != "training" and (type(value) in PLAIN_TYPES or type(value) is Tensor):
+                if key != "training" and (type(value) in _PLAIN_TYPES or type(value) is Tensor):
                     values[f"{prefix}.{key}"] = value
         return values
 
 
-def fingerprint(model: nn.Module) -> list[Any]:
-    """Changes with anything about a model but the values inside its tensors."""
-    marks: list[Any] = []
-    for module in model.modules():
-        parameters, buffers = internals.tensor_tables(module)
-        marks += internals.describe_module(module)
-        for value in (*vars(module).values(), *parameters.values(), *buffers.values()):
-            if type(value) in PLAIN_TYPES:
-                marks.append(value)
-            elif isinstance(value, Tensor) and value.layout == torch.strided:
-                marks += id(value), value.data_ptr(), value.requires_grad, value.shape
-            else:
-                marks.append(id(value))
-    return marks
+class Fingerprint:
+    """Notices any change to a model but that of the values inside its tensors."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._tables = [table for module in model.modules() for table in internals.module_tables(module)]
+        self._values = self._current_values()  # held, so that no new object can take an old one's identity
+        self._tensors = [each for each in self._values if isinstance(each, Tensor) and each.layout == torch.strided]
+        self._places = self._current_places()
+
+    def matches(self) -> bool:
+        values = self._current_values()
+        same = len(values) == len(self._values) and all(map(operator.is_, values, self._values))
+        return same and self._places == self._current_places()
+
+    def _current_values(self) -> list[Any]:
+        return list(itertools.chain.from_iterable(map(dict.values, self._tables)))
+
+    def _current_places(self) -> list[tuple]:
+        return [(each.data_ptr(), each.requires_grad, each.numel()) for each in self._tensors]
 
 
 def refuse_unshareable(model: nn.Module, device: torch.device) -> None:
@@ -131,9 +132,7 @@ def refuse_unshareable(model: nn.Module, device: torch.device) -> None:
             )
         if tensor.device.type not in ("cpu", device.type):
             cure = "Move the model to the CPU" + (", or train with device='cuda'." if tensor.is_cuda else ".")
-            raise ValueError(
-                f"`{name}` is on {tensor.device}, where it cannot be shared for work on {device}. {cure}"
-            )
+            raise ValueError(f"`{name}` is on {tensor.device}, where it cannot be shared for work on {device}. {cure}")
 
 
 def set_attributes(model: nn.Module, changes: dict[str, Any], device: torch.device) -> None:

@@ -104,13 +104,12 @@ class RunFolder:
                 file.flush()
                 os.fsync(file.fileno())
             # Found now, not when the run is resumed and it is too late.
-            unsafe = (
-                torch.serialization.get_unsafe_globals_in_checkpoint(partial) if name == CHECKPOINT else []
-            )
+            unsafe = torch.serialization.get_unsafe_globals_in_checkpoint(partial) if name == CHECKPOINT else []
             if unsafe:
                 raise TypeError(
                     f"{name} could not be opened again: the state of the model or optimizer holds "
-                    f"{', '.join(unsafe)}. Keep it to tensors and plain values, or see torch.serialization.add_safe_globals."
+                    f"{', '.join(unsafe)}. Keep it to tensors and plain values, or allow these with "
+                    "torch.serialization.add_safe_globals."
                 )
             partial.replace(self.path / name)
             os.fsync(self._descriptor)
@@ -135,7 +134,7 @@ def read(path: Path) -> Any:
         raise
     except pickle.UnpicklingError as error:
         raise ValueError(
-            f"{path} holds more than tensors and plain values, so it is not a file of hogwild's. It is left as it is."
+            f"{path} holds more than tensors and plain values, so it is not hogwild's. It is left as it is."
         ) from error
     except Exception as error:
         raise ValueError(
@@ -144,19 +143,16 @@ def read(path: Path) -> Any:
 
 
 def is_checkpoint(content: Any) -> bool:
-    return (
-        isinstance(content, dict) and isinstance(content.get("format"), str) and content["format"] == FORMAT
-    )
+    return isinstance(content, dict) and isinstance(content.get("format"), str) and content["format"] == FORMAT
 
 
 def check_checkpoint(content: Any, path: Path) -> dict[str, Any]:
     if not is_checkpoint(content):
-        raise ValueError(
-            f"{path} is not a hogwild checkpoint. It is left as it is; choose another `run_dir`."
-        )
+        raise ValueError(f"{path} is not a hogwild checkpoint. It is left as it is; choose another `run_dir`.")
     if content.get("version") != VERSION:
         raise ValueError(
-            f"{path} has format version {content.get('version')}, newer than the {VERSION} that this hogwild reads. Upgrade hogwild."
+            f"{path} has format version {content.get('version')}, newer than the {VERSION} that this hogwild reads. "
+            "Upgrade hogwild."
         )
     if missing := _FIELDS - content.keys():
         raise ValueError(f"{path} is damaged: it lacks {', '.join(sorted(missing))}. It is left as it is.")

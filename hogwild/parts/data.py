@@ -54,17 +54,11 @@ class Samples:
 class Numbered:
     """Data whose batches have numbers, which run on through the epochs. Any worker can load any of them."""
 
-    def __init__(
-        self, load: Callable, size: int, batch_size: int, shuffle: bool, drop_last: bool = False
-    ) -> None:
+    def __init__(self, load: Callable, size: int, batch_size: int, shuffle: bool, drop_last: bool = False) -> None:
         self.load, self.size, self.batch_size, self.shuffle = load, size, batch_size, shuffle
         self.length = size // batch_size if drop_last else -(-size // batch_size)
         if not self.length:
-            cause = (
-                f"drop_last leaves no batch of {batch_size} in {size} samples"
-                if size
-                else "it has no samples"
-            )
+            cause = f"drop_last leaves no batch of {batch_size} in {size} samples" if size else "it has no samples"
             raise ValueError(f"`data` is empty: {cause}.")
 
     def order(self, seed: int, member: int, epoch: int) -> np.ndarray:
@@ -101,13 +95,9 @@ class PerWorker(Streamed):
     def open(self, worker: Worker, seed: int) -> tuple[Iterable, int | None]:
         batches = self._function(worker)
         if batches is None:
-            raise TypeError(
-                "data(worker) returned None; it must return an iterable of batches, or yield them."
-            )
+            raise TypeError("data(worker) returned None; it must return an iterable of batches, or yield them.")
         if isinstance(batches, Iterator) and batches is self._last:
-            raise ValueError(
-                "data(worker) returned the iterator that the last epoch used up; build a new one."
-            )
+            raise ValueError("data(worker) returned the iterator that the last epoch used up; build a new one.")
         self._last = batches
         return batches, _length(batches)
 
@@ -115,15 +105,11 @@ class PerWorker(Streamed):
 class Strided(Streamed):
     """One sequence that every worker runs through, keeping each `count`-th item."""
 
-    def __init__(
-        self, items: Iterable, load: Callable | None, group: int = 0, shufflers: Sequence = ()
-    ) -> None:
+    def __init__(self, items: Iterable, load: Callable | None, group: int = 0, shufflers: Sequence = ()) -> None:
         """With `group`, that many items make one. `shufflers` may have `set_epoch` or a `generator`."""
         self._items, self.load, self._group, self._shufflers = items, load, group, shufflers
         generators = [getattr(shuffler, "generator", None) for shuffler in shufflers]
-        self._generators = [
-            (each, each.initial_seed()) for each in generators if isinstance(each, torch.Generator)
-        ]
+        self._generators = [(each, each.initial_seed()) for each in generators if isinstance(each, torch.Generator)]
 
     def open(self, worker: Worker, seed: int) -> tuple[Iterable, int | None]:
         length = _length(self._items)
@@ -170,15 +156,9 @@ def source_of(data: Any, batch_size: int, shuffle: bool, collate: Callable | Non
         size = _check_columns(data, collate)
         load = Samples(_Rows(data), collate) if collate else Columns(data, tuple)
         return Numbered(load, size, batch_size, shuffle)
-    if (
-        isinstance(data, Sized)
-        and hasattr(data, "__getitem__")
-        and not isinstance(data, str | bytes | Mapping)
-    ):
+    if isinstance(data, Sized) and hasattr(data, "__getitem__") and not isinstance(data, str | bytes | Mapping):
         if collate is None and isinstance(data, list) and _looks_like_columns(data):
-            raise TypeError(
-                "`data` is a list, which holds samples. For columns, pass a tuple: (inputs, targets)."
-            )
+            raise TypeError("`data` is a list, which holds samples. For columns, pass a tuple: (inputs, targets).")
         return Numbered(_reader(data, collate or torchdata.default_collate), len(data), batch_size, shuffle)
     if callable(data):
         _warn_unused(collate, batch_size != DEFAULT_BATCH_SIZE, "a function")
@@ -208,9 +188,7 @@ def _reader(dataset: Any, collate: Callable) -> Callable:
 def _from_loader(loader: torchdata.DataLoader) -> Source:
     sampler: Any = loader.sampler
     if isinstance(sampler, torchdata.DistributedSampler) and sampler.num_replicas > 1:
-        raise ValueError(
-            "`data` has a DistributedSampler, but train() splits data over nodes itself. Remove it."
-        )
+        raise ValueError("`data` has a DistributedSampler, but train() splits data over nodes itself. Remove it.")
     shufflers = [loader, loader.dataset, sampler, loader.batch_sampler]
     if (
         isinstance(loader.dataset, torchdata.IterableDataset)
@@ -220,9 +198,7 @@ def _from_loader(loader: torchdata.DataLoader) -> Source:
     ):
         return Strided(loader, None, shufflers=shufflers)
     dataset: Any = loader.dataset
-    shuffled = (
-        type(sampler) is torchdata.RandomSampler and not sampler.replacement and sampler.generator is None
-    )
+    shuffled = type(sampler) is torchdata.RandomSampler and not sampler.replacement and sampler.generator is None
     plain = shuffled or type(sampler) is torchdata.SequentialSampler
     if plain and loader.batch_size and len(sampler) == len(sampler.data_source) == _length(dataset):
         load = _reader(dataset, loader.collate_fn)
@@ -243,9 +219,7 @@ def _check_columns(columns: tuple, collate: Callable | None) -> int:
             and not collate
             and not (column.dtype.kind in "biufc" and column.dtype.isnative)
         ):
-            raise TypeError(
-                f"`data[{place}]` is an array of {column.dtype}. Convert it to numbers, or pass `collate`."
-            )
+            raise TypeError(f"`data[{place}]` is an array of {column.dtype}. Convert it to numbers, or pass `collate`.")
     lengths = [len(column) for column in columns]
     if len(set(lengths)) > 1:
         raise ValueError(f"the tensors in `data` must have equal lengths, but they have {lengths}.")
@@ -260,9 +234,7 @@ def _looks_like_columns(data: list) -> bool:
 def _warn_unused(collate: Callable | None, other_batch_size: bool, kind: str) -> None:
     if collate or other_batch_size:
         name = "collate" if collate else "batch_size"
-        warnings.warn(
-            f"`{name}` has no effect, since `data` is {kind} that makes its own batches.", stacklevel=2
-        )
+        warnings.warn(f"`{name}` has no effect, since `data` is {kind} that makes its own batches.", stacklevel=2)
 
 
 def _length(items: Any) -> int | None:

@@ -76,23 +76,17 @@ class StreamFeed:
 
     def _note_position(self) -> None:
         line = self._line
-        line[Cell.EPOCHS_DONE] = line[Cell.EPOCH] + (
-            min(1.0, line[Cell.INDEX] / self.length) if self.length else 0
-        )
+        line[Cell.EPOCHS_DONE] = line[Cell.EPOCH] + (min(1.0, line[Cell.INDEX] / self.length) if self.length else 0)
 
     def _open(self, epoch: int, trained: int) -> Iterator:
         rank, member = self._seat.slot - self._seat.team.start, self._seat.member
         seed = randomness.derive_seed(self._seed, "stream", member, rank, epoch)
         before = randomness.get_state()
         randomness.seed_all(seed)  # so that a resumed run finds the same order
-        batches, self.length = self._source.open(
-            Worker(rank, len(self._seat.team), member, epoch, seed), self._seed
-        )
+        batches, self.length = self._source.open(Worker(rank, len(self._seat.team), member, epoch, seed), self._seed)
         items = iter(batches)
         if isinstance(batches, DataLoader) and batches.collate_fn is default_collate:
-            items = (
-                tuple(batch) if type(batch) is list else batch for batch in items
-            )  # columns, not samples
+            items = (tuple(batch) if type(batch) is list else batch for batch in items)  # columns, not samples
         if trained:
             for _ in itertools.islice(items, trained):
                 self._line[Cell.BEAT] = time.monotonic()
@@ -101,9 +95,7 @@ class StreamFeed:
         return items
 
 
-def feed_of(
-    source: Source, seat: Seat, seed: int, epochs: int | None, line: Any
-) -> NumberedFeed | StreamFeed:
+def feed_of(source: Source, seat: Seat, seed: int, epochs: int | None, line: Any) -> NumberedFeed | StreamFeed:
     if isinstance(source, Numbered):
         return NumberedFeed(source, seat, seed, epochs)
     return StreamFeed(source, seat, seed, epochs, line)

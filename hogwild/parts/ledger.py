@@ -26,19 +26,13 @@ class Share:
 
     def batch_number(self, steps: int) -> int:
         turn = steps - self.start
-        return (
-            int(self.holes[turn])
-            if turn < len(self.holes)
-            else self.first + (turn - len(self.holes)) * self.stride
-        )
+        return int(self.holes[turn]) if turn < len(self.holes) else self.first + (turn - len(self.holes)) * self.stride
 
 
 class Ledger:
     """The work of one model. `length` is the number of batches in an epoch, or None for a stream."""
 
-    def __init__(
-        self, board: Board, team: range, length: int | None, epochs: int | None, steps: int | None
-    ) -> None:
+    def __init__(self, board: Board, team: range, length: int | None, epochs: int | None, steps: int | None) -> None:
         self.team = team
         self._lines = board.table[team.start : team.stop]
         self._length, self._epochs, self._step_limit = length, epochs, steps

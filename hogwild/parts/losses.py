@@ -46,9 +46,7 @@ def loss_of(loss: Any) -> Loss:
 def scalar(value: Any) -> Tensor:
     if not isinstance(value, Tensor) or value.numel() != 1:
         found = f"one of shape {tuple(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
-        raise TypeError(
-            f"`loss` must return a scalar tensor, but returned {found}. Use .mean(), and no .item()."
-        )
+        raise TypeError(f"`loss` must return a scalar tensor, but returned {found}. Use .mean(), and no .item().")
     return value
 
 

@@ -18,18 +18,14 @@ class MetricsLog:
         if tensorboard_from is not None:
             from torch.utils.tensorboard import SummaryWriter
 
-            self._events = SummaryWriter(
-                str(folder), purge_step=tensorboard_from + 1 if tensorboard_from else None
-            )
+            self._events = SummaryWriter(str(folder), purge_step=tensorboard_from + 1 if tensorboard_from else None)
 
     def write(self, line: dict[str, Any]) -> None:
         with self._path.open("ab") as file:
             file.write(json.dumps(_strict(line)).encode() + b"\n")
             self.size = file.tell()
         if self._events is not None:
-            scalars = line.get("metrics") or {
-                key: line[key] for key in ("train_loss", "staleness") if key in line
-            }
+            scalars = line.get("metrics") or {key: line[key] for key in ("train_loss", "staleness") if key in line}
             for name, value in scalars.items():
                 self._events.add_scalar(name, value, line["step"])
 
@@ -48,14 +44,10 @@ def read_metrics(folder: Path) -> list[dict[str, Any]]:
     for number, text in enumerate(texts, 1):
         try:
             line = json.loads(text)
-            lines.append(
-                {**line, "step": int(line["step"]), "samples": line["samples"], "seconds": line["seconds"]}
-            )
+            lines.append({**line, "step": int(line["step"]), "samples": line["samples"], "seconds": line["seconds"]})
         except (ValueError, KeyError, TypeError):
             if text.strip() and number < len(texts):
-                raise ValueError(
-                    f"line {number} of {path} is not a line of hogwild's metrics: {text[:60]!r}"
-                ) from None
+                raise ValueError(f"line {number} of {path} is not a line of hogwild's metrics: {text[:60]!r}") from None
     return sorted(lines, key=lambda line: line["step"])
 
 

@@ -19,7 +19,7 @@ _FUSABLE = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW)
 
 class Optimizers:
     def __init__(self, model: nn.Module, factory: Callable | None, tune: bool) -> None:
-        self._names = {parameter: name for name, parameter in model.named_parameters()}
+        self._names: dict[Any, str] = {parameter: name for name, parameter in model.named_parameters()}
         self._tune = tune
         self._sparse = {
             module.weight
@@ -60,9 +60,7 @@ class Optimizers:
         for optimizer in self.all:
             if isinstance(optimizer, SharedOptimizer):
                 names = {parameter: self._names[parameter] for parameter in _parameters(optimizer)}
-                optimizer.adopt(
-                    {each: shared[name] for each, name in names.items() if name in shared}, writer
-                )
+                optimizer.adopt({each: shared[name] for each, name in names.items() if name in shared}, writer)
 
     def describe(self) -> str:
         return ", ".join(
@@ -79,11 +77,7 @@ class Optimizers:
                 states.append(None)
                 continue
             drift = [
-                {
-                    key: value
-                    for key, value in group.items()
-                    if key not in initial or value is not initial[key]
-                }
+                {key: value for key, value in group.items() if key not in initial or value is not initial[key]}
                 for group, initial in zip(optimizer.param_groups, initial_groups, strict=False)
             ]
             states.append({**optimizer.state_dict(), "param_groups": drift})
@@ -104,9 +98,7 @@ class Optimizers:
 
     def _check(self) -> None:
         if not self.all or not all(isinstance(optimizer, Optimizer) for optimizer in self.all):
-            raise TypeError(
-                f"optimizer(params) must return an optimizer or a list of them, not {self.all!r}."
-            )
+            raise TypeError(f"optimizer(params) must return an optimizer or a list of them, not {self.all!r}.")
         for optimizer in self.all:
             closure = inspect.signature(optimizer.step).parameters.get("closure")
             if closure is not None and closure.default is closure.empty:
@@ -127,9 +119,7 @@ class Optimizers:
             chosen = group["fused"] is not None or group["foreach"] is not None
             special = group["differentiable"] or group.get("capturable") or group.get("dampening")
             if not (chosen or special) and all(
-                each.dtype in (torch.float32, torch.float64)
-                and each.is_contiguous()
-                and each not in self._sparse
+                each.dtype in (torch.float32, torch.float64) and each.is_contiguous() and each not in self._sparse
                 for each in group["params"]
             ):
                 group["fused"] = True

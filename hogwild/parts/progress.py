@@ -56,11 +56,7 @@ class Display:
                 self._drawn = status.seconds
                 self._draw(status)
             return
-        fresh = (
-            status.metrics is not self._metrics
-            and status.metrics
-            and status.seconds >= self._drawn * 1.3 + 0.5
-        )
+        fresh = status.metrics is not self._metrics and status.metrics and status.seconds >= self._drawn * 1.3 + 0.5
         if not last and status.loss is not None and (fresh or status.seconds >= max(self._next_line, 5)):
             self._drawn, self._metrics = status.seconds, status.metrics
             self._next_line = status.seconds + min(600, max(10, status.seconds / 10))
@@ -85,9 +81,7 @@ class Display:
     def _draw(self, status: Status) -> None:
         if self._bar is None:
             size: dict[str, Any] = {"ncols": _NOTEBOOK_COLUMNS} if self._notebook else {"dynamic_ncols": True}
-            self._bar = _Bar(
-                total=1.0, file=sys.stderr, bar_format="{percentage:3.0f}%|{bar}| {desc}", **size
-            )
+            self._bar = _Bar(total=1.0, file=sys.stderr, bar_format="{percentage:3.0f}%|{bar}| {desc}", **size)
         columns = self._bar.format_dict["ncols"] or _NOTEBOOK_COLUMNS
         fields = status.fields()
         while len(fields) > 1 and len(", ".join(fields)) + len("100%|| ") + _SHORTEST_BAR > columns:

@@ -33,9 +33,7 @@ class Stabilizer:
             gradient, previous = parameter.grad, self._previous.get(parameter)
             if gradient is not None:
                 self._previous[parameter] = gradient
-                parameter.grad = (
-                    gradient.clone() if previous is None else previous.lerp_(gradient, 2 - damping)
-                )
+                parameter.grad = gradient.clone() if previous is None else previous.lerp_(gradient, 2 - damping)
 
 
 def _tolerance(group: dict[str, Any]) -> float:

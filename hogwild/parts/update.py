@@ -52,9 +52,7 @@ class Updater:
                     parameter.grad = parameter.grad.coalesce()
                 values.append(_values(parameter.grad))
         if values:
-            norms = torch.stack(
-                [torch.linalg.vector_norm(each.reshape(members, -1), dim=1) for each in values]
-            )
+            norms = torch.stack([torch.linalg.vector_norm(each.reshape(members, -1), dim=1) for each in values])
             factor = (limit / (torch.linalg.vector_norm(norms, dim=0) + 1e-6)).clamp(max=1.0)
             for each in values:
                 each.mul_(factor.view(-1, *[1] * (each.dim() - 1)) if members > 1 else factor[0])
@@ -62,11 +60,7 @@ class Updater:
     def step(self, multiplier: float) -> None:
         """Call `first_non_finite` before. Learning rates are scaled for this step only."""
         for optimizer in self._optimizers:
-            if (
-                self._any_sparse
-                and type(optimizer) is torch.optim.SGD
-                and not self._descend(optimizer, multiplier)
-            ):
+            if self._any_sparse and type(optimizer) is torch.optim.SGD and not self._descend(optimizer, multiplier):
                 continue
             if multiplier == 1 and self._stabilizer is None:
                 optimizer.step()
@@ -104,9 +98,7 @@ class Updater:
         """Apply plain SGD's sparse gradients with the row kernel. True if the optimizer has work left."""
         work_left = hooked = internals.has_step_hooks(optimizer)
         for group in optimizer.param_groups:
-            plain = self._tune and not (
-                hooked or group["momentum"] or group["weight_decay"] or group["maximize"]
-            )
+            plain = self._tune and not (hooked or group["momentum"] or group["weight_decay"] or group["maximize"])
             for parameter in group["params"]:
                 if parameter.grad is not None and parameter.grad.is_sparse:
                     group["fused"] = None  # no fused kernel takes it

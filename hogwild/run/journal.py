@@ -75,9 +75,7 @@ class Journal:
         new, elapsed = totals - self._line_totals, seconds - self._line_seconds
         if new[Cell.STEPS] and (last or elapsed >= min(30, max(0.25, seconds / 200))):
             self._line_totals, self._line_seconds = totals, seconds
-            self._loss, staleness = (
-                float(new[cell] / new[Cell.STEPS]) for cell in (Cell.LOSS, Cell.STALENESS)
-            )
+            self._loss, staleness = (float(new[cell] / new[Cell.STEPS]) for cell in (Cell.LOSS, Cell.STALENESS))
             rate = new[Cell.SAMPLES] / len(self._ledgers) / max(elapsed, 1e-9)
             self._rate = 0.7 * self._rate + 0.3 * rate if self._rate else rate
             if self._log:
@@ -96,9 +94,7 @@ class Journal:
             return
         if self._metric not in evaluation.metrics:
             name = "maximize" if self._options.minimize is None else "minimize"
-            raise ValueError(
-                f"`{name}` is {self._metric!r}, but `evaluate` returned {', '.join(evaluation.metrics)}."
-            )
+            raise ValueError(f"`{name}` is {self._metric!r}, but `evaluate` returned {', '.join(evaluation.metrics)}.")
         if self._merit(evaluation) > (self._merit(self._best) if self._best else -math.inf):
             self._best = evaluation
             if self._folder:
@@ -116,8 +112,7 @@ class Journal:
                 f"{processes} worker{'s' * (processes != 1)}" if processes else "no workers",
                 f"{new[Cell.SAMPLES] / len(self._ledgers) / seconds:,.0f} samples/s",
                 f"loss {self._loss:.4g}",
-                *[f"mean staleness {new[Cell.STALENESS] / new[Cell.STEPS]:.2f}"]
-                * (self._options.mode == "shared"),
+                *[f"mean staleness {new[Cell.STALENESS] / new[Cell.STEPS]:.2f}"] * (self._options.mode == "shared"),
                 *["channels-last"] * bool(new[Cell.CHANNELS_LAST]),
                 *[f"{new[Cell.STACKED]:.0f} members stacked"] * bool(new[Cell.STACKED]),
             ]
@@ -172,7 +167,4 @@ def describe_metrics(metrics: dict[str, float]) -> list[str]:
             f"{short} {value:.4f}" if 0.1 <= abs(value) < 1000 else f"{short} {value:.4g}"
         )
     whole = "ensemble: " if len(by_owner) > 1 else ""
-    return [
-        (f"member {owner[6:]}: " if owner else whole) + ", ".join(scores)
-        for owner, scores in by_owner.items()
-    ]
+    return [(f"member {owner[6:]}: " if owner else whole) + ", ".join(scores) for owner, scores in by_owner.items()]

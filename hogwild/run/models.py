@@ -23,16 +23,12 @@ def build(
 ) -> tuple[nn.Module, list[Task]]:
     """The model that `train` returns, and `count` tasks."""
     if options.mode != "independent":
-        model = _checked(
-            template if isinstance(template, nn.Module) else _from_factory(template, seed, 0), options
-        )
+        model = _checked(template if isinstance(template, nn.Module) else _from_factory(template, seed, 0), options)
         return model, [Task(model, source, loss, options.optimizer)]
     if isinstance(template, nn.Module):
         _checked(template, options)
         if cloning.refers_to(options.evaluate, template):
-            raise ValueError(
-                "`evaluate` closes over the template, which an ensemble never trains. Use its argument."
-            )
+            raise ValueError("`evaluate` closes over the template, which an ensemble never trains. Use its argument.")
     tasks = []
     for member in range(count):
         # A stream has a position and user code may have state, so each member gets its own.
@@ -80,9 +76,7 @@ def _from_factory(factory: Any, seed: int, member: int) -> Any:
 
 def _checked(model: Any, options: Options) -> nn.Module:
     if not isinstance(model, nn.Module):
-        raise TypeError(
-            f"the function given as `model` must return an nn.Module, not {type(model).__name__}."
-        )
+        raise TypeError(f"the function given as `model` must return an nn.Module, not {type(model).__name__}.")
     refuse_unshareable(model, options.device)
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise ValueError("`model` has no parameter that needs a gradient, so there is nothing to train.")

@@ -108,9 +108,7 @@ class Options:
         if self.mode not in MODES:
             raise ValueError(f"`mode` must be one of {', '.join(MODES)}, not {self.mode!r}.")
         if self.members is not None and self.mode != "independent":
-            raise ValueError(
-                "`members` is the size of an ensemble, so it needs mode='independent' (--ensemble)."
-            )
+            raise ValueError("`members` is the size of an ensemble, so it needs mode='independent' (--ensemble).")
         if self.maximize is not None and self.minimize is not None:
             raise ValueError("give `maximize` or `minimize`, not both.")
         for name in ("maximize", "minimize"):
@@ -138,9 +136,7 @@ def usable_device(name: Any) -> torch.device:
     if device.type == "cpu":
         return torch.device("cpu")
     if device.type != "cuda":
-        raise ValueError(
-            f"tensors on device {name!r} cannot be shared between processes. Use 'cpu' or 'cuda'."
-        )
+        raise ValueError(f"tensors on device {name!r} cannot be shared between processes. Use 'cpu' or 'cuda'.")
     if sys.platform == "win32" or "microsoft" in platform.release().lower():
         raise ValueError("under Windows and WSL, shared CUDA tensors arrive as zeros. Use device='cpu'.")
     if not torch.cuda.is_available() or (device.index or 0) >= torch.cuda.device_count():

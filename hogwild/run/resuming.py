@@ -28,9 +28,7 @@ def learner_states(saved: dict[str, Any], seating: Seating) -> dict[int, dict[st
     return {slot: {**known[slot % len(known)], "random": None} for slot in slots if known}
 
 
-def allocate_shared_state(
-    layout: StateLayout, writers: int, device: torch.device, saved: SharedState
-) -> SharedState:
+def allocate_shared_state(layout: StateLayout, writers: int, device: torch.device, saved: SharedState) -> SharedState:
     """One copy for all workers of a node. The caller owns it, so that it outlives any of them."""
     entries = [(name, key, *entry) for name, state in layout.items() for key, entry in state.items()]
     counters = memory.shared_zeros([((writers,), torch.float64)] * len(layout))

@@ -37,9 +37,7 @@ class Scorer:
 
     def start(self, crew: Crew, heap: Heap, inline: bool) -> None:
         if inline:
-            self._evaluator: Child = crew.start_inline(
-                "the evaluator", None, EvaluatorService(*self._arguments)
-            )
+            self._evaluator: Child = crew.start_inline("the evaluator", None, EvaluatorService(*self._arguments))
         else:
             memory.share(self._copies)
             parcel = recipe(EvaluatorService, *self._arguments, model=self.snapshot, heap=heap)
@@ -53,15 +51,9 @@ class Scorer:
         every = self._options.eval_every
         if self._due is None:
             self._due, self._last_step = seconds + (_FIRST_SECONDS if every is None else every), step
-        return (
-            float("inf")
-            if self.busy or self._taken or step == self._last_step
-            else max(0.0, self._due - seconds)
-        )
+        return float("inf") if self.busy or self._taken or step == self._last_step else max(0.0, self._due - seconds)
 
-    def take(
-        self, step: int, samples: int, seconds: float, attributes: dict[str, Any], channels_last: bool
-    ) -> None:
+    def take(self, step: int, samples: int, seconds: float, attributes: dict[str, Any], channels_last: bool) -> None:
         for live, copy in zip(self._live, self._copies, strict=True):
             if live.nbytes() == copy.nbytes():
                 memory.copy(live, copy)

@@ -36,14 +36,10 @@ def seat(options: Options, nodes: Nodes, saved_members: int | None) -> Seating:
     if options.workers is None and options.device.type == "cuda":
         counts = [1] * nodes.count  # processes only take turns on a GPU; a stack fills it
     # Across the nodes first, so that a small ensemble still uses all of them.
-    hosts = [node for turn in range(max(counts)) for node, count in enumerate(counts) if turn < count][
-        :members
-    ]
+    hosts = [node for turn in range(max(counts)) for node, count in enumerate(counts) if turn < count][:members]
     teams = [range(member, member + 1) for member in range(members)]
     workers = {
-        rank: [
-            Seat(member, member, teams[member], teams[member]) for member in range(rank, members, len(hosts))
-        ]
+        rank: [Seat(member, member, teams[member], teams[member]) for member in range(rank, members, len(hosts))]
         for rank, node in enumerate(hosts)
         if node == nodes.rank
     }

@@ -109,9 +109,7 @@ class Supervisor:
         return limits[0] if all(limits) else "seconds" if votes[Vote.SECONDS] else None
 
     def _leg(self) -> list[bool]:
-        shares: dict[int, Share] = {
-            slot: share for ledger in self.ledgers for slot, share in ledger.deal().items()
-        }
+        shares: dict[int, Share] = {slot: share for ledger in self.ledgers for slot, share in ledger.deal().items()}
         self.board.halted, dealt, halted_at, stopped_at = False, clock(), 0.0, 0.0
         self.team.put_to_work(shares, self._origin)
         while True:
@@ -169,9 +167,7 @@ class Supervisor:
     def _take_snapshot(self) -> None:
         assert self.scorer is not None
         channels_last = bool(self.board.table[:, Cell.CHANNELS_LAST].any())
-        self.scorer.take(
-            self.journal.steps, self.journal.samples, self.seconds, self.attributes(), channels_last
-        )
+        self.scorer.take(self.journal.steps, self.journal.samples, self.seconds, self.attributes(), channels_last)
 
     def _collect(self) -> None:
         if self.scorer and (evaluation := self.scorer.collect()):
@@ -190,9 +186,7 @@ class Supervisor:
         if self.nodes.rank == 0:
             if now >= self._no_pause_until:
                 votes[Vote.SAVE] = self.options.run_dir is not None and now >= self._save_due
-                votes[Vote.DEAL] = (
-                    max(each.spare_seconds(elapsed) for each in self.ledgers) > _WORTH_DEALING_SECONDS
-                )
+                votes[Vote.DEAL] = max(each.spare_seconds(elapsed) for each in self.ledgers) > _WORTH_DEALING_SECONDS
             votes[Vote.MERGE] = self.merger is not None and now >= self._merge_due
         if self.nodes.count > 1:
             table = self.board.table
@@ -218,9 +212,7 @@ class Supervisor:
         if self._trouble or len(self.interrupts.received) > 1:
             return 1.0 if self._trouble else 0.0
         table = self.board.table[self._mine]
-        step = table[:, Cell.DATA_SECONDS : Cell.UPDATE_SECONDS + 1].sum() / max(
-            1, table[:, Cell.STEPS].sum()
-        )
+        step = table[:, Cell.DATA_SECONDS : Cell.UPDATE_SECONDS + 1].sum() / max(1, table[:, Cell.STEPS].sum())
         return max(INTERRUPT_GRACE_SECONDS if interrupted else GRACE_SECONDS, 3 * step)
 
     def _seconds_at_last_step(self, stopped: str) -> float:

@@ -46,23 +46,17 @@ class Team:
         seating, arguments = self._seating, (self._rules, self._board)
         if self._options.mode == "sync" and seating.processes:
             part_loss = PartLoss(tasks[0])
-            self.dispatcher = Dispatcher(
-                tasks[0].model, seating.processes, self._options.threads, [part_loss], check
-            )
+            self.dispatcher = Dispatcher(tasks[0].model, seating.processes, self._options.threads, [part_loss], check)
             self.dispatcher.make_ready()
             build = partial(SyncLearner, self.dispatcher, part_loss, self._may_replace)
-            self._workers[0] = self._crew.start_inline(
-                "the learner", 0, WorkerService(tasks, *arguments, build)
-            )
+            self._workers[0] = self._crew.start_inline("the learner", 0, WorkerService(tasks, *arguments, build))
             return
         parcels: dict[tuple[int, ...], Parcel] = {}
         for rank, seats in seating.workers.items():
             members = tuple(seat.member for seat in seats)
             own = [tasks[member] for member in members]
             if not seating.processes:
-                self._workers[rank] = self._crew.start_inline(
-                    f"worker {rank}", rank, WorkerService(own, *arguments)
-                )
+                self._workers[rank] = self._crew.start_inline(f"worker {rank}", rank, WorkerService(own, *arguments))
                 continue
             if members not in parcels:
                 parcels[members] = recipe(WorkerService, own, *arguments, model=own[0].model, heap=heap)
@@ -87,9 +81,7 @@ class Team:
 
     @property
     def busy(self) -> bool:
-        return any(
-            worker.busy or self._pending.get(rank) for rank, worker in self._workers.items() if worker.alive
-        )
+        return any(worker.busy or self._pending.get(rank) for rank, worker in self._workers.items() if worker.alive)
 
     def put_to_work(self, shares: dict[int, Share], origin: float) -> None:
         for rank, worker in self._workers.items():
@@ -130,6 +122,11 @@ class Team:
                     file=sys.stderr,
                 )
                 worker.kill()
+
+    def close(self) -> None:
+        if self.dispatcher:
+            self.dispatcher.close(gently=False)
+        self._workers, self._pending = {}, {}
 
     def forbid_restarts(self) -> None:
         self._restarts = 0

@@ -2,11 +2,10 @@
 
 import time
 from contextlib import ExitStack, closing
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from typing import Any
 
 import torch
-from torch import nn
 
 from hogwild.modes import WORKER_MODULES, averaging, cluster
 from hogwild.modes.learner import Rules, Task
@@ -33,9 +32,7 @@ from hogwild.runtime.pickling import Heap, blaming
 class Training:
     def __init__(self, model: Any, data: Any, loss: Any, options: Options) -> None:
         if not callable(model):
-            raise TypeError(
-                f"`model` must be an nn.Module or a function that builds one, not {type(model).__name__}."
-            )
+            raise TypeError(f"`model` must be an nn.Module or a function that builds one, not {type(model).__name__}.")
         if options.mode == "sync" and cluster.is_launched():
             raise ValueError(
                 "mode='sync' works on one node only. Under torchrun use mode='shared', or DistributedDataParallel."
@@ -44,12 +41,11 @@ class Training:
         self._source = source_of(data, options.batch_size, options.shuffle, options.collate)
         self._loss = loss_of(loss)
         self._arguments = {"model": model, "data": data, "loss": loss}
-        self._arguments |= {
-            name: getattr(options, name) for name in ("optimizer", "collate", "schedule", "evaluate")
-        }
+        self._arguments |= {name: getattr(options, name) for name in ("optimizer", "collate", "schedule", "evaluate")}
         self._interrupts = Interrupts()
         self.started = False
         """Whether the run got past its checks, so that an error is not one of usage."""
+        self._team: Any = None
         self._interrupted_at: float | None = None
         self.crew = Crew(options.threads, WORKER_MODULES, self._interrupts.check)
 
@@ -65,12 +61,8 @@ class Training:
             # From here on a signal waits its turn: it must not cut short the moving of weights.
             stack.enter_context(self._interrupts)
             self._limit_own_threads(stack)
-            stack.enter_context(
-                models.lent(self._model, tasks, self._options.device, self._seating.processes > 0)
-            )
-            stack.callback(
-                self._end_children
-            )  # first, or they would write to memory that is being moved back
+            stack.enter_context(models.lent(self._model, tasks, self._options.device, self._seating.processes > 0))
+            stack.callback(self._end_children)  # first, or they would write to memory that is being moved back
             self._supervisor = self._start(tasks, saved, stack)
             self.started, saved = True, None
             try:
@@ -81,6 +73,7 @@ class Training:
                 self._team.dispatcher.close()
             self.crew.close()
             journal = self._journal
+            journal.history = self._nodes.from_leader(journal.history)
             result = Result(
                 self._model,
                 journal.steps,
@@ -94,7 +87,7 @@ class Training:
 
     def pids(self) -> list[int]:
         """The children that run now."""
-        dispatcher = self._team.dispatcher if self.started else None
+        dispatcher = getattr(self._team, "dispatcher", None)
         return self.crew.pids() + (dispatcher.crew.pids() if dispatcher else [])
 
     def _open_folder(self, stack: ExitStack) -> dict[str, Any] | None:
@@ -106,9 +99,7 @@ class Training:
             self._folder = stack.enter_context(closing(checkpoint.RunFolder(options.run_dir, options.resume)))
             saved = self._folder.read_checkpoint() if options.resume else None
             if options.resume and not saved:
-                self._display.note(
-                    f"{options.run_dir} holds no checkpoint yet, so the run starts from the beginning."
-                )
+                self._display.note(f"{options.run_dir} holds no checkpoint yet, so the run starts from the beginning.")
         told = self._nodes.from_leader(saved and {**saved, "model": None})
         return saved if leads else told
 
@@ -126,15 +117,11 @@ class Training:
         self._seed = nodes.from_leader(seed)
         self._seating = seating.seat(options, nodes, saved["setup"]["members"] if saved else None)
         count = len(self._seating.teams)
-        self._model, tasks = models.build(
-            self._template, self._source, self._loss, options, self._seed, count
-        )
+        self._model, tasks = models.build(self._template, self._source, self._loss, options, self._seed, count)
         if saved and self._folder:
             checkpoint.load_weights(self._model, saved["model"], self._folder.path / checkpoint.CHECKPOINT)
         if nodes.count > 1:
-            outlines = nodes.gather(
-                [(name, each.shape, each.dtype) for name, each in self._model.named_parameters()]
-            )
+            outlines = nodes.gather([(name, each.shape, each.dtype) for name, each in self._model.named_parameters()])
             if any(outline != outlines[0] for outline in outlines):
                 raise ValueError(
                     "every node must build the same model, but their parameters differ in name, shape or type."
@@ -146,14 +133,10 @@ class Training:
         options, plan, source = self._options, self._seating, self._source
         self.board = Board(memory.Segment.create(Board.size(len(plan.owners))))
         length = source.length if isinstance(source, Numbered) else None
-        self._ledgers = [
-            Ledger(self.board, team, length, options.epochs, options.steps) for team in plan.teams
-        ]
+        self._ledgers = [Ledger(self.board, team, length, options.epochs, options.steps) for team in plan.teams]
         for ledger, state in zip(self._ledgers, saved["ledgers"] if saved else [], strict=False):
             ledger.restore(state)
-        limits = (options.epochs, options.steps, options.seconds)
-        step = (options.schedule, options.clip_grad_norm, options.stabilize, options.tune)
-        rules = Rules(*limits, *step, self._seed, options.device, options.mode == "independent")
+        rules = Rules(**{field.name: getattr(options, field.name) for field in fields(Rules)} | {"seed": self._seed})
         self._team, scorer, heap = Team(self.crew, self.board, plan, options, rules), None, Heap()
         with blaming(self._arguments if plan.processes else {}):
             self._team.start(tasks, heap, self._check_patiently)
@@ -194,9 +177,7 @@ class Training:
         if self._folder is None:
             return
         extra_state = {
-            name: value
-            for name, value in self._supervisor.attributes().items()
-            if name.endswith("._extra_state")
+            name: value for name, value in self._supervisor.attributes().items() if name.endswith("._extra_state")
         }
         set_attributes(self._model, extra_state, self._options.device)
         content = {
@@ -232,6 +213,8 @@ class Training:
                 self._interrupts.check()
 
     def _end_children(self) -> None:
-        if hasattr(self, "_team") and self._team.dispatcher:
-            self._team.dispatcher.close(gently=False)
+        team, self._team = self._team, None
+        if team:
+            team.close()
         self.crew.kill()
+        vars(self).pop("_supervisor", None)  # it points back here; a cycle would keep the snapshot in memory

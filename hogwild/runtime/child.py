@@ -3,9 +3,11 @@
 import ctypes
 import faulthandler
 import os
+import select
 import signal
 import socket
 import sys
+import time
 from contextlib import suppress
 from types import GeneratorType
 
@@ -15,6 +17,7 @@ from hogwild.runtime.pickling import Parcel, pack
 
 STACK_SIGNAL = "SIGUSR2"
 _PR_SET_PDEATHSIG = 1
+_AWAKE_SECONDS = 0.002
 
 
 def main(connection: socket.socket, log: channel.Descriptor, server: int) -> int:
@@ -47,6 +50,7 @@ def _answer_calls(connection: socket.socket) -> None:
     service = build(*arguments)
     pack(None).send(connection)
     while True:
+        _stay_awake(connection)
         kind, content, files = channel.receive(connection)
         method, arguments = Parcel(content, files).open()
         reply = getattr(service, method)(*arguments)
@@ -57,7 +61,15 @@ def _answer_calls(connection: socket.socket) -> None:
                 pass
             reply = None
         if kind != channel.NOTICE:
-            pack(reply).send(connection)
+            (reply if isinstance(reply, Parcel) else pack(reply)).send(connection)
+
+
+def _stay_awake(connection: socket.socket) -> None:
+    """Waking a sleeping core costs more than a short call does, and a pool's calls come close together."""
+    poll, deadline = select.poll(), time.monotonic() + _AWAKE_SECONDS
+    poll.register(connection, select.POLLIN)
+    while not poll.poll(0) and time.monotonic() < deadline:
+        os.sched_yield()
 
 
 def _flush() -> None:

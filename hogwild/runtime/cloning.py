@@ -32,11 +32,7 @@ class _Cloner(ModelPickler):
         if isinstance(obj, type | types.ModuleType):  # loading a class by value would rewrite the original
             return self.attach(obj)
         reduced = super().reducer_override(obj)
-        if (
-            reduced is not NotImplemented
-            or type(obj) in self.dispatch_table
-            or isinstance(obj, types.FunctionType)
-        ):
+        if reduced is not NotImplemented or type(obj) in self.dispatch_table or isinstance(obj, types.FunctionType):
             return reduced
         try:
             return obj.__reduce_ex__(5)
@@ -62,9 +58,7 @@ def pieces_of(obj: Any) -> list[Tensor | nn.Module]:
 
 def refers_to(obj: Any, model: nn.Module) -> bool:
     """Whether an object holds the model, a layer of it or one of its tensors."""
-    return (
-        not _parts(obj).keys().isdisjoint(map(id, [*model.modules(), *model.parameters(), *model.buffers()]))
-    )
+    return not _parts(obj).keys().isdisjoint(map(id, [*model.modules(), *model.parameters(), *model.buffers()]))
 
 
 def clone(model: Model, companions: Sequence[Any] = ()) -> tuple[Model, list[Any]]:

@@ -27,9 +27,7 @@ STALL_SECONDS = 60.0
 _EXIT_SECONDS = 3.0
 
 
-def recipe(
-    build: Callable, *arguments: Any, model: nn.Module | None = None, heap: Heap | None = None
-) -> Parcel:
+def recipe(build: Callable, *arguments: Any, model: nn.Module | None = None, heap: Heap | None = None) -> Parcel:
     """Tells a child which object to build and serve."""
     return pack((build, arguments, ModuleGlobals.capture(model)), heap)
 
@@ -85,9 +83,7 @@ class InlineChild(Child):
 
 
 class Process(Child):
-    def __init__(
-        self, name: str, rank: int | None, connection: socket.socket, log: channel.Descriptor
-    ) -> None:
+    def __init__(self, name: str, rank: int | None, connection: socket.socket, log: channel.Descriptor) -> None:
         super().__init__(name, rank)
         self.connection = connection
         self.pid: int | None = None
@@ -170,9 +166,7 @@ class Process(Child):
 class Crew:
     """A context manager. However the block ends, no child or grandchild outlives it."""
 
-    def __init__(
-        self, threads: int, preload: Sequence[str], check: Callable[[], None] = lambda: None
-    ) -> None:
+    def __init__(self, threads: int, preload: Sequence[str], check: Callable[[], None] = lambda: None) -> None:
         """`check` is called during long waits, and may raise to end them."""
         self._threads, self._preload, self.check = threads, preload, check
         self._inline: list[InlineChild] = []
@@ -249,15 +243,11 @@ class Crew:
             for process in self._processes:
                 process.closing = True
             deadline = time.monotonic() + _EXIT_SECONDS
-            while (
-                any(child.busy for child in [*self._inline, *self._processes]) and time.monotonic() < deadline
-            ):
+            while any(child.busy for child in [*self._inline, *self._processes]) and time.monotonic() < deadline:
                 self.poll()
             for process in self._processes:
                 if process.alive:
-                    warnings.warn(
-                        f"{process.name} did not exit and is killed at:\n{process.stack()}", stacklevel=2
-                    )
+                    warnings.warn(f"{process.name} did not exit and is killed at:\n{process.stack()}", stacklevel=2)
         finally:
             self.kill()
 

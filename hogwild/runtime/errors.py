@@ -41,8 +41,6 @@ def describe_exit(exitcode: int | None) -> str:
     if exitcode is None:
         return "was lost with the process that starts workers, which was killed or could not import torch."
     if exitcode >= 0:
-        return (
-            f"exited with code {exitcode} before its work was done. Look for a call of os._exit() or exit()."
-        )
+        return f"exited with code {exitcode} before its work was done. Look for a call of os._exit() or exit()."
     name = next((known.name for known in signal.Signals if known == -exitcode), f"signal {-exitcode}")
     return f"was killed by {name}. {_LIKELY_CAUSES.get(name, '')}".strip()

@@ -1,9 +1,12 @@
 """Every call of a private interface of torch, cloudpickle or CPython."""
 
 import atexit
+import functools
+import sys
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import torch
@@ -30,7 +33,7 @@ def shared_file(storage: torch.UntypedStorage) -> int | None:
     if not storage.is_shared() or storage.filename is not None:
         return None
     try:
-        number = storage._get_shared_fd()
+        number = storage._get_shared_fd()  # type: ignore[attr-defined]
     except RuntimeError:  # shared by name, under the file_system strategy
         return None
     return number if number >= 0 else None
@@ -79,15 +82,10 @@ def is_persistent(module: nn.Module, buffer_name: str) -> bool:
     return buffer_name not in module._non_persistent_buffers_set
 
 
-def describe_module(module: nn.Module) -> list[Any]:
-    """The identity of a module's own layers and hooks."""
-    hooks = (
-        module._forward_hooks,
-        module._forward_pre_hooks,
-        module._backward_hooks,
-        module._backward_pre_hooks,
-    )
-    return [*map(id, module._modules.values()), *map(tuple, hooks)]
+def module_tables(module: nn.Module) -> list[dict]:
+    """The dicts that hold a module's own attributes, tensors, layers and hooks."""
+    hooks = (module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks)
+    return [vars(module), *tensor_tables(module), module._modules, *hooks]
 
 
 def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
@@ -99,8 +97,33 @@ def is_compiled(module: nn.Module) -> bool:
     return wrapped or isinstance(module, torch.jit.ScriptModule)
 
 
-def reduce_by_value(pickler: Any, function: Callable) -> tuple:
-    return pickler._dynamic_function_reduce(function)
+def goes_by_value(function: FunctionType) -> bool:
+    return not cloudpickle._should_pickle_by_reference(function)
+
+
+def reduce_by_value(pickler: Any, function: FunctionType) -> tuple:
+    """As cloudpickle does, but its search of all loaded modules, a millisecond a function, is cached."""
+    code, namespace = function.__code__, function.__globals__
+    bare = FunctionType(code, {}, function.__name__, function.__defaults__, function.__closure__)
+    bare.__kwdefaults__ = function.__kwdefaults__
+    _, slots = cloudpickle._function_getstate(functools.update_wrapper(bare, function))
+    used = slots["__globals__"] = {name: namespace[name] for name in global_names(code) if name in namespace}
+    packages = tuple(value for value in used.values() if isinstance(value, ModuleType))
+    slots["_cloudpickle_submodules"] += _submodules(code, packages, len(sys.modules))
+    arguments = pickler._function_getnewargs(function)
+    return (
+        cloudpickle._make_function,
+        arguments,
+        (dict(vars(function)), slots),
+        None,
+        None,
+        cloudpickle._function_setstate,
+    )
+
+
+@functools.lru_cache(maxsize=1024)
+def _submodules(code: CodeType, packages: tuple[ModuleType, ...], modules_loaded: int) -> list[ModuleType]:
+    return cloudpickle._find_imported_submodules(code, packages)
 
 
 def global_names(code: Any) -> Any:

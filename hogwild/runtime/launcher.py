@@ -20,9 +20,7 @@ _THREAD_VARIABLES = (
 )
 # By default glibc hands a step's activations back to the system, and faults them in again a step later.
 _ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(128 << 20)}
-_BOOT = (
-    "import json, sys; sys.path[:] = json.loads(sys.argv[1]); import hogwild.runtime.server as s; s.main()"
-)
+_BOOT = "import json, sys; sys.path[:] = json.loads(sys.argv[1]); import hogwild.runtime.server as s; s.main()"
 _open = threading.local()
 
 

@@ -20,11 +20,11 @@ _SMALLEST_MAILBOX = 1 << 20
 class Mailbox:
     """Memory that one process writes and others read. Fresh memory would cost a page fault every 4 KB.
 
-    It travels with each message, and a reader holds on to it so that the next finds it mapped.
+    Its segment is named in each message, and a reader holds on to it so that the next finds it mapped.
     """
 
     def __init__(self) -> None:
-        self._segment = memory.Segment.create(_SMALLEST_MAILBOX)
+        self.segment = memory.Segment.create(_SMALLEST_MAILBOX)
         self._end = 0
 
     def clear(self) -> None:
@@ -46,11 +46,11 @@ class Mailbox:
         if not is_plain_tensor(tensor) or not tensor.numel():
             return tensor
         tensor = tensor.contiguous()
-        if self._end + tensor.nbytes > len(self._segment):  # earlier slips keep the old segment alive
-            self._segment, self._end = memory.Segment.create(2 * (self._end + tensor.nbytes)), 0
+        if self._end + tensor.nbytes > len(self.segment):  # earlier slips keep the old segment alive
+            self.segment, self._end = memory.Segment.create(2 * (self._end + tensor.nbytes)), 0
         offset, self._end = self._end, self._end + memory.aligned(tensor.nbytes)
-        ctypes.memmove(self._segment.address + offset, tensor.data_ptr(), tensor.nbytes)
-        return self._segment, offset, tensor.dtype, tuple(tensor.shape)
+        ctypes.memmove(self.segment.address + offset, tensor.data_ptr(), tensor.nbytes)
+        return self.segment, offset, tensor.dtype, tuple(tensor.shape)
 
 
 def collect(slip: Any) -> Tensor:
@@ -76,9 +76,7 @@ class Letter:
     """For each tensor: whether it needs a gradient, is a leaf, is a parameter."""
 
     def open(self, tensors: Sequence[Tensor], residents: Sequence[Any] = ()) -> Any:
-        return Unpickler(
-            self.content, lambda place: tensors[place] if place >= 0 else residents[~place]
-        ).load()
+        return Unpickler(self.content, lambda place: tensors[place] if place >= 0 else residents[~place]).load()
 
 
 class LetterWriter(TravelPickler):
@@ -94,9 +92,7 @@ class LetterWriter(TravelPickler):
     def write(self, obj: Any, mailbox: Mailbox) -> Letter:
         with self.session():
             self.dump(obj)
-        kinds = [
-            (each.requires_grad, each.is_leaf, isinstance(each, nn.Parameter)) for each in self.attachments
-        ]
+        kinds = [(each.requires_grad, each.is_leaf, isinstance(each, nn.Parameter)) for each in self.attachments]
         return Letter(self._file.getvalue(), [mailbox.put(each) for each in self.attachments], kinds)
 
     def reducer_override(self, obj: Any) -> Any:

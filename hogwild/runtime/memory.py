@@ -24,6 +24,7 @@ class Segment(mmap.mmap):
 
     file: Descriptor
     address: int
+    key: tuple[int, int]
 
     @classmethod
     def create(cls, size: int) -> "Segment":
@@ -38,7 +39,7 @@ class Segment(mmap.mmap):
             # Mapping all pages now spares a large table one page fault for each row that it first meets.
             flags = mmap.MAP_SHARED | (getattr(mmap, "MAP_POPULATE", 0) if populate else 0)
             segment = _segments[status.st_dev, status.st_ino] = cls(file.number, status.st_size, flags)
-            segment.file = file
+            segment.file, segment.key = file, (status.st_dev, status.st_ino)
             segment.address = ctypes.addressof(ctypes.c_char.from_buffer(segment))
         return segment
 
@@ -49,6 +50,11 @@ class Segment(mmap.mmap):
 def _attach(file: Descriptor) -> Segment:
     """Cloudpickle would send the class method by value."""
     return Segment.attach(file)
+
+
+def held_segment(key: tuple[int, int]) -> Segment:
+    """One that this process has mapped already."""
+    return _segments[key]
 
 
 def aligned(size: int) -> int:
@@ -79,7 +85,7 @@ def shared_zeros(likes: Sequence[tuple[tuple[int, ...], torch.dtype]]) -> list[T
     """A tensor for each shape and type, all in one new segment."""
     sizes = [torch.Size(shape).numel() * dtype.itemsize for shape, dtype in likes]
     return [
-        torch.empty(0, dtype=dtype).set_(storage, 0, shape)
+        torch.empty(0, dtype=dtype).set_(storage).view(shape)
         for (shape, dtype), storage in zip(likes, _allocate(sizes), strict=True)
     ]
 
@@ -135,6 +141,4 @@ def _copy(source: UntypedStorage, target: UntypedStorage, release: int | None) -
         if release is not None and size == _CHUNK and sys.platform == "linux":
             # Whole pages only: the first and the last may hold a neighbour's bytes.
             first_page = address + -address % mmap.PAGESIZE
-            ctypes.CDLL(None).madvise(
-                ctypes.c_void_p(first_page), ctypes.c_size_t(size - mmap.PAGESIZE), release
-            )
+            ctypes.CDLL(None).madvise(ctypes.c_void_p(first_page), ctypes.c_size_t(size - mmap.PAGESIZE), release)

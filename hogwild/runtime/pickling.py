@@ -3,6 +3,7 @@
 import io
 import mmap
 import os
+import pickle
 import socket
 import sys
 import types
@@ -19,7 +20,7 @@ from torch.multiprocessing.reductions import reduce_tensor
 
 from hogwild.runtime import channel, internals, memory, usercode
 from hogwild.runtime.channel import Descriptor
-from hogwild.runtime.reducers import ModelPickler, Unpickler
+from hogwild.runtime.reducers import ModelPickler, Unpickler, attachment
 
 _LARGEST_INLINE = 256
 _MOST_USER_FILES = 64
@@ -56,6 +57,8 @@ class Parcel:
     files: list[Descriptor]
 
     def open(self) -> Any:
+        if not self.files:
+            return pickle.loads(self.content)
         return Unpickler(self.content or _map_privately(self.files[-1]), self.files.__getitem__).load()
 
     def send(self, connection: socket.socket, kind: bytes = channel.MESSAGE) -> None:
@@ -95,7 +98,7 @@ class TravelPickler(ModelPickler):
             for member in vars(obj).values() if isinstance(obj, type) else [obj]:
                 if type(member) is types.FunctionType:
                     usercode.warn_of_salted_hash(member.__code__)
-            if type(obj) is types.FunctionType and usercode.reads_global_tensors(obj):
+            if type(obj) is types.FunctionType and (internals.goes_by_value(obj) or usercode.reads_global_tensors(obj)):
                 return internals.reduce_by_value(self, obj)
         return super().reducer_override(obj)
 
@@ -113,11 +116,9 @@ class _Packer(TravelPickler):
             return reduce_tensor(obj if obj.is_leaf else obj.detach())
         if isinstance(obj, UntypedStorage):
             return self._reduce_storage(obj)
-        if isinstance(obj, np.memmap) and isinstance(obj.base, mmap.mmap) and obj.mode in ("r", "r+", "w+"):
-            if obj.filename and os.path.exists(obj.filename):
-                order = "C" if obj.flags.c_contiguous else "F"
-                mode = "r" if obj.mode == "r" else "r+"
-                return np.memmap, (obj.filename, obj.dtype, mode, obj.offset, obj.shape, order)
+        if _maps_a_file(obj):
+            order, mode = "C" if obj.flags.c_contiguous else "F", "r" if obj.mode == "r" else "r+"
+            return np.memmap, (obj.filename, obj.dtype, mode, obj.offset, obj.shape, order)
         if type(obj) in (np.ndarray, np.memmap) and obj.nbytes > _LARGEST_INLINE and not obj.dtype.hasobject:
             content = np.ascontiguousarray(obj).reshape(-1).view(np.uint8).data
             return np.ndarray, (obj.shape, obj.dtype, self._heap, self._heap.place(obj, content))
@@ -143,11 +144,38 @@ def pack(obj: Any, heap: Heap | None = None) -> Parcel:
     packer = _Packer(file, heap or Heap())
     with packer.session():
         packer.dump(obj)
+    return _parcel(file, packer.attachments)
+
+
+def pack_plain(obj: Any, held: memory.Segment | None = None) -> Parcel:
+    """Several times as fast as `pack`, for importable classes, plain values and shared segments.
+
+    `held` is a segment that the reader has mapped, so that its file need not travel.
+    """
+    file, files = io.BytesIO(), []
+
+    def attach(descriptor: Descriptor) -> tuple:
+        files.append(descriptor)
+        return attachment, (len(files) - 1,)
+
+    def name_or_attach(segment: memory.Segment) -> tuple:
+        return (memory.held_segment, (segment.key,)) if segment is held else segment.__reduce__()
+
+    pickler = pickle.Pickler(file, protocol=5)
+    pickler.dispatch_table = {
+        Descriptor: attach,
+        memory.Segment: name_or_attach,
+    }
+    pickler.dump(obj)
+    return _parcel(file, files)
+
+
+def _parcel(file: io.BytesIO, files: list[Descriptor]) -> Parcel:
     if file.tell() <= channel.LONGEST_PAYLOAD:
-        return Parcel(file.getvalue(), packer.attachments)
+        return Parcel(file.getvalue(), files)
     overflow = Descriptor.anonymous()
     overflow.write_at(0, file.getbuffer())
-    return Parcel(b"", [*packer.attachments, overflow])
+    return Parcel(b"", [*files, overflow])
 
 
 @contextmanager
@@ -167,6 +195,12 @@ def blaming(arguments: dict[str, Any]) -> Iterator[None]:
                     "generators inside the function that uses them, or pass workers=0 to stay in this process."
                 ) from cause
         raise
+
+
+def _maps_a_file(obj: Any) -> bool:
+    """An array that is a whole mapping, which a child can open for itself."""
+    whole = isinstance(obj, np.memmap) and isinstance(obj.base, mmap.mmap) and obj.mode in ("r", "r+", "w+")
+    return whole and bool(obj.filename) and os.path.exists(obj.filename)
 
 
 def _map_privately(file: Descriptor) -> mmap.mmap:

@@ -40,14 +40,10 @@ class Settings:
         self.warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
         self.deterministic = torch.are_deterministic_algorithms_enabled()
         self.torch_calls = _torch_calls()
-        self.warning_filters = [
-            pickle.dumps(rule) for rule in warnings.filters if rule[2].__module__ == "builtins"
-        ]
+        self.warning_filters = [pickle.dumps(rule) for rule in warnings.filters if rule[2].__module__ == "builtins"]
         # A notebook's cells exist only in this cache, and tracebacks quote from it.
         self.sources = {
-            name: entry
-            for name, entry in list(linecache.cache.items())
-            if len(entry) == 4 and entry[1] is None
+            name: entry for name, entry in list(linecache.cache.items()) if len(entry) == 4 and entry[1] is None
         }
         self.module_hooks = pack(internals.global_module_hooks())
 

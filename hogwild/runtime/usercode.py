@@ -28,9 +28,7 @@ def _library_folders() -> tuple[str, ...]:
 
 
 def is_users_file(path: Any) -> bool:
-    return (
-        isinstance(path, str) and not path.startswith(_library_folders()) and not path.startswith("<frozen")
-    )
+    return isinstance(path, str) and not path.startswith(_library_folders()) and not path.startswith("<frozen")
 
 
 @functools.lru_cache(maxsize=4096)
@@ -92,8 +90,7 @@ class ModuleGlobals:
                 values[name] = {
                     key: value
                     for key, value in vars(module).items()
-                    if not key.startswith("__")
-                    and ((value is model and model is not None) or _is_setting(value))
+                    if not key.startswith("__") and ((value is model and model is not None) or _is_setting(value))
                 }
         return cls(values)
 

@@ -1,0 +1,30 @@
+import signal
+
+import psutil
+import pytest
+import torch
+from toys import wait_until
+
+from hogwild.modes import WORKER_MODULES
+from hogwild.runtime.launcher import launcher
+
+# A shell starts background jobs with Ctrl-C ignored, and children would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.fixture(scope="session")
+def server():
+    """One fork server for all tests in this process spares each the import of torch."""
+    with launcher(1, [*WORKER_MODULES, "pytest", "psutil", "hogwild.optim.kernels"]) as running:
+        yield running.process.pid
+
+
+@pytest.fixture(autouse=True)
+def no_child_is_left(server):
+    torch.manual_seed(0)
+    yield
+
+    def others():
+        return [child for child in psutil.Process().children(recursive=True) if child.pid != server]
+
+    assert wait_until(lambda: not others(), 3), [child.cmdline() for child in others()]

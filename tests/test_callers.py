@@ -1,0 +1,113 @@
+"""Any caller: scripts, `python -c`, notebooks, terminals, and callers that are killed."""
+
+import contextlib
+import fcntl
+import os
+import pty
+import signal
+import struct
+import subprocess
+import termios
+
+import pytest
+import torch
+from toys import REPOSITORY, Program, script, wait_until
+
+DEFINITIONS = """
+import torch, hogwild
+class Net(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.zeros(()))
+    def forward(self):
+        return (self.weight - TARGET) ** 2
+def run(**options):
+    model = Net()
+    descent = lambda params: torch.optim.SGD(params, 0.1)
+    hogwild.train(model, [0], lambda model, batch: model(), optimizer=descent, workers=2, steps=300, **options)
+    print("reached", round(model.weight.item(), 2))
+TARGET = 2
+"""
+
+
+@pytest.mark.parametrize("way", ["script", "-c"])
+def test_no_main_guard_after_threads_and_autograd(way, tmp_path):
+    code = f"print('top level'){DEFINITIONS}torch.randn(300, 300, requires_grad=True).mm(torch.eye(300)).sum().backward()\n"
+    code += "run(progress=False)\nTARGET = 3\nrun(progress=False)"
+    output = Program(*([script(tmp_path, code)] if way == "script" else ["-c", code])).finish()
+    assert output == "top level\nreached 2.0\nreached 3.0\n"
+
+
+def test_a_notebook_with_a_class_that_is_redefined(tmp_path):
+    from jupyter_client import KernelManager
+
+    manager = KernelManager(transport="ipc", ip=str(tmp_path / "kernel"))
+    manager.start_kernel(env={**os.environ, "IPYTHONDIR": str(tmp_path)})
+    client = manager.blocking_client()
+
+    def cell(code):
+        parts = []
+
+        def keep(message):
+            parts.append(message["content"].get("text") or message["content"].get("evalue") or "")
+
+        client.execute_interactive(code, output_hook=keep, timeout=60)
+        return "".join(parts)
+
+    try:
+        client.start_channels()
+        client.wait_for_ready(60)
+        first = cell(DEFINITIONS + "run()")
+        assert "reached 2.0" in first and "\r100%|" in first
+        assert "reached -2.0" in cell(DEFINITIONS.replace("- TARGET", "+ TARGET") + "run()")
+        assert "return self.weight / nothing" in cell(
+            DEFINITIONS.replace("(self.weight - TARGET) ** 2", "self.weight / nothing") + "run()"
+        )
+    finally:
+        client.stop_channels()
+        manager.shutdown_kernel(now=True)
+
+
+ENDLESS = """
+    import pathlib, signal, torch, toys
+    def data(worker):
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        for step, batch in enumerate(torch.utils.data.DataLoader(range(10**9), num_workers=1)):
+            if step == 3:
+                pathlib.Path(f"training-{worker.rank}").touch()
+            yield toys.blobs()
+    toys.train(toys.mlp(), data, run_dir="run", evaluate=lambda model: {"one": 1})
+"""
+
+
+@pytest.mark.parametrize(("number", "code"), [(signal.SIGINT, -2), (signal.SIGTERM, 143), (signal.SIGKILL, -9)])
+def test_a_signalled_caller_leaves_nothing(number, code, tmp_path):
+    shared_before = set(os.listdir("/dev/shm"))
+    program = Program(script(tmp_path, ENDLESS), cwd=tmp_path)
+    started = wait_until(lambda: len(list(tmp_path.glob("training-*"))) == 2, 60)
+    os.killpg(program.process.pid, number)  # the whole group, as a terminal does
+    program.finish(code, seconds=15)
+    assert started
+    if number != signal.SIGKILL:
+        assert torch.load(tmp_path / "run/checkpoint.pt")["ledgers"][0]["steps"] >= 6
+        assert set(os.listdir("/dev/shm")) <= shared_before
+
+
+@pytest.mark.parametrize("columns", [40, 100])
+def test_the_bar_fits_a_terminal(columns):
+    screen, terminal = pty.openpty()
+    fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("4H", 24, columns, 0, 0))
+    arguments = ["-m", "hogwild", "train", "--seconds", "1", "--workers", "0"]
+    program = Program(*arguments, cwd=REPOSITORY, stdout=subprocess.DEVNULL, stderr=terminal)
+    os.close(terminal)
+    shown = b""
+    with contextlib.suppress(OSError):  # Linux's end of file on a terminal
+        while piece := os.read(screen, 4096):
+            shown += piece
+    os.close(screen)
+    program.finish()
+    drawing = shown.decode().partition("\n")[2]
+    frames = [frame for frame in drawing.split("\r") if "|" in frame]
+    assert drawing.count("\n") == 1 and max(map(len, frames)) <= columns
+    assert frames[-1].startswith("100%|") and "loss" in frames[-1]
+    assert all((word in frames[-1]) == (columns == 100) for word in ("accuracy", "left", "samples/s"))

@@ -1,0 +1,141 @@
+"""The examples, on small generated files in the real formats."""
+
+import gzip
+import importlib
+import random
+import struct
+import sys
+import types
+
+import pytest
+import torch
+from toys import REPOSITORY, metrics_lines
+
+from hogwild.cli import main
+
+EXAMPLES = REPOSITORY / "examples"
+
+
+def example_module(folder, name, monkeypatch):
+    monkeypatch.syspath_prepend(EXAMPLES / folder)
+    return importlib.import_module(name)
+
+
+def write_mnist(folder, suffix=".gz"):
+    folder.mkdir(parents=True, exist_ok=True)
+    for prefix, count in (("train", 640), ("t10k", 100)):
+        labels, images = torch.arange(count) % 10, torch.zeros(count, 28, 28, dtype=torch.uint8)
+        images[torch.arange(count), 2 * labels + 4] = 255
+        files = {
+            "images-idx3": struct.pack(">4I", 0x803, count, 28, 28) + images.numpy().tobytes(),
+            "labels-idx1": struct.pack(">2I", 0x801, count) + bytes(labels.tolist()),
+        }
+        for name, content in files.items():
+            (folder / f"{prefix}-{name}-ubyte{suffix}").write_bytes(gzip.compress(content) if suffix else content)
+
+
+def train_example(name, data_dir, flags):
+    return main(["train", str(EXAMPLES / name), "--data-dir", str(data_dir), *flags.split()])
+
+
+def test_mnist_learns_with_the_old_examples_flags(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    write_mnist(tmp_path / "MNIST/raw", suffix="")
+    flags = "--num-processes 3 --batch-size 32 --test-batch-size 7 --epochs 8 --lr 0.03 --momentum 0.6 --seed 2 --save_model"
+    assert train_example("mnist", tmp_path, flags) == 0
+    (run_dir,) = (tmp_path / "runs").iterdir()
+    last = metrics_lines(run_dir)[-1]
+    assert last["step"] == 160 and last["metrics"]["accuracy"] > 0.7 and "3 workers" in capsys.readouterr().out
+    assert torch.cuda.is_available() or train_example("mnist", tmp_path, "--cuda") == 2
+
+
+def test_mnist_as_an_ensemble(tmp_path, capsys):
+    write_mnist(tmp_path)
+    assert train_example("mnist", tmp_path, "--dry-run --ensemble --members 4") == 0
+    output = capsys.readouterr().out
+    assert "10 steps" in output and "member 3: accuracy" in output and "ensemble: accuracy" in output
+
+
+@pytest.mark.parametrize(
+    "harm", [lambda content: content[:-20], lambda content: b"<html>", lambda content: gzip.compress(b"x" * 99)]
+)
+def test_a_damaged_mnist_file_is_named(harm, tmp_path, capsys):
+    write_mnist(tmp_path)
+    path = tmp_path / "t10k-images-idx3-ubyte.gz"
+    path.write_bytes(harm(path.read_bytes()))
+    assert train_example("mnist", tmp_path, "") == 1
+    assert f"{path} is damaged" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("works", [True, False])
+def test_missing_mnist_files_are_downloaded(works, tmp_path, monkeypatch, capsys):
+    def download(root, download):
+        if not works:
+            raise RuntimeError("Error downloading train-images-idx3-ubyte.gz")
+        write_mnist(tmp_path / "MNIST/raw")
+
+    monkeypatch.setitem(sys.modules, "torchvision", types.ModuleType("torchvision"))
+    monkeypatch.setitem(sys.modules, "torchvision.datasets", types.SimpleNamespace(MNIST=download))
+    assert train_example("mnist", tmp_path, "--dry-run") == (0 if works else 1)
+    assert works or "the download failed" in capsys.readouterr().err
+
+
+def ratings_text():
+    draw = random.Random(0)
+    pairs = [(draw.randrange(30), draw.randrange(40)) for _ in range(3000)]
+    rows = [f"{user},{item * 1000},{2.5 + user % 2 + (user + item) % 2},9" for user, item in pairs]
+    return "\n".join(["userId,movieId,rating,timestamp", *rows]) + "\n"
+
+
+def test_ratings_learns(tmp_path):
+    (tmp_path / "ratings.csv").write_text(ratings_text())
+    assert train_example("ratings", tmp_path, f"--batch-size 128 --factors 8 --run-dir {tmp_path}/run") == 0
+    assert metrics_lines(tmp_path / "run")[-1]["metrics"]["rmse"] < 0.3
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        lambda text: "\ufeff" + text.replace("\n", "\r\n"),
+        lambda text: "sep=;\n" + text.replace(",", ";").replace(".", ","),
+        lambda text: text.replace(",", "\t").upper(),
+        lambda text: "My ratings,,,\n\n" + text.replace("\n", ",\n,,,\n").replace("userId", "User ID"),
+        lambda text: "\n".join(", ".join(f'"{cell}"' for cell in line.split(",")[::-1]) for line in text.split()),
+    ],
+)
+def test_ratings_as_a_spreadsheet_saves_them(save, tmp_path, monkeypatch):
+    read = example_module("ratings", "ratings_file", monkeypatch).read_ratings
+    (tmp_path / "clean.csv").write_text(ratings_text())
+    (tmp_path / "saved.csv").write_bytes(save(ratings_text()).encode())
+    torch.testing.assert_close(read(tmp_path / "saved.csv"), read(tmp_path / "clean.csv"))
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (ratings_text().encode("utf-16"), "not UTF-8"),
+        (ratings_text().partition("\n")[2].encode(), "no heading"),
+        (ratings_text().encode() + b"1,2,n/a,9", "line 3002 needs"),
+        (ratings_text().replace(".", ",").encode(), "decimal comma"),
+    ],
+    ids=["utf-16", "no heading", "text", "comma"],
+)
+def test_a_ratings_file_that_cannot_be_read(content, message, tmp_path, capsys):
+    (tmp_path / "ratings.csv").write_bytes(content)
+    assert train_example("ratings", tmp_path, "") == 1 and message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("mode", ["shared", "sync"])
+def test_trees_learn(mode, tmp_path):
+    trees = "(4 (2 It) (4 (2 is) (4 GOOD)))\r\n\n(0 (0 (2 so) (0 bad)) (2 8\u00a01/2))\n(2 fine)\n"
+    for name in ("train", "dev", "test"):
+        (tmp_path / f"{name}.txt").write_text(trees * 20, encoding="utf-8")
+    assert train_example("trees", tmp_path, f"--mode {mode} --batch-size 5 --run-dir {tmp_path}/run") == 0
+    assert metrics_lines(tmp_path / "run")[-1]["metrics"] == {"dev_accuracy": 1, "test_accuracy": 1}
+
+
+@pytest.mark.parametrize("line", ["(2 (2 a) (2 b)", "(7 a)", "(2 (2 a) (2 b) (2 c))", "Trees", "(2 a) (2 b)", "(2 a))"])
+def test_a_bad_tree_is_named(line, tmp_path, monkeypatch):
+    (tmp_path / "train.txt").write_text(f"(2 a)\n{line}\n")
+    with pytest.raises(ValueError, match="line 2 of"):
+        example_module("trees", "treebank", monkeypatch).read_trees(tmp_path / "train.txt")

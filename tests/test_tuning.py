@@ -1,0 +1,104 @@
+"""Tuning changes the speed and nothing else."""
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+from toys import Notes, assert_same, classify, in_order, mlp, serial, sgd, train
+
+from hogwild.parts import layout
+from hogwild.runtime import randomness
+
+
+def through_view(maps):
+    maps.view(len(maps), -1)[:, ::3] *= 0.5
+    return maps
+
+
+def hooked(maps):
+    maps.register_hook(lambda gradient: gradient.view(-1).view_as(gradient))
+    return maps
+
+
+class Doubling(torch.autograd.Function):
+    @staticmethod
+    def forward(context, maps):
+        return maps * 2
+
+    @staticmethod
+    def backward(context, gradient):
+        return (gradient.view(-1) * 2).view_as(gradient)
+
+
+MIDDLES = {
+    "plain": lambda maps: maps,
+    "a write through a view": through_view,
+    "dropout": lambda maps: F.dropout(F.dropout2d(maps)),
+    "noise": lambda maps: maps + torch.randn_like(maps),
+    "strides": lambda maps: maps.as_strided(maps.shape, maps.stride()[:2] + maps.stride()[:1:-1]),
+    "residual": lambda maps: torch.cat([maps[:, :2], (maps + maps.relu()).add_(1)[:, 2:]], 1),
+}
+
+
+class Convolutional(nn.Module):
+    def __init__(self, middle):
+        super().__init__()
+        self.first, self.norm, self.second = nn.Conv2d(1, 4, 3), nn.BatchNorm2d(4), nn.Conv2d(4, 3, 3)
+        self.out, self.middle = nn.Linear(12, 3), middle
+
+    def forward(self, images):
+        maps = self.middle(self.norm(self.first(images)))
+        return self.out(F.relu(F.max_pool2d(self.second(maps), 2)).view(-1, 12))
+
+
+def pictures():
+    return torch.randn(96, 1, 8, 8), torch.randint(3, (96,))
+
+
+@pytest.mark.parametrize("name", MIDDLES)
+def test_channels_last_gives_the_same_gradients_and_draws(name):
+    model, batch, outcomes = Convolutional(MIDDLES[name]), pictures(), []
+    for mode in (torch.enable_grad(), layout.ChannelsLast()):
+        torch.manual_seed(1)
+        with mode:
+            loss = classify(model, batch)
+        outcomes.append((torch.autograd.grad(loss, list(model.parameters())), randomness.get_state()))
+    torch.testing.assert_close(outcomes[0][0], outcomes[1][0], rtol=1e-4, atol=1e-5)
+    assert randomness.same_state(outcomes[0][1], outcomes[1][1])
+
+
+@pytest.mark.parametrize("middle", [through_view, hooked, Doubling.apply])
+def test_a_tuned_run_equals_the_serial_loop_and_leaves_no_trace(middle):
+    model, data = Convolutional(middle), pictures()
+    expected = serial(model, in_order(data, 16, 2))
+    train(model, data, workers=1, optimizer=sgd, batch_size=16, shuffle=False, epochs=2)
+    assert_same(model, expected, 1e-4)
+    assert all(each.is_contiguous() and not vars(each) for each in model.parameters())
+
+
+@pytest.mark.parametrize("slower", [True, False])
+def test_the_clock_chooses_the_layout(slower, monkeypatch):
+    now = [0.0]
+    model, batch = Convolutional(MIDDLES["plain"]), pictures()
+    model.first.register_forward_hook(
+        lambda _, __, maps: now.append(now[-1] + 1 + (slower == hasattr(maps, layout._MARK)))
+    )
+    monkeypatch.setattr(layout.time, "thread_time", lambda: now[-1])
+    tuner = layout.LayoutTuner(model, enabled=True)
+    for _ in range(layout.TRIAL_STEPS):
+        tuner.backward(lambda: classify(model, batch))
+    assert tuner.channels_last is not slower
+
+
+@pytest.mark.parametrize("tune", [True, False])
+def test_tune_fuses_the_optimizer_and_tries_the_layout(tune, tmp_path):
+    fused, marked = Notes(tmp_path), Notes(tmp_path)
+
+    def optimizer(params):
+        built = torch.optim.Adam(params)
+        built.register_step_pre_hook(lambda each, *_: fused.add(bool(each.param_groups[0]["fused"])))
+        return built
+
+    model = Convolutional(lambda maps: marked.add(hasattr(maps, layout._MARK)) or maps)
+    train(model, pictures(), workers=1, optimizer=optimizer, tune=tune, steps=3)
+    assert fused.read() == [tune] * 3 and any(marked.read()) == tune
