@@ -32,7 +32,7 @@ CHECKPOINT_SECONDS = 30.0
 GRACE_SECONDS = 15.0
 INTERRUPT_GRACE_SECONDS = 3.0
 PAUSE_PATIENCE_SECONDS = 5.0
-_SAVING_SHARE = 0.02
+SAVING_SHARE = 0.02
 _AVERAGING_SHARE = 0.04
 _WORTH_DEALING_SECONDS = 0.02
 
@@ -240,7 +240,7 @@ class Supervisor:
         self._come_together(CHECKPOINT_SECONDS)
         self.journal.tick(self.seconds)
         self.save(False)
-        self._save_due = clock() + max(CHECKPOINT_SECONDS, (clock() - started) / _SAVING_SHARE)
+        self._save_due = clock() + max(CHECKPOINT_SECONDS, (clock() - started) / SAVING_SHARE)
 
     def _finish(self, stopped: str, trained: bool) -> None:
         history = self.journal.history

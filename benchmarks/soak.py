@@ -1,0 +1,153 @@
+"""python -m benchmarks.soak [--runs N]: short runs, each hit by one fault at a seeded moment, then resumed."""
+
+import argparse
+import collections
+import contextlib
+import os
+import random
+import resource
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+import torch
+
+from benchmarks import soak_job
+from benchmarks.measuring import heading, row
+from hogwild.parts import checkpoint
+from hogwild.parts.metrics import read_metrics
+
+EXIT_CODES = {"kill a worker": 1, "kill the evaluator": 1, "kill the caller": -9, "Ctrl-C": 130, "a failing save": 1}
+STEPS = soak_job.EPOCHS * soak_job.SAMPLES // soak_job.BATCH_SIZE
+PATIENCE = 60
+
+
+def start(folder):
+    command = [
+        sys.executable,
+        "-m",
+        "hogwild",
+        "train",
+        soak_job.__file__,
+        "--notes",
+        folder,
+        "--run-dir",
+        folder / "run",
+    ]
+    streams = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    return subprocess.Popen(
+        [*command, "--resume"], env={**os.environ, "SOAK": str(folder)}, start_new_session=True, **streams
+    )
+
+
+def family(folder):
+    """Every process of this run, orphans too: they inherit its mark."""
+    found = []
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error):
+            if process.environ().get("SOAK") == str(folder):
+                found.append(process)
+    return found
+
+
+def wait_until(condition, seconds):
+    deadline = time.monotonic() + seconds
+    while not (met := condition()) and time.monotonic() < deadline:
+        time.sleep(0.005)
+    return met
+
+
+def trained_samples(folder):
+    return [int(word) for path in folder.glob("worker-*") for word in path.read_text().split()]
+
+
+def strike(fault, caller, folder, draw):
+    """The moment is a number of samples; for a tenth of the faults that hit the caller it is in start-up."""
+    if fault in ("kill the caller", "Ctrl-C") and draw.random() < 0.1:
+        time.sleep(draw.uniform(0.5, 2))
+    else:
+        moment = draw.uniform(0.01, 0.9) * STEPS * soak_job.BATCH_SIZE
+        wait_until(lambda: len(trained_samples(folder)) >= moment, PATIENCE)
+    if fault == "Ctrl-C":
+        os.killpg(caller.pid, signal.SIGINT)
+    elif fault == "kill the caller":
+        caller.kill()
+    elif fault == "a failing save":
+        resource.prlimit(caller.pid, resource.RLIMIT_FSIZE, (draw.randrange(10_000, 70_000),) * 2)
+    else:
+        victims = wait_until(lambda: sorted(folder.glob(f"{fault.split()[-1]}-*")), PATIENCE)
+        pid = int(draw.choice(victims).name.partition("-")[2])
+        next(process for process in family(folder) if process.pid == pid).kill()
+
+
+def finish(caller, folder, problems):
+    try:
+        output = caller.communicate(timeout=PATIENCE)[0]
+    except subprocess.TimeoutExpired:
+        problems.append("hang")
+        output = ""
+    if not wait_until(lambda: not family(folder), 5):
+        problems.append("leftover process")
+        for process in family(folder):
+            process.kill()
+    for path in (folder / "run").glob("*.pt"):
+        try:
+            checkpoint.read(path)
+        except ValueError:
+            problems.append(f"unreadable {path.name}")
+    return output
+
+
+def one_run(fault, draw):
+    """What went wrong, the seconds from the fault to the exit, and the share of samples trained again."""
+    problems, shared_before = [], set(os.listdir("/dev/shm"))
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        caller = start(folder)
+        strike(fault, caller, folder, draw)
+        struck = time.monotonic()
+        wait_until(lambda: caller.poll() is not None, PATIENCE)
+        seconds, output = time.monotonic() - struck, finish(caller, folder, problems)
+        if caller.returncode != EXIT_CODES[fault]:
+            problems.append(f"{'false success' if caller.returncode == 0 else 'wrong exit code'}: {output[-600:]}")
+        resumed = start(folder)
+        output = finish(resumed, folder, problems)
+        counts = collections.Counter(trained_samples(folder))
+        if resumed.returncode or read_metrics(folder / "run")[-1]["step"] != STEPS:
+            return [*problems, f"failed to resume: {output[-600:]}"], seconds, 0
+        if len(counts) < soak_job.SAMPLES or min(counts.values()) < soak_job.EPOCHS:
+            problems.append("skipped samples")
+        job = soak_job.job(folder)
+        model, scores = (
+            job["model"](),
+            [line["metrics"]["accuracy"] for line in read_metrics(folder / "run") if "metrics" in line],
+        )
+        model.load_state_dict(torch.load(folder / "run" / "best.pt"))
+        if job["evaluate"](model)["accuracy"] != max(scores):
+            problems.append("best.pt is not the best that was recorded")
+    if set(os.listdir("/dev/shm")) - shared_before:
+        problems.append("leftover shared memory")
+    return problems, seconds, counts.total() / (STEPS * soak_job.BATCH_SIZE) - 1
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--runs", type=int, default=100)
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # in a background job the runs would ignore Ctrl-C
+    torch.set_num_threads(1)
+    outcomes = collections.defaultdict(list)
+    for number in range(options.runs):
+        fault = list(EXIT_CODES)[number % len(EXIT_CODES)]
+        outcomes[fault].append(one_run(fault, random.Random(f"{options.seed} {number}")))
+        print(f"run {number}, {fault}: {'; '.join(outcomes[fault][-1][0]) or 'ok'}", file=sys.stderr, flush=True)
+    heading("fault", "runs", "with a problem", "slowest exit", "most samples trained again")
+    for fault, runs in outcomes.items():
+        problems, seconds, repeated = zip(*runs, strict=True)
+        row(fault, len(runs), sum(map(bool, problems)), f"{max(seconds):.1f} s", f"{max(repeated):.0%}")
+    sys.exit(any(problems for runs in outcomes.values() for problems, _, _ in runs))
