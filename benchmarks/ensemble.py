@@ -21,7 +21,7 @@ def torchensemble_rate(data, kind, members, samples):
     from torchensemble import VotingClassifier
 
     job = getattr(workloads, kind)(data)
-    ensemble = VotingClassifier(job["model"](), members, cuda=False, n_jobs=2)
+    ensemble = VotingClassifier(estimator=job["model"](), n_estimators=members, cuda=False, n_jobs=2)
     ensemble.set_criterion(job["loss"])
     ensemble.set_optimizer("Adam") if kind == "mlp" else ensemble.set_optimizer("SGD", lr=0.01, momentum=0.5)
     for count in (64, samples):

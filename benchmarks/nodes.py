@@ -4,7 +4,6 @@ import os
 import time
 from statistics import mean, median
 
-
 from benchmarks import baselines, workloads
 from benchmarks.measuring import column, fresh, heading, in_turns, ratio, row
 

@@ -17,6 +17,15 @@ from hogwild.commands.scale import memory_of
 TARGET = 0.860
 
 
+def penalised_error(model, batch):
+    """Stock Adagrad refuses weight decay on sparse gradients, so a plain loop that regularises does it here."""
+    users, items, stars = batch
+    tastes, traits = model.user_factors(users), model.item_factors(items)
+    biases = (model.user_bias(users) + model.item_bias(items)).squeeze(1)
+    error = torch.nn.functional.mse_loss((tastes * traits).sum(1) + biases + model.mean, stars)
+    return error + 0.1 * (tastes.square().sum() + traits.square().sum()) / len(stars)
+
+
 def our_time_to_target(job, seed):
     """Of the shortest whole run that ends at the target, in steps of a quarter of an epoch."""
     for steps in range(10, 400, 10):
@@ -79,16 +88,18 @@ def run(data, repeats):
     job = workloads.example("ratings", data)
     torch.sparse.check_sparse_tensor_invariants.disable()
 
-    def stock(threads):
-        return baselines.job_loop(job, 160, threads, optimizer=lambda params: torch.optim.Adagrad(params, 0.05))[0]
+    def stock(threads, loss=job["loss"]):
+        loop = {**job, "loss": loss}
+        return baselines.job_loop(loop, 120, threads, optimizer=lambda params: torch.optim.Adagrad(params, 0.05))[0]
 
     contenders = {
         "stock sparse Adagrad, 1 thread": lambda turn: stock(1),
         "stock sparse Adagrad, 2 threads": lambda turn: stock(2),
-        "hogwild, 2 workers": lambda turn: workloads.rate(job, seconds=1.5),
-        "hogwild, 1 worker": lambda turn: workloads.rate(job, seconds=1.5, workers=1),
+        "the same with the L2 penalty in its loss": lambda turn: stock(2, penalised_error),
+        "hogwild, 2 workers": lambda turn: workloads.rate(job, seconds=0.8),
+        "hogwild, 1 worker": lambda turn: workloads.rate(job, seconds=0.8, workers=1),
     }
-    rates_table(in_turns(contenders, 2 * repeats + 1), "hogwild, 2 workers", "ratings/s")
+    rates_table(in_turns(contenders, 4 * repeats - 1), "hogwild, 2 workers", "ratings/s")
 
     contenders = {"hogwild, 2 workers": lambda turn: our_time_to_target(job, turn)}
     if importlib.util.find_spec("surprise"):
@@ -110,7 +121,7 @@ def run(data, repeats):
 
     tables = {rows: generated(job, rows) for rows in (20_000, 200_000, 2_000_000)}
     rates = in_turns(
-        {rows: lambda turn, j=each: workloads.rate(j, seconds=1.5) for rows, each in tables.items()}, 2 * repeats - 1
+        {rows: lambda turn, j=each: workloads.rate(j, seconds=0.8) for rows, each in tables.items()}, 3 * repeats - 2
     )
     heading("rows", "ratings/s", "time a step, against a tenth of the rows")
     for rows, values in rates.items():

@@ -67,13 +67,13 @@ def run(data, repeats):
         "loop tuned by hand, 2 threads": lambda turn: baselines.hand_tuned_cnn(cnn, 400),
         "DistributedDataParallel, 2 processes": lambda turn: fresh(cnn_data_parallel, data, nodes=2),
     }
-    rates_table(in_turns(contenders, repeats), "hogwild, CNN")
+    rates_table(in_turns(contenders, 2 * repeats - 1), "hogwild, CNN")
     contenders = {
         "plain loop, 1 thread": lambda turn: baselines.job_loop(mlp, 1500, 1)[0],
         "hogwild, MLP": lambda turn: workloads.rate(mlp, seconds=2),
         "plain loop, 2 threads": lambda turn: baselines.job_loop(mlp, 1500, 2)[0],
     }
-    rates_table(in_turns(contenders, repeats), "hogwild, MLP")
+    rates_table(in_turns(contenders, 2 * repeats - 1), "hogwild, MLP")
 
     heading("cost", "ratio")
     contenders = {

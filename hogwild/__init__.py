@@ -1,5 +1,6 @@
 """Train any PyTorch model on all the cores of a machine."""
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -28,6 +29,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if sys.platform == "win32" and name in ("train", "Pool"):
+        raise ImportError("hogwild needs fork and Unix sockets, which Windows lacks. Use WSL, on the CPU.")
     if name == "optim":
         return import_module("hogwild.optim")
     if name in _HOMES:

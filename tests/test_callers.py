@@ -32,7 +32,8 @@ TARGET = 2
 
 @pytest.mark.parametrize("way", ["script", "-c"])
 def test_no_main_guard_after_threads_and_autograd(way, tmp_path):
-    code = f"print('top level'){DEFINITIONS}torch.randn(300, 300, requires_grad=True).mm(torch.eye(300)).sum().backward()\n"
+    code = f"print('top level'){DEFINITIONS}"
+    code += "torch.randn(300, 300, requires_grad=True).mm(torch.eye(300)).sum().backward()\n"
     code += "run(progress=False)\nTARGET = 3\nrun(progress=False)"
     output = Program(*([script(tmp_path, code)] if way == "script" else ["-c", code])).finish()
     assert output == "top level\nreached 2.0\nreached 3.0\n"

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.utils import data as torchdata
 from torch.utils.data import DataLoader, TensorDataset
-from toys import Notes, blobs, classify, mlp, train
+from toys import Notes, blobs, mlp, train
 
 import hogwild
 from hogwild.parts.board import Board, Cell

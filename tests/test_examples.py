@@ -41,7 +41,8 @@ def train_example(name, data_dir, flags):
 def test_mnist_learns_with_the_old_examples_flags(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     write_mnist(tmp_path / "MNIST/raw", suffix="")
-    flags = "--num-processes 3 --batch-size 32 --test-batch-size 7 --epochs 8 --lr 0.03 --momentum 0.6 --seed 2 --save_model"
+    flags = "--num-processes 3 --batch-size 32 --test-batch-size 7 --epochs 8 --lr 0.03 --momentum 0.6"
+    flags += " --seed 2 --save_model"
     assert train_example("mnist", tmp_path, flags) == 0
     (run_dir,) = (tmp_path / "runs").iterdir()
     last = metrics_lines(run_dir)[-1]

@@ -8,7 +8,7 @@ import time
 
 import pytest
 import torch
-from toys import Notes, blobs, classify, first_time, mlp, train
+from toys import Notes, blobs, first_time, mlp, train
 
 import hogwild
 from hogwild.run import supervisor

@@ -252,3 +252,19 @@ def test_thousands_of_tensors_need_few_files_and_leak_none():
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
     assert all(parameter.lt(0).all() for parameter in model)
+
+
+GLOBAL_MODEL = mlp()
+
+
+def through_the_global(_, batch):
+    return classify(GLOBAL_MODEL, batch)
+
+
+@pytest.mark.parametrize("mode", ["shared", "independent", "sync"])
+def test_a_model_that_is_a_global_of_an_importable_module(mode):
+    expected = serial(GLOBAL_MODEL, in_order(blobs(), 64))
+    model = train(GLOBAL_MODEL, loss=through_the_global, mode=mode, workers=1, optimizer=sgd, shuffle=False).model
+    assert_same(model[0] if mode == "independent" else model, expected)
+    with pytest.raises((hogwild.WorkerError, ValueError), match="reached no parameter of the model"):
+        train(mlp(), loss=through_the_global, mode=mode)

@@ -55,7 +55,7 @@ def test_all_three_equal_the_serial_loop(workers, dtype):
             mean = torch.stack([size(twin, sample) for sample in samples]).mean()
             mean.backward()
             torch.testing.assert_close(pool.backward(size, samples), mean.detach())
-            for each, outputs in ((model, pool.map(model, samples)), (twin, list(map(twin, samples)))):
+            for outputs in (pool.map(model, samples), list(map(twin, samples))):
                 torch.stack(outputs).cumsum(0).sin().sum().backward()
             apart = pool.gradients(size, dict(enumerate(samples)))
             torch.testing.assert_close(gradients_of(model), gradients_of(twin))

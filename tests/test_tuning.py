@@ -1,12 +1,14 @@
 """Tuning changes the speed and nothing else."""
 
+import random
+
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
-from toys import Notes, assert_same, classify, in_order, mlp, serial, sgd, train
+from toys import Notes, assert_same, classify, in_order, serial, sgd, train
 
-from hogwild.parts import layout
+from hogwild.parts import convolution, layout
 from hogwild.runtime import randomness
 
 
@@ -87,7 +89,7 @@ def test_the_clock_chooses_the_layout(slower, monkeypatch):
     tuner = layout.LayoutTuner(model, enabled=True)
     for _ in range(layout.TRIAL_STEPS):
         tuner.backward(lambda: classify(model, batch))
-    assert tuner.channels_last is not slower
+    assert tuner.choice == (layout.USUAL if slower else layout.CHANNELS_LAST)
 
 
 @pytest.mark.parametrize("tune", [True, False])
@@ -102,3 +104,34 @@ def test_tune_fuses_the_optimizer_and_tries_the_layout(tune, tmp_path):
     model = Convolutional(lambda maps: marked.add(hasattr(maps, layout._MARK)) or maps)
     train(model, pictures(), workers=1, optimizer=optimizer, tune=tune, steps=3)
     assert fused.read() == [tune] * 3 and any(marked.read()) == tune
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_skipping_zeros_gives_torchs_gradients(seed):
+    draw = random.Random(seed)
+    kernel, padding = (draw.randint(1, 4), draw.randint(3, 5)), (draw.randint(0, 2), draw.randint(0, 1))
+    layer = nn.Conv2d(draw.randint(8, 17), draw.randint(1, 9), kernel, padding=padding, bias=draw.random() < 0.7)
+    images = torch.randn(
+        draw.randint(1, 5), layer.in_channels, draw.randint(4, 9), draw.randint(5, 9), requires_grad=True
+    )
+    with layout.ChannelsLast(skip_zeros=True):
+        ours = layer(images)
+    assert convolution.may_help(layer) and type(ours.grad_fn).__name__ == "_ConvolutionBackward"
+    gradient = torch.randn(ours.shape) * (torch.rand(ours.shape) < draw.choice([0, 0.05, 0.1, 1]))
+    leaves = [images, *layer.parameters()]
+    results = [(each, torch.autograd.grad(each, leaves, gradient)) for each in (ours, layer(images))]
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("penalty", [False, True])
+def test_a_run_that_skips_zeros_equals_the_serial_loop(penalty):
+    def loss(model, batch):
+        images = batch[0].requires_grad_(penalty)
+        value = classify(model, (images, batch[1]))
+        return value + torch.autograd.grad(value, images, create_graph=True)[0].square().sum() if penalty else value
+
+    layers = [nn.Conv2d(1, 8, 3), nn.Conv2d(8, 3, 3), nn.MaxPool2d(4), nn.Flatten()]
+    model, data = nn.Sequential(*layers), pictures()
+    expected = serial(model, in_order(data, 16, 3), loss=loss)
+    train(model, data, loss, workers=1, optimizer=sgd, batch_size=16, shuffle=False, epochs=3)
+    assert_same(model, expected, 1e-4)

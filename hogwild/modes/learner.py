@@ -82,7 +82,7 @@ class Learner:
                 updater.clear()
                 loss, samples = self.backward(item, batch)
                 computed = clock()
-                self._refuse_non_finite(loss)
+                self._check_gradient(loss)
                 if self.rules.clip_grad_norm is not None:
                     updater.clip(self.rules.clip_grad_norm)
                 updater.step(self.multiplier(computed - origin))
@@ -125,18 +125,22 @@ class Learner:
         return {
             "optimizers": self.optimizers.state(),
             "random": self.random.state,
-            "layout": [self.tuner.channels_last, self.tuner.trials],
+            "layout": [self.tuner.choice, self.tuner.trials],
             "attributes": self.attributes.changed(),
         }
 
     def restore(self, state: dict[str, Any]) -> None:
         self.optimizers.restore(state["optimizers"])
         self.random.state = state["random"] or self.random.state
-        if self.tuner.channels_last is None:
-            self.tuner.channels_last, self.tuner.trials = state["layout"][0], list(state["layout"][1])
+        if self.tuner.choice is None:
+            self.tuner.choice, self.tuner.trials = state["layout"][0], list(state["layout"][1])
         self.attributes.restore(state["attributes"], self.rules.device)
 
-    def _refuse_non_finite(self, loss: float) -> None:
+    def _check_gradient(self, loss: float) -> None:
+        if not self.updater.has_gradient():
+            raise ValueError(
+                "the loss reached no parameter of the model. Compute it with the `model` that is passed in."
+            )
         name = self.updater.first_non_finite()
         if name or not math.isfinite(loss):
             who = f"member {self.seat.member}" if self.rules.mode == "independent" else f"worker {self.seat.slot}"
@@ -155,7 +159,7 @@ class Learner:
         line[Cell.DATA_SECONDS] += loaded - started
         line[Cell.MODEL_SECONDS] += computed - loaded
         line[Cell.UPDATE_SECONDS] += ended - computed
-        line[Cell.CHANNELS_LAST] = bool(self.tuner.channels_last)
+        line[Cell.CHANNELS_LAST] = bool(self.tuner.choice)
         line[Cell.DAMPING] = self.updater.damping
         line[Cell.BEAT] = ended
         line[Cell.STEPS] += 1  # last: a step that a kill cuts short is trained again, never skipped

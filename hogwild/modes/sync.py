@@ -70,8 +70,6 @@ class SyncLearner(Learner):
         if not total:
             return float("nan"), samples
         gradients = add_up(slips for _, slips in answers)
-        if not gradients:
-            raise RuntimeError("the loss depends on no parameter that needs a gradient.")
         torch.autograd.backward(
             [leaves[place] for place in gradients], [each.div_(total) for each in gradients.values()]
         )

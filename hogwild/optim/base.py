@@ -46,28 +46,35 @@ class SharedOptimizer(torch.optim.Optimizer):
         stand_in = torch.zeros(1, 1, dtype=parameter.dtype, device=parameter.device)
         stand_in.grad = torch.ones_like(stand_in).to_sparse(1)
         self._update(stand_in, self.param_groups[0], {})
+        del vars(self)["_tables"][stand_in]
 
-    @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
+        self.bare_step()
+        return loss
+
+    def bare_step(self) -> None:
+        """`step` without the hooks and the profiler's mark that torch wraps around it."""
         for group in self.param_groups:
             for parameter in group["params"]:
                 if parameter.grad is not None:
                     self._update(parameter, group, self.state[parameter])
-        return loss
 
     def _update(self, parameter: Tensor, group: dict[str, Any], state: dict[str, Tensor]) -> None:
-        assert parameter.grad is not None
+        gradient: Any = parameter.grad
         accumulators = self.accumulators(parameter, group)
         for key, (shape, value) in accumulators.items():
             if key not in state:
-                state[key] = parameter.new_full(shape, value)
+                state[key] = parameter.detach().new_full(shape, value)
         if "step" not in state:
             state["step"] = torch.zeros((), dtype=torch.float64, device="cpu")
-        counters = state["step"].numpy().reshape(-1)
-        counters[self._writer if self._writer and len(counters) > 1 else 0] += 1
-        settings = self.settings(group, sum(counters.tolist()), parameter.grad.is_sparse)
-        rows.update(self.kernel, parameter, [state[key] for key in accumulators], settings)
+        tensors = [parameter, state["step"], *[state[key] for key in accumulators]]
+        tables = vars(self).setdefault("_tables", {})  # not in __init__: an unpickled optimizer skips that
+        table = tables.get(parameter)
+        if table is None or not table.is_over(tensors):
+            table = tables[parameter] = rows.Table(tensors)
+        table.counters[self._writer if self._writer and len(table.counters) > 1 else 0] += 1
+        table.update(self.kernel, gradient, self.settings(group, sum(table.counters), gradient.is_sparse))

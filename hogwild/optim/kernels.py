@@ -1,6 +1,6 @@
 """The update rules of `reference`, compiled by Numba and cached on disk.
 
-All take the weights, two state arrays, row numbers (none for a dense gradient), a gradient for each and
+All but `descent` take the weights, two state arrays, row numbers (none for a dense gradient), a gradient for each and
 the settings. Each reads a state value once and divides by its own sum, so a racing write cannot shrink
 the divisor.
 """
@@ -9,18 +9,20 @@ import numpy as np
 from numba import njit
 from numpy import ndarray
 
-# Reordered sums let a row's norm be vectorised; infinities and NaN keep their meaning.
-_compiled = njit(cache=True, error_model="numpy", fastmath={"reassoc", "contract"})
+from hogwild.runtime.native import compiled, prefetch
+
+_AHEAD = 6
+_LONGEST_FETCH = 1024
 
 
-@_compiled
+@compiled
 def _check(rows: ndarray, height: int) -> None:
     for row in rows:
         if not 0 <= row < height:
             raise IndexError("a sparse gradient names a row outside its parameter")
 
 
-@_compiled
+@compiled
 def _chain(rows: ndarray, gradients: ndarray, height: int) -> tuple[ndarray, ndarray]:
     """The first entry of each distinct row, and for each entry the next of the same row, or -1.
 
@@ -49,6 +51,27 @@ def _chain(rows: ndarray, gradients: ndarray, height: int) -> tuple[ndarray, nda
 
 
 @njit(inline="always")
+def _fetch(table: ndarray, row: int) -> None:
+    """Rows lie far apart, or in another core's cache, so the processor cannot foresee them."""
+    start = np.intp(table.ctypes.data) + row * table.strides[0]
+    for offset in range(0, min(table.strides[0], _LONGEST_FETCH) + 60, 64):
+        prefetch(start + offset)
+
+
+@njit(inline="always")
+def _visit(weights: ndarray, first: ndarray, second: ndarray, rows: ndarray, firsts: ndarray, turn: int) -> tuple:
+    """The entry and the row whose turn it is."""
+    if len(rows) == 0:
+        return turn, turn
+    if turn + _AHEAD < len(firsts):
+        coming = rows[firsts[turn + _AHEAD]]
+        _fetch(weights, coming)
+        _fetch(first, coming)
+        _fetch(second, coming)
+    return firsts[turn], rows[firsts[turn]]
+
+
+@njit(inline="always")
 def _gather(
     total: ndarray, weights: ndarray, row: int, gradients: ndarray, later: ndarray, entry: int, decay: float
 ) -> None:
@@ -61,23 +84,24 @@ def _gather(
         repeat = later[repeat]
 
 
-@_compiled
-def descent(weights: ndarray, _: ndarray, __: ndarray, rows: ndarray, gradients: ndarray, settings: ndarray) -> None:
+@compiled
+def descent(weights: ndarray, rows: ndarray, gradients: ndarray, settings: ndarray) -> None:
     _check(rows, len(weights))
     rate = settings[0]
     for entry in range(len(rows)):
+        _fetch(weights, rows[min(entry + _AHEAD, len(rows) - 1)])
         target, gradient = weights[rows[entry]], gradients[entry]
         for column in range(len(target)):
             target[column] -= rate * gradient[column]
 
 
-@_compiled
+@compiled
 def adagrad(weights: ndarray, sums: ndarray, _: ndarray, rows: ndarray, gradients: ndarray, settings: ndarray) -> None:
     rate, decay, eps = settings
     firsts, later = _chain(rows, gradients, len(weights))
     total = np.empty_like(weights[0])
-    for entry in firsts:
-        row = rows[entry] if len(rows) else entry
+    for turn in range(len(firsts)):
+        entry, row = _visit(weights, sums, sums, rows, firsts, turn)
         _gather(total, weights, row, gradients, later, entry, decay)
         for column in range(len(total)):
             square = sums[row, column] + total[column] * total[column]
@@ -85,15 +109,15 @@ def adagrad(weights: ndarray, sums: ndarray, _: ndarray, rows: ndarray, gradient
             weights[row, column] -= rate * total[column] / (np.sqrt(square) + eps)
 
 
-@_compiled
+@compiled
 def row_adagrad(
     weights: ndarray, sums: ndarray, _: ndarray, rows: ndarray, gradients: ndarray, settings: ndarray
 ) -> None:
     rate, decay, eps = settings
     firsts, later = _chain(rows, gradients, len(weights))
     total = np.empty_like(weights[0])
-    for entry in firsts:
-        row = rows[entry] if len(rows) else entry
+    for turn in range(len(firsts)):
+        entry, row = _visit(weights, sums, sums, rows, firsts, turn)
         _gather(total, weights, row, gradients, later, entry, decay)
         norm = weights.dtype.type(0)
         for column in range(len(total)):
@@ -105,7 +129,7 @@ def row_adagrad(
             weights[row, column] -= step * total[column]
 
 
-@_compiled
+@compiled
 def rmsprop(
     weights: ndarray,
     squares: ndarray,
@@ -117,8 +141,8 @@ def rmsprop(
     rate, decay, eps, keep, gain, momentum = settings
     firsts, later = _chain(rows, gradients, len(weights))
     total = np.empty_like(weights[0])
-    for entry in firsts:
-        row = rows[entry] if len(rows) else entry
+    for turn in range(len(firsts)):
+        entry, row = _visit(weights, squares, velocities, rows, firsts, turn)
         _gather(total, weights, row, gradients, later, entry, decay)
         for column in range(len(total)):
             square = keep * squares[row, column] + gain * total[column] * total[column]
@@ -132,15 +156,15 @@ def rmsprop(
             weights[row, column] -= rate * total[column]
 
 
-@_compiled
+@compiled
 def adam(
     weights: ndarray, means: ndarray, squares: ndarray, rows: ndarray, gradients: ndarray, settings: ndarray
 ) -> None:
     rate, decay, eps, mean_gain, keep, gain, floor = settings
     firsts, later = _chain(rows, gradients, len(weights))
     total = np.empty_like(weights[0])
-    for entry in firsts:
-        row = rows[entry] if len(rows) else entry
+    for turn in range(len(firsts)):
+        entry, row = _visit(weights, means, squares, rows, firsts, turn)
         _gather(total, weights, row, gradients, later, entry, decay)
         for column in range(len(total)):
             mean = means[row, column]
@@ -148,3 +172,6 @@ def adam(
             square = keep * squares[row, column] + gain * total[column] * total[column]
             means[row, column], squares[row, column] = mean, square
             weights[row, column] -= rate * mean / (max(np.sqrt(square), floor * abs(mean)) + eps)
+
+
+_check(np.empty(0, np.int64), 0)  # starts the compiler, so that a fork server does that once for all workers

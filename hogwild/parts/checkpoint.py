@@ -138,7 +138,7 @@ def read(path: Path) -> Any:
         ) from error
     except Exception as error:
         raise ValueError(
-            f"{path} is damaged, or was not written by torch.save ({error}). It is left as it is; restore it from a copy."
+            f"{path} is damaged, or was not written by torch.save ({error}). It is left as it is; restore a copy."
         ) from error
 
 

@@ -18,6 +18,7 @@ from hogwild.runtime.randomness import Stream, derive_seed
 
 DEFAULT_BATCH_SIZE = 64
 _END = object()
+_NUMPY_TYPES = (torch.int64, torch.int32, torch.float32, torch.float64)
 
 
 class Columns:
@@ -27,15 +28,15 @@ class Columns:
         self.columns, self.bundle = columns, bundle
 
     def __call__(self, rows: np.ndarray) -> Any:
-        index = torch.from_numpy(rows)
-        return self.bundle(
-            [
-                column.index_select(0, index.to(column.device))
-                if isinstance(column, Tensor)
-                else torch.from_numpy(column[rows])
-                for column in self.columns
-            ]
-        )
+        return self.bundle([_take(column, rows) for column in self.columns])
+
+
+def _take(column: Any, rows: np.ndarray) -> Tensor:
+    if not isinstance(column, Tensor):
+        return torch.from_numpy(column[rows])
+    if column.dim() == 1 and column.dtype in _NUMPY_TYPES and column.is_cpu and not column.requires_grad:
+        return torch.from_numpy(column.numpy().take(rows))  # several times as fast on single numbers
+    return column.index_select(0, torch.from_numpy(rows).to(column.device))
 
 
 class Samples:
@@ -62,7 +63,7 @@ class Numbered:
             raise ValueError(f"`data` is empty: {cause}.")
 
     def order(self, seed: int, member: int, epoch: int) -> np.ndarray:
-        order = np.arange(self.size, dtype=np.int32 if self.size < 2**31 else np.int64)
+        order = np.arange(self.size)
         if self.shuffle:
             # NumPy never changes RandomState's sequence, so a checkpoint's position outlives upgrades.
             np.random.RandomState(derive_seed(seed, "order", member, epoch)).shuffle(order)

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -9,9 +10,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from hogwild.parts import convolution
 from hogwild.runtime import internals
 
-TRIAL_STEPS = 8
+USUAL, CHANNELS_LAST, SKIP_ZEROS = range(3)
+TRIAL_STEPS = 12
 _WORTHWHILE = 0.9
 _MARK = "_hogwild_channels_last"
 
@@ -31,10 +34,15 @@ _INDIFFERENT = {
 class ChannelsLast(TorchFunctionMode):
     """Any other operation, `view` above all, first gets its tensors back in the usual layout."""
 
+    def __init__(self, skip_zeros: bool = False) -> None:
+        super().__init__()
+        self._skip_zeros = skip_zeros
+
     def __torch_function__(self, function: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if function is torch.conv2d and args and _is_usual_image(args[0]):
-            return _marked(function(args[0].to(memory_format=torch.channels_last), *args[1:], **kwargs))
+            convolve = convolution.convolve if self._skip_zeros and not kwargs else function
+            return _marked(convolve(args[0].to(memory_format=torch.channels_last), *args[1:], **kwargs))
         if function in _INDIFFERENT and args and hasattr(args[0], _MARK) and "out" not in kwargs:
             return _marked(function(*args, **kwargs))
         _restore([args, list(kwargs.values())])
@@ -71,48 +79,59 @@ class _Observer(TorchFunctionMode):
         return function(*args, **(kwargs or {}))
 
 
+def can_tune(model: nn.Module) -> bool:
+    modules = list(model.modules())
+    return (
+        not torch.are_deterministic_algorithms_enabled()  # a clock's choice would differ between runs
+        and any(isinstance(module, nn.Conv2d) for module in modules)
+        and all(parameter.is_cpu for parameter in model.parameters())
+        and not any(map(internals.is_compiled, modules))
+    )
+
+
 class LayoutTuner:
-    """Times real steps in both layouts, so that tuning costs no extra step and draws no random number."""
+    """Times real steps in each way, so that tuning costs no extra step and draws no random number."""
 
     def __init__(self, model: nn.Module, enabled: bool) -> None:
-        modules = list(model.modules())
-        possible = (
-            enabled
-            and not torch.are_deterministic_algorithms_enabled()  # a clock's choice would differ between runs
-            and any(isinstance(module, nn.Conv2d) and module.weight.is_cpu for module in modules)
-            and not any(map(internals.is_compiled, modules))
-        )
-        self.channels_last: bool | None = None if possible else False
+        self.choice: int | None = None if enabled and can_tune(model) else USUAL
+        self._ways = [
+            USUAL,
+            CHANNELS_LAST,
+            SKIP_ZEROS if self.choice is None and convolution.may_help(model) else CHANNELS_LAST,
+        ]
         self.trials: list[float] = []
 
     def backward(self, forward: Callable[[], Tensor]) -> Tensor:
         """Compute the loss and its gradient."""
-        if self.channels_last is not None:
-            return _backward(forward, self.channels_last)
+        if self.choice is not None:
+            return _backward(forward, self.choice)
         started = time.thread_time()
         if self.trials:
-            loss = _backward(forward, channels_last=len(self.trials) % 2 == 1)
+            loss = _backward(forward, self._ways[len(self.trials) % 3])
         else:
             with _Observer() as observer:
                 loss = forward()
             # The user's own backward code would meet gradients in the other layout, unprotected.
-            if Tensor.register_hook in observer.seen or _has_custom_backward(loss):
-                self.channels_last = False
+            if Tensor.register_hook in observer.seen or _has_custom_backward(loss) or _has_tangent(observer.seen):
+                self.choice = USUAL
             loss.backward()
         self.trials.append(time.thread_time() - started)
         if len(self.trials) == TRIAL_STEPS:
-            self.channels_last = min(self.trials[3::2]) < _WORTHWHILE * min(self.trials[2::2])
+            seconds = [min(self.trials[place::3]) for place in range(3)]
+            seconds[0] *= _WORTHWHILE
+            self.choice = self._ways[seconds.index(min(seconds))]
         return loss
 
 
-def _backward(forward: Callable[[], Tensor], channels_last: bool) -> Tensor:
-    if channels_last:
-        with ChannelsLast():
-            loss = forward()
-    else:
+def _backward(forward: Callable[[], Tensor], way: int) -> Tensor:
+    with nullcontext() if way == USUAL else ChannelsLast(way == SKIP_ZEROS):
         loss = forward()
     loss.backward()
     return loss
+
+
+def _has_tangent(functions: set[Any]) -> bool:
+    return any(getattr(function, "__name__", "") == "_make_dual" for function in functions)
 
 
 def _has_custom_backward(loss: Tensor) -> bool:

@@ -21,11 +21,7 @@ class Optimizers:
     def __init__(self, model: nn.Module, factory: Callable | None, tune: bool) -> None:
         self._names: dict[Any, str] = {parameter: name for name, parameter in model.named_parameters()}
         self._tune = tune
-        self._sparse = {
-            module.weight
-            for module in model.modules()
-            if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse
-        }
+        self._sparse = sparse_tables(model)
         default = optim.Adam if self._sparse else torch.optim.Adam  # torch's own refuses sparse gradients
         built = (factory or default)(list(self._names))
         self.all: list[Optimizer] = list(built) if isinstance(built, list | tuple) else [built]
@@ -124,6 +120,10 @@ class Optimizers:
             ):
                 group["fused"] = True
         _create_momentum(optimizer)
+
+
+def sparse_tables(model: nn.Module) -> set[Tensor]:
+    return {each.weight for each in model.modules() if isinstance(each, nn.Embedding | nn.EmbeddingBag) and each.sparse}
 
 
 def _create_momentum(optimizer: Optimizer) -> None:

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from hogwild.optim import rows
+from hogwild.optim.base import SharedOptimizer
 from hogwild.parts.stabilizer import Stabilizer
 from hogwild.runtime import internals
 
@@ -29,6 +30,9 @@ class Updater:
     def clear(self) -> None:
         for parameter in self._parameters:
             parameter.grad = None
+
+    def has_gradient(self) -> bool:
+        return any(parameter.grad is not None for parameter in self._parameters)
 
     def first_non_finite(self) -> str | None:
         """The name of a parameter whose gradient holds NaN or infinity."""
@@ -63,7 +67,7 @@ class Updater:
             if self._any_sparse and type(optimizer) is torch.optim.SGD and not self._descend(optimizer, multiplier):
                 continue
             if multiplier == 1 and self._stabilizer is None:
-                optimizer.step()
+                _step(optimizer)
             else:
                 self._scaled_step(optimizer, multiplier)
 
@@ -72,7 +76,7 @@ class Updater:
         rates = [group["lr"] for group in groups]
         optimizer.param_groups = [part for group in groups for part in self._scale(group, multiplier)]
         try:
-            optimizer.step()
+            _step(optimizer)
         finally:
             optimizer.param_groups = groups
             for group, rate in zip(groups, rates, strict=True):
@@ -109,5 +113,13 @@ class Updater:
         return work_left
 
 
+def _step(optimizer: Optimizer) -> None:
+    stock = isinstance(optimizer, SharedOptimizer) and type(optimizer).__module__ == "hogwild.optim.rules"
+    if stock and not internals.has_step_hooks(optimizer) and "step" not in vars(optimizer):
+        optimizer.bare_step()  # type: ignore[attr-defined]
+    else:
+        optimizer.step()
+
+
 def _values(gradient: Tensor) -> Tensor:
-    return internals.sparse_parts(gradient)[1] if gradient.is_sparse else gradient
+    return internals.sparse_values(gradient) if gradient.is_sparse else gradient

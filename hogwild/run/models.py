@@ -10,9 +10,11 @@ from torch import nn
 
 from hogwild.modes.ensemble import Ensemble
 from hogwild.modes.learner import Task
+from hogwild.parts import convolution, layout
 from hogwild.parts.bindings import refuse_unshareable
 from hogwild.parts.data import Numbered, Source
 from hogwild.parts.losses import Loss
+from hogwild.parts.optimizers import sparse_tables
 from hogwild.run.options import Options
 from hogwild.runtime import cloning, memory
 from hogwild.runtime.randomness import Stream, derive_seed
@@ -67,6 +69,14 @@ def lent(model: nn.Module, tasks: list[Task], device: torch.device, share: bool)
         for parameter, gradient in gradients.items():
             if gradient is not None:
                 parameter.grad = gradient
+
+
+def kernel_modules(model: nn.Module, options: Options) -> list[str]:
+    """The compiled code that workers will want. The fork server loads it once for all of them."""
+    modules = ["hogwild.optim.kernels"] if sparse_tables(model) else []
+    if options.tune and options.device.type == "cpu" and layout.can_tune(model) and convolution.may_help(model):
+        modules.append(convolution.KERNEL_MODULE)
+    return modules
 
 
 def _from_factory(factory: Any, seed: int, member: int) -> Any:

@@ -58,6 +58,8 @@ class Training:
             self._nodes = stack.enter_context(cluster.joined())
             saved = self._open_folder(stack)
             tasks = self._build(saved)
+            if self._seating.processes and self._options.mode != "sync":
+                self.crew.warm_up(*models.kernel_modules(tasks[0].model, self._options))
             # From here on a signal waits its turn: it must not cut short the moving of weights.
             stack.enter_context(self._interrupts)
             self._limit_own_threads(stack)

@@ -182,10 +182,12 @@ class Crew:
     def __exit__(self, *_: Any) -> None:
         self.kill()
 
-    def warm_up(self) -> None:
-        """Let the fork server import torch while the caller does something else."""
+    def warm_up(self, *modules: str) -> None:
+        """Let the fork server import torch, and these modules, while the caller does something else."""
         if self._launcher is None:
             self._launcher = self._stack.enter_context(launcher(self._threads, self._preload))
+        for module in modules:
+            self._launcher.preload(module)
 
     def start(self, name: str, rank: int | None, recipe: Parcel) -> Process:
         """The child is busy until it has built its object."""

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from cloudpickle import cloudpickle
 from torch import Tensor, nn
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 _GLOBAL_HOOK_TABLES = (
     "_global_forward_hooks",
@@ -68,6 +69,10 @@ def sparse_parts(gradient: Tensor) -> tuple[Tensor, Tensor]:
     return gradient._indices(), gradient._values()
 
 
+def sparse_values(gradient: Tensor) -> Tensor:
+    return gradient._values()
+
+
 def tensor_tables(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
     """The dicts that hold a module's own parameters and buffers."""
     return module._parameters, module._buffers
@@ -89,7 +94,12 @@ def module_tables(module: nn.Module) -> list[dict]:
 
 
 def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
-    return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+    everywhere = _global_optimizer_pre_hooks or _global_optimizer_post_hooks
+    return bool(everywhere or optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+
+
+def in_functorch() -> bool:
+    return torch._C._are_functorch_transforms_active()
 
 
 def is_compiled(module: nn.Module) -> bool:

@@ -52,6 +52,10 @@ class Launcher:
             channel.send(self._control, channel.MESSAGE, files=[theirs.fileno(), log.number])
         return ours
 
+    def preload(self, module: str) -> None:
+        """Import one more module before the next fork. It must run no tensor operation."""
+        channel.send(self._control, channel.NOTICE, module.encode())
+
     def close(self) -> None:
         # Its children are gone by now, and it has nothing to save.
         self._control.close()

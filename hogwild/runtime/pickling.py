@@ -98,8 +98,6 @@ class TravelPickler(ModelPickler):
             for member in vars(obj).values() if isinstance(obj, type) else [obj]:
                 if type(member) is types.FunctionType:
                     usercode.warn_of_salted_hash(member.__code__)
-            if type(obj) is types.FunctionType and (internals.goes_by_value(obj) or usercode.reads_global_tensors(obj)):
-                return internals.reduce_by_value(self, obj)
         return super().reducer_override(obj)
 
 

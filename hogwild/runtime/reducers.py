@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from hogwild.runtime import internals
+from hogwild.runtime import internals, usercode
 
 
 class ModelPickler(cloudpickle.Pickler):
@@ -33,6 +33,8 @@ class ModelPickler(cloudpickle.Pickler):
             return internals.typed, (internals.untyped(obj), obj.dtype)
         if isinstance(obj, types.CodeType):  # cloudpickle drops the file name, which tracebacks need
             return marshal.loads, (marshal.dumps(obj),)
+        if type(obj) is types.FunctionType and (internals.goes_by_value(obj) or usercode.reads_global_tensors(obj)):
+            return internals.reduce_by_value(self, obj)
         if isinstance(obj, torch.jit.ScriptModule):
             raise TypeError("a TorchScript module cannot be shared; pass the nn.Module that it was made from")
         if isinstance(obj, nn.Module) and parametrize.is_parametrized(obj):  # its __getstate__ only raises

@@ -67,11 +67,14 @@ def _serve(control: socket.socket, caller: int, children: dict[int, socket.socke
         _reap(children)
         if control.fileno() in ready:
             try:
-                _, _, (end, log) = channel.receive(control)
+                kind, payload, files = channel.receive(control)
             except EOFError:
                 return
-            connection = socket.socket(fileno=os.dup(end.number))
-            del end
+            if kind == channel.NOTICE:
+                _import_while_caller_lives([payload.decode()], caller)
+                continue
+            log, connection = files.pop(), socket.socket(fileno=os.dup(files[0].number))
+            del files
             pid = _fork(connection, log, [control, woken, waker, *children.values()])
             children[pid] = connection
             channel.send(connection, channel.STARTED, str(pid).encode())

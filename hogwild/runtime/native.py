@@ -1,0 +1,56 @@
+"""Building blocks for Numba kernels. Importing this loads the compiler, which takes half a second."""
+
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import njit, types
+from numba.extending import intrinsic
+
+LANES = 16
+
+
+def compiled(function: Callable) -> Any:
+    """Reordered sums let a norm be vectorised; infinities and NaN keep their meaning."""
+    settings: dict[str, Any] = {"error_model": "numpy", "fastmath": {"reassoc", "contract"}}
+    try:
+        return njit(cache=True, **settings)(function)
+    except RuntimeError:  # neither the package nor the home folder is writable
+        return njit(**settings)(function)
+
+
+@intrinsic
+def prefetch(typing_context: Any, address: Any) -> Any:
+    """Ask for a cache line that is about to be written."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        pointer, number = ir.IntType(8).as_pointer(), ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [pointer, number, number, number])
+        function = builder.module.declare_intrinsic("llvm.prefetch", [pointer], kind)
+        builder.call(function, [builder.inttoptr(arguments[0], pointer), number(1), number(3), number(1)])
+
+    return types.void(types.intp), generate
+
+
+@intrinsic
+def add_lanes(typing_context: Any, target: Any, at: Any, scale: Any, source: Any, start: Any) -> Any:
+    """`target[at:at + LANES] += scale * source[start:start + LANES]` on flat float32 arrays, unchecked.
+
+    A loop this short would spend more on its set-up than on its work.
+    """
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        vector = ir.VectorType(ir.FloatType(), LANES)
+
+        def pointer(array: int, index: int) -> Any:
+            data = context.make_array(signature.args[array])(context, builder, arguments[array]).data
+            return builder.bitcast(builder.gep(data, [arguments[index]]), vector.as_pointer())
+
+        scales = vector(ir.Undefined)
+        for lane in range(LANES):
+            scales = builder.insert_element(scales, arguments[2], ir.IntType(32)(lane))
+        product = builder.fmul(scales, builder.load(pointer(3, 4), align=4), flags=["contract"])
+        total = builder.fadd(builder.load(pointer(0, 1), align=4), product, flags=["contract"])
+        builder.store(total, pointer(0, 1), align=4)
+
+    return types.void(target, types.intp, types.float32, source, types.intp), generate
