@@ -25,6 +25,12 @@ class OneShot(torch.utils.data.IterableDataset):
         return self.samples
 
 
+def self_scheduling(params):
+    optimizer = sgd(params)
+    optimizer.register_step_post_hook(lambda each, *_: each.param_groups[0].update(lr=0.01))
+    return optimizer
+
+
 def locked_model():
     model = mlp()
     model.lock = LOCK
@@ -80,6 +86,8 @@ FOUND_IN_A_CHILD = [
     ({"optimizer": torch.optim.LBFGS}, "LBFGS needs a closure"),
     ({"optimizer": lambda params: None}, "must return an optimizer"),
     ({"optimizer": lambda params: sgd(mlp().parameters())}, "no parameter of the model"),
+    ({"optimizer": self_scheduling, "schedule": lambda progress: 0.5}, "SGD sets its own learning rate"),
+    ({"loss": lambda model, batch: torch.ones((), requires_grad=True)}, "reached no parameter"),
     ({"schedule": lambda progress: -1}, "at least 0"),
     ({"schedule": lambda progress: 1, "data": lambda worker: iter([blobs()])}, "Pass `steps`"),
     ({"evaluate": holding(0.5)}, "dict of numbers"),

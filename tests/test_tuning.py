@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 from toys import Notes, assert_same, classify, in_order, serial, sgd, train
 
 from hogwild.parts import convolution, layout
@@ -123,14 +124,16 @@ def test_skipping_zeros_gives_torchs_gradients(seed):
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize("penalty", [False, True])
-def test_a_run_that_skips_zeros_equals_the_serial_loop(penalty):
+@pytest.mark.parametrize(("penalty", "recomputed"), [(False, False), (True, False), (False, True)])
+def test_a_run_that_skips_zeros_equals_the_serial_loop(penalty, recomputed):
     def loss(model, batch):
+        if recomputed:
+            return checkpoint(classify, model, batch, use_reentrant=False)
         images = batch[0].requires_grad_(penalty)
         value = classify(model, (images, batch[1]))
         return value + torch.autograd.grad(value, images, create_graph=True)[0].square().sum() if penalty else value
 
-    layers = [nn.Conv2d(1, 8, 3), nn.Conv2d(8, 3, 3), nn.MaxPool2d(4), nn.Flatten()]
+    layers = [nn.Conv2d(1, 8, 3), nn.Conv2d(8, 3, 3, padding=1), nn.MaxPool2d(6), nn.Flatten()]
     model, data = nn.Sequential(*layers), pictures()
     expected = serial(model, in_order(data, 16, 3), loss=loss)
     train(model, data, loss, workers=1, optimizer=sgd, batch_size=16, shuffle=False, epochs=3)

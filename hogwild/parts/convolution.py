@@ -36,27 +36,30 @@ def convolve(images: Tensor, weight: Tensor, bias: Tensor | None = None, *settin
     plain = torch.is_grad_enabled() and not (torch.is_autocast_enabled("cpu") or internals.in_functorch())
     if not (plain and images.requires_grad and len(images) and suits(weight, *settings)):
         return torch.conv2d(images, weight, bias, *settings)
-    if len(settings) > 1 and settings[1] and any(settings[1]):
-        above, left = settings[1][0], settings[1][-1]
-        images = functional.pad(images, (left, left, above, above))
-    return _Convolution.apply(images, weight, bias)
+    padding = settings[1] if len(settings) > 1 and settings[1] else (0,)
+    return _Convolution.apply(images, weight, bias, (padding[0], padding[-1]))
 
 
 class _Convolution(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, images: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        context.save_for_backward(images, weight)
-        return torch.conv2d(images, weight, bias)
+    def forward(context: Any, images: Tensor, weight: Tensor, bias: Tensor | None, padding: tuple[int, int]) -> Tensor:
+        context.save_for_backward(images, weight)  # just what torch saves, which its checkpointing relies on
+        context.padding = padding
+        return torch.conv2d(images, weight, bias, 1, padding)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple:  # type: ignore[override]
-        (images, weight), wanted = context.saved_tensors, context.needs_input_grad
+        (images, weight), wanted, (above, left) = context.saved_tensors, context.needs_input_grad[:3], context.padding
         if torch.is_grad_enabled() or not _is_mostly_zero(gradient):  # the first is a double backward
-            settings = ([1, 1], [0, 0], [1, 1], False, [0, 0], 1)
-            return torch.ops.aten.convolution_backward(gradient, images, weight, [len(weight)], *settings, wanted)
-        arrays = [each.detach().permute(0, 2, 3, 1).contiguous().numpy() for each in (gradient, images, weight)]
-        to_images, to_weight, to_bias = map(torch.from_numpy, importlib.import_module(KERNEL_MODULE).backward(*arrays))
-        return to_images.permute(0, 3, 1, 2), to_weight.permute(0, 3, 1, 2), to_bias if wanted[2] else None
+            settings = ([1, 1], [above, left], [1, 1], False, [0, 0], 1)
+            return *torch.ops.aten.convolution_backward(
+                gradient, images, weight, [len(weight)], *settings, wanted
+            ), None
+        padded = functional.pad(images, (left, left, above, above)) if above or left else images
+        arrays = [each.detach().permute(0, 2, 3, 1).contiguous().numpy() for each in (gradient, padded, weight)]
+        to_padded, to_weight, to_bias = map(torch.from_numpy, importlib.import_module(KERNEL_MODULE).backward(*arrays))
+        to_images = to_padded[:, above : above + images.shape[2], left : left + images.shape[3]]
+        return to_images.permute(0, 3, 1, 2), to_weight.permute(0, 3, 1, 2), to_bias if wanted[2] else None, None
 
 
 def _is_mostly_zero(gradient: Tensor) -> bool:

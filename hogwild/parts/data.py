@@ -34,7 +34,12 @@ class Columns:
 def _take(column: Any, rows: np.ndarray) -> Tensor:
     if not isinstance(column, Tensor):
         return torch.from_numpy(column[rows])
-    if column.dim() == 1 and column.dtype in _NUMPY_TYPES and column.is_cpu and not column.requires_grad:
+    if (
+        column.dim() == 1
+        and column.dtype in _NUMPY_TYPES
+        and column.is_cpu
+        and not (column.requires_grad or column.is_sparse)
+    ):
         return torch.from_numpy(column.numpy().take(rows))  # several times as fast on single numbers
     return column.index_select(0, torch.from_numpy(rows).to(column.device))
 

@@ -13,6 +13,11 @@ from hogwild.optim.base import SharedOptimizer
 from hogwild.parts.stabilizer import Stabilizer
 from hogwild.runtime import internals
 
+_OWN_RATE = (
+    "{} sets its own learning rate, which `schedule` and stabilizing must scale. "
+    "Leave the rate to `schedule`, or drop that and pass stabilize=False."
+)
+
 
 class Updater:
     def __init__(
@@ -73,10 +78,15 @@ class Updater:
 
     def _scaled_step(self, optimizer: Optimizer, multiplier: float) -> None:
         groups = optimizer.param_groups
-        rates = [group["lr"] for group in groups]
+        rates = [group.get("lr") for group in groups]
+        if any(rate is None for rate in rates):
+            raise ValueError(_OWN_RATE.format(type(optimizer).__name__))
         optimizer.param_groups = [part for group in groups for part in self._scale(group, multiplier)]
+        scaled = [float(group["lr"]) for group in optimizer.param_groups]
         try:
             _step(optimizer)
+            if scaled != [float(group["lr"]) for group in optimizer.param_groups]:  # it would be undone below
+                raise ValueError(_OWN_RATE.format(type(optimizer).__name__))
         finally:
             optimizer.param_groups = groups
             for group, rate in zip(groups, rates, strict=True):
