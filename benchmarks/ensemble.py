@@ -1,9 +1,11 @@
 """Independent mode against training the members in turn."""
 
 import importlib.util
+import sys
 import time
 from statistics import mean
 
+import cloudpickle
 import torch
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -21,6 +23,7 @@ def torchensemble_rate(data, kind, members, samples):
     from torchensemble import VotingClassifier
 
     job = getattr(workloads, kind)(data)
+    cloudpickle.register_pickle_by_value(sys.modules["hogwild_job"])  # joblib's workers cannot import a job file
     ensemble = VotingClassifier(estimator=job["model"](), n_estimators=members, cuda=False, n_jobs=2)
     ensemble.set_criterion(job["loss"])
     ensemble.set_optimizer("Adam") if kind == "mlp" else ensemble.set_optimizer("SGD", lr=0.01, momentum=0.5)

@@ -69,7 +69,7 @@ def peak_memory(data, workers, evaluated):
         job, samples, done = generated(workloads.example("ratings", data), rows), [], threading.Event()
 
         def watch(samples=samples, done=done):
-            while not done.wait(0.05):
+            while not done.wait(0.1):
                 samples.append(memory_of([os.getpid(), *(each.pid for each in psutil.Process().children(True))]))
 
         watcher = threading.Thread(target=watch)

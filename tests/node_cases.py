@@ -61,7 +61,12 @@ def uneven():
 
 def stopped():
     options = {"evaluate": lambda model: {"one": 1}, "eval_every": 0.1, "callback": lambda evaluation: True}
-    return train(mlp(), workers=None, seconds=60, **options)
+    return train(mlp(), workers=1, seconds=60, **options)
+
+
+def divided():
+    """One step for each worker."""
+    return train(mlp(), lambda worker: [blobs()], workers=None)
 
 
 def timed():

@@ -9,6 +9,7 @@ import struct
 import subprocess
 import termios
 
+import psutil
 import pytest
 import torch
 from toys import REPOSITORY, Program, script, wait_until
@@ -92,6 +93,18 @@ def test_a_signalled_caller_leaves_nothing(number, code, tmp_path):
     if number != signal.SIGKILL:
         assert torch.load(tmp_path / "run/checkpoint.pt")["ledgers"][0]["steps"] >= 6
         assert set(os.listdir("/dev/shm")) <= shared_before
+
+
+def test_a_scheduler_that_signals_every_process_still_gets_a_checkpoint(tmp_path):
+    program = Program(
+        script(tmp_path, ENDLESS.replace("SIG_IGN", "SIG_DFL").replace("workers=1", "workers=0")), cwd=tmp_path
+    )
+    wait_until(lambda: len(list(tmp_path.glob("training-*"))) == 2, 60)
+    for process in program.family():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.terminate()
+    program.finish(code=None, seconds=15)
+    assert program.process.returncode and torch.load(tmp_path / "run/checkpoint.pt")["ledgers"][0]["steps"] >= 6
 
 
 @pytest.mark.parametrize("columns", [40, 100])

@@ -6,7 +6,9 @@ import pytest
 import torch
 from toys import REPOSITORY, Program, assert_same, mlp, train
 
-CASES = "shared slow uneven stopped timed rows mixing independent refused survivor own_group"
+from hogwild.runtime.cpus import available_cpus
+
+CASES = "shared slow uneven stopped divided timed rows mixing independent refused survivor own_group"
 
 
 def torchrun(folder, cases, *flags):
@@ -56,6 +58,10 @@ def test_a_slow_node_does_less(folder):
 def test_limits_and_the_callback_are_global(folder):
     assert agreed(folder, "uneven").steps == 30
     assert [agreed(folder, case).stopped for case in ("stopped", "timed")] == ["callback", "seconds"]
+
+
+def test_ranks_on_one_host_divide_its_cpus(folder):
+    assert agreed(folder, "divided").steps == 2 * max(1, available_cpus() // 2)
 
 
 def test_a_row_that_one_node_touched_is_not_washed_out(folder):

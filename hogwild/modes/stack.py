@@ -44,11 +44,14 @@ class Stack:
         self._learners, self._first, self._solo_seconds = learners, learners[0], solo_seconds
         self._scored = [_Scored(each) for each in learners]
         self._members = [_tensors(each) for each in self._scored]
+        self._names = {tensor: name for name, tensor in self._members[0].items()}
+        # A batched product gives a linear layer's gradient transposed, and turning it would cost a fifth of a step.
+        layers = [module for module in self._first.task.model.modules() if type(module) is nn.Linear]
+        self._transposed = {self._names[each.weight] for each in layers if each.weight in self._names}
         self._tensors = {
-            name: torch.stack([member[name].detach() for member in self._members]).requires_grad_(like.requires_grad)
+            name: self._stacked(name, [member[name] for member in self._members]).requires_grad_(like.requires_grad)
             for name, like in self._members[0].items()
         }
-        self._names = {tensor: name for name, tensor in self._members[0].items()}
         self._optimizers = [self._stack_optimizer(place) for place in range(len(self._first.optimizers.all))]
         self._updater = Updater(self._tensors, self._optimizers, tune=False)
         columns: Any = self._first.task.source.load
@@ -76,7 +79,10 @@ class Stack:
                 return False
             # One scale for all gradients: one that should be 0, as a bias before BatchNorm, is pure rounding.
             scale = max(float(each.abs().max()) for name, each in alone.items() if self._tensors[name].requires_grad)
-            if not all(torch.allclose(each, stacked[name][place], 1e-3, 1e-4 * scale) for name, each in alone.items()):
+            if not all(
+                torch.allclose(each, self._turned(name, stacked[name][place]), 1e-3, 1e-4 * scale)
+                for name, each in alone.items()
+            ):
                 return False
         return True
 
@@ -105,7 +111,15 @@ class Stack:
             for own, stacked in zip(learner.optimizers.all, self._optimizers, strict=True):
                 for name, tensor in self._tensors.items():
                     for key, value in stacked.state.get(tensor, {}).items():
-                        own.state[member[name]][key] = (value if key in _COUNTERS else value[place]).clone()
+                        part = value if key in _COUNTERS else self._turned(name, value[place])
+                        own.state[member[name]][key] = part.clone(memory_format=torch.contiguous_format)
+
+    def _stacked(self, name: str, values: Sequence[Tensor]) -> Tensor:
+        return torch.stack([self._turned(name, each.detach()) for each in values]).contiguous()
+
+    def _turned(self, name: str, tensor: Tensor) -> Tensor:
+        """From a member's layout to the stack's, or back."""
+        return tensor.mT if name in self._transposed else tensor
 
     def _backward(self, batch: Any) -> Tensor | None:
         try:
@@ -116,6 +130,7 @@ class Stack:
         return None if self._updater.first_non_finite() or not loss.isfinite().all() else loss.detach()
 
     def _losses(self, tensors: dict[str, Tensor], batch: Any) -> Tensor:
+        tensors = {name: self._turned(name, each) for name, each in tensors.items()}
         return vmap(lambda own, part: functional_call(self._scored[0], own, (part,)))(tensors, batch)
 
     def _batch(self, share: Share, steps: int) -> tuple[Any, int]:
@@ -134,7 +149,7 @@ class Stack:
         """Weights and counts move together, so a replacement of this worker goes on from a whole state."""
         for place, (learner, member) in enumerate(zip(self._learners, self._members, strict=True)):
             for name, tensor in member.items():
-                tensor.data.copy_(self._tensors[name].data[place])
+                tensor.data.copy_(self._turned(name, self._tensors[name].data[place]))
             line = learner.line
             line[Cell.LOSS] += losses[place]
             line[Cell.SAMPLES] += samples
@@ -152,5 +167,7 @@ class Stack:
             name = self._names[parameter]
             for key, value in state.items():
                 values = [owner.state[member[name]][key] for owner, member in zip(owners, self._members, strict=True)]
-                stacked.state[self._tensors[name]][key] = value.clone() if key in _COUNTERS else torch.stack(values)
+                stacked.state[self._tensors[name]][key] = (
+                    value.clone() if key in _COUNTERS else self._stacked(name, values)
+                )
         return stacked

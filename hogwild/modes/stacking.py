@@ -105,6 +105,7 @@ def _alike(learners: Sequence[Learner]) -> bool:
             and not any(any(internals.tensor_hooks(each)) for each in parameters)
             and not any(each.grad is not None and each.grad.is_sparse for each in parameters)
             and len(tensors) == len(cloning.storages_of(model))  # stacking would part a view from its base
+            and all(each.is_contiguous() for each in parameters)  # as the optimizer state that a stack hands back
             and not learner.attributes.changed()
         )
 

@@ -34,6 +34,7 @@ class Scorer:
         self._taken: tuple[int, int, float] | None = None
         self._due: float | None = None
         self._last_step = -1
+        self._on_credit = True
 
     def start(self, crew: Crew, heap: Heap, inline: bool) -> None:
         if inline:
@@ -66,6 +67,8 @@ class Scorer:
             return None
         (step, samples, seconds), self._taken = self._taken, None
         metrics, cost = self._evaluator.reply
-        paced = max(_SHORTEST_PAUSE, cost / (_SHARE_OF_CPU * self._cpus))
+        pause = cost / (_SHARE_OF_CPU * self._cpus)
+        # The first evaluation came early, on credit, so the second waits for both.
+        paced, self._on_credit = max(_SHORTEST_PAUSE, 2 * pause - _FIRST_SECONDS if self._on_credit else pause), False
         self._due = seconds + (paced if self._options.eval_every is None else self._options.eval_every)
         return Evaluation(step, samples, seconds, metrics)

@@ -87,7 +87,7 @@ class Supervisor:
             votes = self._leg()
         trained = self.board.table[:, Cell.STEPS].sum() > first_steps
         self.seconds = max(self.nodes.gather(self._seconds_at_last_step(stopped)))
-        self._come_together(math.inf if stopped != "interrupted" else 10)
+        self._come_together()
         self._finish(stopped, trained)
         return stopped
 
@@ -132,7 +132,7 @@ class Supervisor:
                 # One worker is stuck, or in a very long step. The others must not wait for it for ever.
                 self._no_pause_until, self._patience = clock() + 4 * self._patience, 2 * self._patience
 
-    def _watch(self, seconds: float) -> None:
+    def _poll(self, seconds: float) -> None:
         """Wait for news. Trouble that leaves the model whole stops the run as a signal does."""
         if self.interrupts.received:
             self.team.forbid_restarts()
@@ -151,6 +151,9 @@ class Supervisor:
                 self._trouble = self._trouble or error
             if error.rank is None:
                 self.scorer = None
+
+    def _watch(self, seconds: float) -> None:
+        self._poll(seconds)
         self.seconds = clock() - self._origin
         try:
             self._score()
@@ -226,9 +229,9 @@ class Supervisor:
         every = self.options.average_every
         self._merge_due = started + ((clock() - started) / _AVERAGING_SHARE if every is None else every)
 
-    def _come_together(self, patience: float) -> None:
+    def _come_together(self) -> None:
         """With all workers at rest: one model on all nodes, and every learner's state."""
-        self.team.collect_states(patience)
+        self.team.collect_states(self._poll)
         if self.merger:
             self.merger.merge(resting=True)
             own = {slot: state for slot, state in self.team.states.items() if self._mine[slot]}
@@ -237,7 +240,7 @@ class Supervisor:
 
     def _checkpoint(self) -> None:
         started = clock()
-        self._come_together(CHECKPOINT_SECONDS)
+        self._come_together()
         self.journal.tick(self.seconds)
         self.save(False)
         self._save_due = clock() + max(CHECKPOINT_SECONDS, (clock() - started) / SAVING_SHARE)

@@ -15,9 +15,11 @@ from hogwild.parts.ledger import Share
 from hogwild.parts.optimizers import SharedState, StateLayout
 from hogwild.run.options import Options
 from hogwild.run.seating import Seating
-from hogwild.runtime.crew import Child, Crew, recipe
+from hogwild.runtime.crew import TICK, Child, Crew, recipe
 from hogwild.runtime.errors import WorkerError
 from hogwild.runtime.pickling import Heap, Parcel
+
+_STATE_SECONDS = 60.0
 
 
 class Team:
@@ -102,15 +104,15 @@ class Team:
             if calls and self._workers[rank].alive and not self._workers[rank].busy:
                 self._workers[rank].call(*calls.pop(0)())
 
-    def collect_states(self, seconds: float) -> None:
-        """A worker that does not answer in time keeps its last known state."""
+    def collect_states(self, poll: Callable[[float], None]) -> None:
+        """A worker that dies, or does not answer in time, keeps its last known state."""
         asked = [worker for worker in self._workers.values() if worker.alive and not worker.busy]
         for worker in asked:
             worker.reply = None
             worker.call("states")
-        deadline = time.monotonic() + seconds
+        deadline = time.monotonic() + _STATE_SECONDS
         while any(worker.busy for worker in asked) and time.monotonic() < deadline:
-            self.poll(0.1)
+            poll(TICK)
         for worker in asked:
             self.states |= worker.reply or {}
 
@@ -135,7 +137,7 @@ class Team:
         self.poll(0)
         while self.busy:
             self._crew.check()
-            self.poll(0.1)
+            self.poll(TICK)
 
     def _launch(self, rank: int) -> None:
         worker = self._workers[rank] = self._crew.start(f"worker {rank}", rank, self._recipes[rank])

@@ -89,7 +89,7 @@ class Process(Child):
         self.pid: int | None = None
         self.reaped = False
         self.closing = False
-        self._reported = 0.0
+        self._reported = self._longest_stall = 0.0
         self._log = log
 
     def call(self, method: str, *arguments: Any) -> None:
@@ -108,7 +108,10 @@ class Process(Child):
     def report_stall(self) -> None:
         """Once for each stall. Slow and stuck look alike from here, so the child is left to run."""
         since = max(self.called, self.heartbeat())
-        if self.busy and since > self._reported and (waited := time.monotonic() - since) > STALL_SECONDS:
+        waited = time.monotonic() - since if self.busy else 0.0
+        if since == self._reported:  # if this stall ends, one as long is no news
+            self._longest_stall = max(self._longest_stall, waited)
+        elif waited > max(STALL_SECONDS, 2 * self._longest_stall):
             self._reported = since
             headline = f"hogwild: {self.name} has made no progress for {waited:.0f} s. It is at:"
             print(f"\n{headline}\n{self.stack()}", file=sys.stderr, flush=True)
