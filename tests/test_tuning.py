@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 from toys import Notes, assert_same, classify, in_order, serial, sgd, train
 
-from hogwild.parts import convolution, layout
+from hogwild.parts import convolution, layout, pooling
 from hogwild.runtime import randomness
 
 
@@ -115,7 +115,7 @@ def test_skipping_zeros_gives_torchs_gradients(seed):
     images = torch.randn(
         draw.randint(1, 5), layer.in_channels, draw.randint(4, 9), draw.randint(5, 9), requires_grad=True
     )
-    with layout.ChannelsLast(skip_zeros=True):
+    with layout.ChannelsLast(own_kernels=True):
         ours = layer(images)
     assert convolution.may_help(layer) and type(ours.grad_fn).__name__ == "_ConvolutionBackward"
     gradient = torch.randn(ours.shape) * (torch.rand(ours.shape) < draw.choice([0, 0.05, 0.1, 1]))
@@ -124,8 +124,36 @@ def test_skipping_zeros_gives_torchs_gradients(seed):
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.parametrize("seed", range(25))
+def test_our_pooling_gives_torchs_values_and_gradients_with_ties_and_nan(seed):
+    draw = random.Random(seed)
+    shape = draw.randint(1, 4), draw.randint(1, 15), draw.randint(2, 9), draw.randint(2, 40)
+    images = torch.tensor([-torch.inf, -1, 0, 0, 1, 2, torch.nan])[torch.randint(7, shape)]
+    images = images.contiguous(memory_format=torch.channels_last).requires_grad_()
+    ours, theirs = pooling.max_pool(images, 2), F.max_pool2d(images, 2)
+    assert type(ours.grad_fn).__name__ == "_MaxPoolBackward"
+    gradient = torch.randn(ours.shape)
+    results = [(each.add_(1), torch.autograd.grad(each, images, gradient)) for each in (ours, theirs)]
+    torch.testing.assert_close(*results, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"stride": 1}, {"padding": 1}, {"dilation": 2}, {"ceil_mode": True}, {"return_indices": True}],
+    ids=str,
+)
+def test_only_plain_halving_gets_our_pooling(settings):
+    layers, images = nn.Sequential(nn.Conv2d(1, 3, 2), nn.MaxPool2d(2, **settings)), pictures()[0]
+    with layout.ChannelsLast(own_kernels=True):
+        ours = layers(images)
+    torch.testing.assert_close(ours, layers(images))
+    assert (type(ours[0].grad_fn if type(ours) is tuple else ours.grad_fn).__name__ == "_MaxPoolBackward") != bool(
+        settings
+    )
+
+
 @pytest.mark.parametrize(("penalty", "recomputed"), [(False, False), (True, False), (False, True)])
-def test_a_run_that_skips_zeros_equals_the_serial_loop(penalty, recomputed):
+def test_a_run_with_our_kernels_equals_the_serial_loop(penalty, recomputed):
     def loss(model, batch):
         if recomputed:
             return checkpoint(classify, model, batch, use_reentrant=False)
@@ -133,7 +161,7 @@ def test_a_run_that_skips_zeros_equals_the_serial_loop(penalty, recomputed):
         value = classify(model, (images, batch[1]))
         return value + torch.autograd.grad(value, images, create_graph=True)[0].square().sum() if penalty else value
 
-    layers = [nn.Conv2d(1, 8, 3), nn.Conv2d(8, 3, 3, padding=1), nn.MaxPool2d(6), nn.Flatten()]
+    layers = [nn.Conv2d(1, 8, 3), nn.Conv2d(8, 3, 3, padding=1), nn.MaxPool2d(2), nn.MaxPool2d(3), nn.Flatten()]
     model, data = nn.Sequential(*layers), pictures()
     expected = serial(model, in_order(data, 16, 3), loss=loss)
     train(model, data, loss, workers=1, optimizer=sgd, batch_size=16, shuffle=False, epochs=3)

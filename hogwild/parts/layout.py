@@ -10,10 +10,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from hogwild.parts import convolution
+from hogwild.parts import convolution, pooling
 from hogwild.runtime import internals
 
-USUAL, CHANNELS_LAST, SKIP_ZEROS = range(3)
+KERNEL_MODULES = (convolution.KERNEL_MODULE, pooling.KERNEL_MODULE)
+USUAL, CHANNELS_LAST, OWN_KERNELS = range(3)
 TRIAL_STEPS = 12
 _WORTHWHILE = 0.9
 _MARK = "_hogwild_channels_last"
@@ -34,17 +35,18 @@ _INDIFFERENT = {
 class ChannelsLast(TorchFunctionMode):
     """Any other operation, `view` above all, first gets its tensors back in the usual layout."""
 
-    def __init__(self, skip_zeros: bool = False) -> None:
+    def __init__(self, own_kernels: bool = False) -> None:
         super().__init__()
-        self._skip_zeros = skip_zeros
+        self._own_kernels = own_kernels
 
     def __torch_function__(self, function: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if function is torch.conv2d and args and _is_usual_image(args[0]):
-            convolve = convolution.convolve if self._skip_zeros and not kwargs else function
+            convolve = convolution.convolve if self._own_kernels and not kwargs else function
             return _marked(convolve(args[0].to(memory_format=torch.channels_last), *args[1:], **kwargs))
         if function in _INDIFFERENT and args and hasattr(args[0], _MARK) and "out" not in kwargs:
-            return _marked(function(*args, **kwargs))
+            pools = self._own_kernels and function is functional.max_pool2d
+            return _marked((pooling.max_pool if pools else function)(*args, **kwargs))
         _restore([args, list(kwargs.values())])
         return function(*args, **kwargs)
 
@@ -97,7 +99,7 @@ class LayoutTuner:
         self._ways = [
             USUAL,
             CHANNELS_LAST,
-            SKIP_ZEROS if self.choice is None and convolution.may_help(model) else CHANNELS_LAST,
+            OWN_KERNELS if self.choice is None and convolution.may_help(model) else CHANNELS_LAST,
         ]
         self.trials: list[float] = []
 
@@ -124,7 +126,7 @@ class LayoutTuner:
 
 
 def _backward(forward: Callable[[], Tensor], way: int) -> Tensor:
-    with nullcontext() if way == USUAL else ChannelsLast(way == SKIP_ZEROS):
+    with nullcontext() if way == USUAL else ChannelsLast(way == OWN_KERNELS):
         loss = forward()
     loss.backward()
     return loss

@@ -75,7 +75,7 @@ def kernel_modules(model: nn.Module, options: Options) -> list[str]:
     """The compiled code that workers will want. The fork server loads it once for all of them."""
     modules = ["hogwild.optim.kernels"] if sparse_tables(model) else []
     if options.tune and options.device.type == "cpu" and layout.can_tune(model) and convolution.may_help(model):
-        modules.append(convolution.KERNEL_MODULE)
+        modules += layout.KERNEL_MODULES
     return modules
 
 
