@@ -22,6 +22,7 @@ _GLOBAL_HOOK_TABLES = (
     "_global_backward_hooks",
     "_global_backward_pre_hooks",
 )
+FUNCTION_BUILDERS = (cloudpickle._make_function, cloudpickle._function_setstate, cloudpickle._make_empty_cell)
 
 
 def swap_memory(first: torch.UntypedStorage, second: torch.UntypedStorage) -> None:

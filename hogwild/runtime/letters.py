@@ -1,7 +1,9 @@
 """Frequent calls at low cost: the object is pickled, and its tensors go through reused shared memory."""
 
 import ctypes
+import functools
 import io
+import marshal
 import types
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -15,6 +17,8 @@ from hogwild.runtime.pickling import TravelPickler
 from hogwild.runtime.reducers import Unpickler, attachment, is_plain_tensor
 
 _SMALLEST_MAILBOX = 1 << 20
+# Nearly every letter names these, so it pays not to ask each time whether they can be imported.
+_IMPORTABLE = set(map(id, (*internals.FUNCTION_BUILDERS, attachment, functools.partial, marshal.loads)))
 
 
 class Mailbox:
@@ -96,6 +100,8 @@ class LetterWriter(TravelPickler):
         return Letter(self._file.getvalue(), [mailbox.put(each) for each in self.attachments], kinds)
 
     def reducer_override(self, obj: Any) -> Any:
+        if id(obj) in _IMPORTABLE:
+            return NotImplemented
         if id(obj) in self._residents:
             return attachment, (~self._residents[id(obj)],)
         if isinstance(obj, Tensor):
