@@ -168,6 +168,12 @@ def test_plot_of_a_run_cut_off_in_a_line(command, tmp_path):
     assert panels == {"training loss": 1, "accuracy": 3, "samples a second": 1}
 
 
+def test_plot_leaves_out_the_rate_of_a_moment():
+    marks = [(1.0, 100), (2.0, 200), (3.0, 300), (3.001, 364)]
+    lines = [{"seconds": seconds, "samples": samples, "train_loss": 1.0} for seconds, samples in marks]
+    assert plot.curves_of(lines)["samples a second"] == [(1.0, 100), (2.0, 100), (3.0, 100)]
+
+
 def test_plot_without_matplotlib_names_the_extra(command, monkeypatch):
     monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
     assert "[plot]" in command("plot toy", 1)

@@ -4,6 +4,7 @@ import importlib.util
 import math
 from itertools import pairwise
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 from hogwild.commands import jobs
@@ -41,12 +42,18 @@ def curves_of(lines: list[dict[str, Any]]) -> dict[str, Curve]:
     for line in lines:
         for name, value in line.get("metrics", {}).items():
             curves.setdefault(name, []).append((line["seconds"], value))
-    curves[_THROUGHPUT] = [
-        (late["seconds"], (late["samples"] - early["samples"]) / (late["seconds"] - early["seconds"]))
-        for early, late in pairwise([{"seconds": 0, "samples": 0}, *progress])
-        if late["seconds"] > early["seconds"]
-    ]
+    curves[_THROUGHPUT] = _throughput(progress)
     return {name: [(x, math.nan if y is None else y) for x, y in curve] for name, curve in curves.items() if curve}
+
+
+def _throughput(progress: list[dict[str, Any]]) -> Curve:
+    intervals = [
+        (late["seconds"], late["seconds"] - early["seconds"], late["samples"] - early["samples"])
+        for early, late in pairwise([{"seconds": 0, "samples": 0}, *progress])
+    ]
+    # A run's last line can follow another by a moment, and the rate between those two would dwarf the rest.
+    shortest = median(length for _, length, _ in intervals) / 4 if intervals else 0
+    return [(end, samples / length) for end, length, samples in intervals if length > max(0, shortest)]
 
 
 def draw(runs: dict[str, dict[str, Curve]]) -> Any:
