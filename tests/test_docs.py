@@ -36,7 +36,8 @@ def test_commands_parse_and_links_lead_somewhere(page):
             _, rest = flags.parsers()[0].parse_known_args(shlex.split(command, comments=True))
             source = (REPOSITORY / rest[0] / "job.py").read_text() if rest else ""
             assert all(f"    {word[2:].replace('-', '_')}:" in source for word in rest if word.startswith("--"))
-    for target, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", text):
+    prose = re.sub(r"```.*?```|`[^`]*`", "", text, flags=re.DOTALL)  # `members[0](x)` is no link
+    for target, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", prose):
         path = page.parent / target if target else page
         assert path.exists(), target
         if anchor:
