@@ -1,5 +1,6 @@
 """What a competent user would write without this library."""
 
+import gc
 import itertools
 import time
 
@@ -77,5 +78,7 @@ def data_parallel(job, stream_of, steps, seed=0):
     optimizer = job["optimizer"](list(model.parameters()))
     rate = torch.tensor(plain_loop(wrapped, optimizer, lambda net, batch: net(batch), stream, steps, threads=1))
     dist.all_reduce(rate)
+    del wrapped  # it would keep gloo's threads alive, which can abort the interpreter as it exits
+    gc.collect()
     dist.destroy_process_group()
     return rate.item(), model
