@@ -1,6 +1,7 @@
 """Brings the nodes' models together while their workers go on."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
@@ -33,6 +34,17 @@ class Gatherer:
             copy_from(self._nodes, owner, member)
 
 
+@dataclass
+class _Block:
+    """Some rows of a tensor."""
+
+    live: Tensor
+    anchor: Tensor
+    is_parameter: bool
+    has_momentum: bool
+    momentum: Tensor | None = None
+
+
 class Averager:
     """Shared mode. The anchor is the last model that all nodes agreed on; each reports its way from there."""
 
@@ -40,44 +52,54 @@ class Averager:
         self._nodes = nodes
         tensors = _tensors(model)
         self._counters = [each for each in tensors if not (each.is_floating_point() or each.is_complex())]
-        self._buckets: list[list[tuple[Tensor, Tensor, bool]]] = [[]]
+        self._buckets: list[list[_Block]] = [[]]
         size = 0
         for tensor in tensors:
             is_parameter = isinstance(tensor, nn.Parameter)
             if not (tensor.is_floating_point() or tensor.is_complex()) or (is_parameter and not tensor.requires_grad):
                 continue
             live = torch.atleast_1d(torch.view_as_real(tensor.data) if tensor.is_complex() else tensor.data)
-            # In blocks of rows, so that the anchor is the only whole copy of a large table.
+            # In blocks of rows and without momentum, so that the anchor is the only whole copy of a large table.
+            has_momentum = live.numel() <= _BUCKET
             for block in live.split(max(1, _BUCKET * len(live) // live.numel())) if live.numel() else []:
                 if size + block.numel() > _BUCKET and size:
                     self._buckets.append([])
                     size = 0
-                self._buckets[-1].append((block, block.clone(), is_parameter))
+                self._buckets[-1].append(_Block(block, block.clone(), is_parameter, has_momentum))
                 size += block.numel()
 
     def merge(self, resting: bool) -> None:
         """While all workers are `resting`, this leaves the nodes with identical weights."""
         for bucket in filter(None, self._buckets):
             # nan_to_num: an infinite entry, as in a mask, has not moved.
-            moves = [(live - anchor).nan_to_num_(0.0).reshape(len(live), -1) for live, anchor, _ in bucket]
+            moves = [(block.live - block.anchor).nan_to_num_(0.0).reshape(len(block.live), -1) for block in bucket]
             pieces = [piece for move in moves for piece in (move.flatten(), move.square().sum(1))]
             message = torch.cat(pieces).cpu()
             self._nodes.add(message)
             sums = iter(message.to(moves[0].device).split([len(piece) for piece in pieces]))
-            for (live, anchor, is_parameter), move in zip(bucket, moves, strict=True):
+            for block, move in zip(bucket, moves, strict=True):
                 total, squares = next(sums).view_as(move), next(sums)
-                merged = (total * (self._row_weights(total, squares) if is_parameter else 1 / self._nodes.count)).view(
-                    live.shape
-                )
-                anchor += merged
+                merged = self._merged_move(block, total, squares, resting).view(block.live.shape)
+                block.anchor += merged
                 if resting:
-                    live.copy_(anchor)
+                    block.live.copy_(block.anchor)
                 else:  # a correction, not a copy, keeps the updates that landed during the exchange
-                    live += merged - move.view(live.shape)
+                    block.live += merged - move.view(block.live.shape)
         for counter in self._counters if resting else []:
             self._nodes.broadcast(counter, 0)
 
-    def _row_weights(self, total: Tensor, squares: Tensor) -> Tensor:
+    def _merged_move(self, block: _Block, total: Tensor, squares: Tensor, resting: bool) -> Tensor:
         """The mean where all nodes moved a row the same way; the sum where one moved it, or each its own way."""
-        weights = (squares / total.square().sum(1)).nan_to_num_(1.0)
-        return weights.clamp_(1 / self._nodes.count, 1).unsqueeze(1)
+        if not block.is_parameter:
+            return total / self._nodes.count
+        total_squares = total.square().sum(1)
+        weights = (squares / total_squares).nan_to_num_(1.0).clamp_(1 / self._nodes.count, 1).unsqueeze(1)
+        merged = total * weights
+        # The mean alone learns at the pace of one node. Momentum lets a lasting direction add up to the sum.
+        # A model at rest is saved or returned, so it gets no push that training has not checked.
+        if block.momentum is not None and not resting:
+            at_most_total = (total_squares / block.momentum.square().sum(1)).nan_to_num_(0.0).clamp_(max=1).sqrt_()
+            merged += (1 - weights) * at_most_total.unsqueeze(1) * block.momentum
+        if block.has_momentum:
+            block.momentum = merged
+        return merged
