@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 import time
+import weakref
 
 import pytest
 import torch
@@ -93,6 +94,19 @@ def test_a_child_that_dies_with_a_large_job_unread():
     bomb, ballast = Bomb(lambda: os._exit(1)), "x" * 5_000_000
     with pytest.raises(hogwild.WorkerError, match="exited with code 1"):
         train(mlp(), loss=lambda model, batch: (ballast, bomb))
+
+
+def test_a_worker_runs_its_own_finalizers_at_exit_and_not_those_of_the_fork_server(tmp_path):
+    notes = Notes(tmp_path)
+
+    def optimizer(params):
+        inherited = [each for each in weakref.finalize._registry if "_del_library" in repr(each.peek()[1])]
+        weakref.finalize(torch, notes.add, [len(inherited), sum(each.atexit for each in inherited)])
+        return torch.optim.SGD(params, 0.1)
+
+    train(mlp(), optimizer=optimizer, workers=1)
+    [(inherited, due_at_exit)] = notes.read()
+    assert inherited > 0 and due_at_exit == 0
 
 
 def stuck_forever():

@@ -151,7 +151,10 @@ def class_by_ticket(ticket: str) -> type:
 
 
 def forget_exit_handlers() -> None:
+    """Those that came with the fork. Torch's would take apart its operators, in every child."""
     atexit._clear()
+    for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
+        finalizer.atexit = False
     weakref.finalize._registered_with_atexit = False  # type: ignore[attr-defined]
 
 
