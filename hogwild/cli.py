@@ -10,6 +10,7 @@ from contextlib import ExitStack
 from hogwild.commands import flags, jobs
 from hogwild.modes import WORKER_MODULES
 from hogwild.runtime.errors import WorkerError
+from hogwild.runtime.interrupts import Interrupts
 from hogwild.runtime.launcher import launcher
 
 FAILED, USAGE, INTERRUPTED = 1, 2, 130
@@ -49,7 +50,8 @@ def _run(argv: list[str]) -> int:
             # The workers' torch loads beside ours.
             stack.enter_context(launcher(options.get("threads", 1), WORKER_MODULES))
         gc.disable()  # importing torch makes a million objects and no garbage
-        module = importlib.import_module(f"hogwild.commands.{command}")
+        with Interrupts():  # torch can swallow a Ctrl-C while it imports NumPy, and leave that half loaded
+            module = importlib.import_module(f"hogwild.commands.{command}")
         gc.freeze()
         gc.enable()
         module.run(job, rest, options)

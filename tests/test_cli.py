@@ -82,6 +82,25 @@ def test_ctrl_c_exits_with_130_and_saves(tmp_path):
     assert "Traceback" not in program.finish(130) and (tmp_path / "checkpoint.pt").exists()
 
 
+INTERRUPTED_IMPORT = """
+import signal, sys
+from hogwild.cli import main
+
+class Interrupter:
+    def find_spec(self, name, *_):
+        if name == "numpy.matrixlib":
+            sys.meta_path.remove(self)
+            signal.raise_signal(signal.SIGINT)
+
+sys.meta_path.insert(0, Interrupter())
+sys.exit(main(["train", "--steps", "1"]))
+"""
+
+
+def test_ctrl_c_is_not_lost_inside_the_import_of_torch():
+    assert Program("-c", INTERRUPTED_IMPORT).finish(130).strip() == "hogwild: interrupted"
+
+
 def test_every_plain_option_is_a_flag():
     plain = set(hogwild.train.__kwdefaults__) - {"optimizer", "collate", "schedule", "evaluate", "callback"}
     assert {action.dest for action in flags.parsers()[1]["train"]._actions} == plain | {"help"}
