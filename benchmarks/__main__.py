@@ -7,9 +7,9 @@ from pathlib import Path
 
 import torch
 
-from hogwild.modes import WORKER_MODULES
-from hogwild.runtime.cpus import available_cpus
-from hogwild.runtime.launcher import launcher
+from hogwild.runtime.process.cpus import available_cpus
+from hogwild.runtime.process.launcher import fork_server
+from hogwild.worker import WORKER_MODULES
 
 PARTS = ["command", "throughput", "ensemble", "sparse", "pool", "nodes", "many_workers", "rules"]
 
@@ -22,7 +22,7 @@ if __name__ == "__main__":
     if unknown := set(options.parts) - set(PARTS):
         parser.error(f"no part is named {unknown.pop()}; choose from {', '.join(PARTS)}")
     print(f"torch {torch.__version__}, Python {platform.python_version()}, {available_cpus()} CPUs", flush=True)
-    with launcher(1, WORKER_MODULES):  # figures that include start-up are taken in fresh processes
+    with fork_server(1, WORKER_MODULES):  # figures that include start-up are taken in fresh processes
         for part in options.parts or PARTS:
             print(f"\n## {part}\n", flush=True)
             importlib.import_module(f"benchmarks.{part}").run(options.data.absolute(), options.repeats)

@@ -41,7 +41,7 @@ def heading(*cells):
 
 
 def rates_table(rates, ours, unit="samples/s"):
-    heading("", unit, f"{ours} is faster by")
+    heading("", unit, "hogwild's speed-up over it")
     for name, values in rates.items():
         row(name, f"{median(values):,.0f}", "" if name == ours else ratio(rates[ours], values))
 

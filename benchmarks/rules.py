@@ -8,7 +8,7 @@ from torch.nn.utils import parameters_to_vector
 from benchmarks import baselines, workloads
 from benchmarks.many_workers import EPOCHS, OPTIMIZERS
 from benchmarks.measuring import heading, row
-from hogwild.parts.stabilizer import Stabilizer
+from hogwild.worker.stabilizer import Stabilizer
 
 RULES = (
     "scale by 4/workers",

@@ -18,8 +18,8 @@ import torch
 
 from benchmarks import soak_job
 from benchmarks.measuring import heading, row
-from hogwild.parts import checkpoint
-from hogwild.parts.metrics import read_metrics
+from hogwild.checkpoint.folder import read
+from hogwild.reporting.metrics import read_metrics
 
 EXIT_CODES = {"kill a worker": 1, "kill the evaluator": 1, "kill the caller": -9, "Ctrl-C": 130, "a failing save": 1}
 STEPS = soak_job.EPOCHS * soak_job.SAMPLES // soak_job.BATCH_SIZE
@@ -96,7 +96,7 @@ def finish(caller, folder, problems):
             process.kill()
     for path in (folder / "run").glob("*.pt"):
         try:
-            checkpoint.read(path)
+            read(path)
         except ValueError:
             problems.append(f"unreadable {path.name}")
     return output

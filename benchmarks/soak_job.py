@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import hogwild
-from hogwild.run import supervisor
+from hogwild.driver import supervisor
 
 SAMPLES, EPOCHS, BATCH_SIZE = 1200, 2, 8
 

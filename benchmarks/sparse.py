@@ -12,7 +12,7 @@ import torch
 
 from benchmarks import baselines, workloads
 from benchmarks.measuring import column, fresh, heading, in_turns, python, rates_table, ratio, row
-from hogwild.commands.scale import memory_of
+from hogwild.cli.scale import memory_of
 
 TARGET = 0.860
 

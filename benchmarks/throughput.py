@@ -14,7 +14,7 @@ import torch
 import hogwild
 from benchmarks import baselines, workloads
 from benchmarks.measuring import fresh, heading, in_turns, rates_table, ratio, row
-from hogwild.commands.scale import memory_of
+from hogwild.cli.scale import memory_of
 
 
 def cnn_data_parallel(data):

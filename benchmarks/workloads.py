@@ -8,7 +8,7 @@ from torch import nn
 
 import hogwild
 from benchmarks.measuring import REPOSITORY
-from hogwild.commands import jobs
+from hogwild.cli import jobs
 
 
 @functools.cache

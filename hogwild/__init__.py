@@ -4,28 +4,32 @@ import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from hogwild import compat
+
 if TYPE_CHECKING:
     from hogwild import optim
-    from hogwild.modes.ensemble import Ensemble
-    from hogwild.modes.evaluator import accuracy
-    from hogwild.modes.pool import Pool
-    from hogwild.records import Evaluation, Result, Worker
-    from hogwild.runtime.errors import WorkerError
+    from hogwild.ensemble import Ensemble
+    from hogwild.errors import WorkerError
+    from hogwild.evaluation.accuracy import accuracy
+    from hogwild.pool.pool import Pool
+    from hogwild.results import Evaluation, Result, Worker
     from hogwild.trainer import train
 
+__version__ = "0.1.0"
 __all__ = ["Ensemble", "Evaluation", "Pool", "Result", "Worker", "WorkerError", "accuracy", "optim", "train"]
 
 # Names load on first use, so that the command line can answer before torch is imported.
 _HOMES = {
-    "Ensemble": "modes.ensemble",
-    "Evaluation": "records",
-    "Pool": "modes.pool",
-    "Result": "records",
-    "Worker": "records",
-    "WorkerError": "runtime.errors",
-    "accuracy": "modes.evaluator",
+    "Ensemble": "ensemble",
+    "Evaluation": "results",
+    "Pool": "pool.pool",
+    "Result": "results",
+    "Worker": "results",
+    "WorkerError": "errors",
+    "accuracy": "evaluation.accuracy",
     "train": "trainer",
 }
+sys.meta_path.append(compat.OldModuleFinder())
 
 
 def __getattr__(name: str) -> Any:

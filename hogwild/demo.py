@@ -43,10 +43,7 @@ def job(lr: float = 1e-3, hidden: int = 128) -> dict[str, Any]:
         lr: Adam's learning rate.
         hidden: Units in the hidden layer.
     """
-    print(
-        "Demo: a small network on generated digit images (not MNIST; for that see examples/mnist).",
-        file=sys.stderr,
-    )
+    print("Demo: a small network on generated digit images (not MNIST; for that see examples/mnist).", file=sys.stderr)
     generator = torch.Generator().manual_seed(0)
     return {
         "model": lambda: nn.Sequential(nn.Flatten(), nn.Linear(_SIZE**2, hidden), nn.ReLU(), nn.Linear(hidden, 10)),

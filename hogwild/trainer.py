@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hogwild.records import Evaluation, Result
-from hogwild.run.options import Options
-from hogwild.run.training import Training
+from hogwild.config import TrainConfig
+from hogwild.driver.training import Training
+from hogwild.results import Evaluation, Result
 
 
 def train(
@@ -80,11 +80,11 @@ def train(
         device: "cpu" or a CUDA device.
         progress: Show a bar and a summary.
     """
-    options = {name: value for name, value in locals().items() if name not in ("model", "data", "loss")}
-    return Training(model, data, loss, Options(**options)).run()
+    options: dict[str, Any] = {name: value for name, value in locals().items() if name not in ("model", "data", "loss")}
+    return Training(model, data, loss, TrainConfig(**options)).run()
 
 
 def prepare(arguments: dict[str, Any]) -> Training:
     """What `train(**arguments)` would run, for a caller that looks inside."""
     options = {**(train.__kwdefaults__ or {}), **arguments}
-    return Training(options.pop("model"), options.pop("data"), options.pop("loss"), Options(**options))
+    return Training(options.pop("model"), options.pop("data"), options.pop("loss"), TrainConfig(**options))

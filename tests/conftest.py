@@ -5,8 +5,8 @@ import pytest
 import torch
 from toys import wait_until
 
-from hogwild.modes import WORKER_MODULES
-from hogwild.runtime.launcher import launcher
+from hogwild.runtime.process.launcher import fork_server
+from hogwild.worker import WORKER_MODULES
 
 # A shell starts background jobs with Ctrl-C ignored, and children would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -15,7 +15,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 @pytest.fixture(scope="session")
 def server():
     """One fork server for all tests in this process spares each the import of torch."""
-    with launcher(1, [*WORKER_MODULES, "pytest", "psutil", "hogwild.optim.kernels"]) as running:
+    with fork_server(1, [*WORKER_MODULES, "pytest", "psutil", "hogwild.optim.kernels"]) as running:
         yield running.process.pid
 
 

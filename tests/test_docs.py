@@ -5,13 +5,31 @@ import re
 import shlex
 
 import pytest
+from torch.nn.utils import parameters_to_vector
 from toys import REPOSITORY
 
 import hogwild
-from hogwild.commands import flags
+from hogwild.cli import flags
+from hogwild.driver.supervisor import Supervisor
 
-PAGES = [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md")), *sorted(REPOSITORY.glob("examples/*/*.md"))]
-LAYERS = ["records runtime", "optim", "parts", "modes", "run", "trainer", "commands demo", "cli", "__main__ __init__"]
+PAGES = [
+    *sorted(REPOSITORY.glob("*.md")),
+    *sorted(REPOSITORY.glob("docs/*.md")),
+    *sorted(REPOSITORY.glob("examples/*/*.md")),
+]
+LAYERS = [
+    "results errors ensemble compat __version__",
+    "runtime",
+    "config optim checkpoint model",
+    "scheduling",
+    "data reporting distributed pool",
+    "worker tuning",
+    "evaluation strategies",
+    "driver",
+    "trainer",
+    "cli demo",
+    "__main__ __init__",
+]
 
 
 def name_of(page):
@@ -21,11 +39,30 @@ def name_of(page):
 @pytest.mark.parametrize("page", [page for page in PAGES if "```python" in page.read_text()], ids=name_of)
 def test_python_blocks_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("hogwild.runtime.cpus.cgroup_quota", lambda: 2)
-    namespace = {"__name__": "__main__"}
-    for block in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
+    monkeypatch.setattr("hogwild.runtime.process.cpus.cgroup_quota", lambda: 2)
+    namespace, blocks = {"__name__": "__main__"}, re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+    changes = watch_training(monkeypatch)
+    for block in blocks:
         exec(compile(block, name_of(page), "exec"), namespace)
-    assert namespace["hogwild"] is hogwild
+    assert len(changes) >= sum("hogwild.train(" in block for block in blocks)
+    assert all(changes), "a call of train left the weights as they were"
+    assert any("assert " in block for block in blocks), "a page must check what it claims of its example"
+
+
+def watch_training(monkeypatch):
+    """For each run that takes a step: whether its weights changed and are finite."""
+    changes, supervise = [], Supervisor.run
+
+    def watched(self):
+        model, steps = self._run.model, self._run.progress.steps
+        before = parameters_to_vector(model.parameters())
+        stopped = supervise(self)
+        after = parameters_to_vector(model.parameters())
+        changes.append(after.isfinite().all() and (self._run.progress.steps == steps or not after.equal(before)))
+        return stopped
+
+    monkeypatch.setattr(Supervisor, "run", watched)
+    return changes
 
 
 @pytest.mark.parametrize("page", PAGES, ids=name_of)

@@ -18,6 +18,7 @@ from torch import nn
 import hogwild
 
 REPOSITORY = Path(__file__).parents[1]
+FIXTURES = REPOSITORY / "tests/fixtures"
 CROSS_ENTROPY = nn.CrossEntropyLoss()
 
 
@@ -28,6 +29,29 @@ def blobs(count=96, seed=0, dtype=torch.float32):
 
 def mlp(*middle):
     return nn.Sequential(nn.Linear(6, 16), *middle, nn.Tanh(), nn.Linear(16, 3))
+
+
+class Recursive(nn.Module):
+    """Takes one ragged sample, and uses its branches unevenly."""
+
+    def __init__(self):
+        super().__init__()
+        self.words = nn.Embedding(30, 4, sparse=True)
+        self.join, self.rare, self.unused = nn.Linear(8, 4), nn.Linear(4, 4), nn.Linear(4, 4)
+
+    def forward(self, tokens):
+        state, *rest = self.words(torch.tensor(tokens))
+        for vector in rest:
+            state = self.join(torch.cat([state, vector])).tanh()
+        return self.rare(state) if len(tokens) > 5 else state
+
+
+def size(model, sample):
+    return model(sample).square().sum()
+
+
+def ragged(draw, count):
+    return [[draw.randrange(30) for _ in range(draw.randint(1, 8))] for _ in range(count)]
 
 
 def sgd(params):
@@ -122,7 +146,7 @@ class Program:
 
     def __init__(self, *arguments, cwd=None, env=None, **streams):
         self.mark = uuid.uuid4().hex
-        env = {**os.environ, "PYTHONPATH": str(REPOSITORY / "tests"), "TEST_MARK": self.mark, **(env or {})}
+        env = {**os.environ, "PYTHONPATH": f"{REPOSITORY}/tests:{REPOSITORY}", "TEST_MARK": self.mark, **(env or {})}
         streams = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, **streams}
         command = [sys.executable, *map(str, arguments)]
         self.process = subprocess.Popen(command, cwd=cwd, env=env, text=True, start_new_session=True, **streams)

@@ -36,7 +36,7 @@ class SharedOptimizer(torch.optim.Optimizer):
         accumulators = self.accumulators(parameter, group)
         return {key: (shape, parameter.dtype, value) for key, (shape, value) in accumulators.items()}
 
-    def adopt(self, states: dict[Tensor, dict[str, Tensor]], writer: int) -> None:
+    def use_shared_state(self, states: dict[Tensor, dict[str, Tensor]], writer: int) -> None:
         """Use shared state. Its `step` has a counter for each writer, since a common one would lose counts."""
         self._writer = writer
         for parameter, state in states.items():
@@ -64,7 +64,8 @@ class SharedOptimizer(torch.optim.Optimizer):
                     self._update(parameter, group, self.state[parameter])
 
     def _update(self, parameter: Tensor, group: dict[str, Any], state: dict[str, Tensor]) -> None:
-        gradient: Any = parameter.grad
+        gradient = parameter.grad
+        assert gradient is not None
         accumulators = self.accumulators(parameter, group)
         for key, (shape, value) in accumulators.items():
             if key not in state:

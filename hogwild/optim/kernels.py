@@ -131,12 +131,7 @@ def row_adagrad(
 
 @compiled
 def rmsprop(
-    weights: ndarray,
-    squares: ndarray,
-    velocities: ndarray,
-    rows: ndarray,
-    gradients: ndarray,
-    settings: ndarray,
+    weights: ndarray, squares: ndarray, velocities: ndarray, rows: ndarray, gradients: ndarray, settings: ndarray
 ) -> None:
     rate, decay, eps, keep, gain, momentum = settings
     firsts, later = _chain(rows, gradients, len(weights))

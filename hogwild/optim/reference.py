@@ -45,13 +45,7 @@ def _rmsprop(gradient: Tensor, states: list[Tensor], eps: float, keep: float, ga
 
 
 def _adam(
-    gradient: Tensor,
-    states: list[Tensor],
-    eps: float,
-    mean_gain: float,
-    keep: float,
-    gain: float,
-    floor: float,
+    gradient: Tensor, states: list[Tensor], eps: float, mean_gain: float, keep: float, gain: float, floor: float
 ) -> Tensor:
     mean = states[0].lerp_(gradient, mean_gain)
     root = states[1].mul_(keep).addcmul_(gradient, gradient, value=gain).sqrt()

@@ -70,14 +70,7 @@ class RMSprop(SharedOptimizer):
         return dict.fromkeys(keys, (tuple(parameter.shape), 0.0))
 
     def settings(self, group: dict[str, Any], step: float, sparse: bool) -> tuple[float, ...]:
-        return (
-            group["lr"],
-            group["weight_decay"],
-            group["eps"],
-            group["alpha"],
-            1 - group["alpha"],
-            group["momentum"],
-        )
+        return (group["lr"], group["weight_decay"], group["eps"], group["alpha"], 1 - group["alpha"], group["momentum"])
 
 
 class Adam(SharedOptimizer):

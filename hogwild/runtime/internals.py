@@ -141,12 +141,12 @@ def global_names(code: Any) -> Any:
     return cloudpickle._extract_code_globals(code)
 
 
-def class_ticket(cls: type) -> str | None:
+def class_id(cls: type) -> str | None:
     """The id under which cloudpickle carried a class by value, to this process or from it."""
     return cloudpickle._DYNAMIC_CLASS_TRACKER_BY_CLASS.get(cls)
 
 
-def class_by_ticket(ticket: str) -> type:
+def class_by_id(ticket: str) -> type:
     return cloudpickle._DYNAMIC_CLASS_TRACKER_BY_ID[ticket]
 
 

@@ -6,7 +6,6 @@ import os
 import sys
 import weakref
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -16,6 +15,8 @@ from hogwild.runtime.channel import Descriptor
 
 _CACHE_LINE = 64
 _CHUNK = 8 << 20
+Moved = tuple[UntypedStorage, UntypedStorage]
+"""A storage that is now shared, and the memory that it gave up."""
 _segments: "weakref.WeakValueDictionary[tuple[int, int], Segment]" = weakref.WeakValueDictionary()
 
 
@@ -61,7 +62,7 @@ def aligned(size: int) -> int:
     return -(-size // _CACHE_LINE) * _CACHE_LINE
 
 
-def storage_in(buffer: Any, offset: int, size: int) -> UntypedStorage:
+def storage_in(buffer: mmap.mmap, offset: int, size: int) -> UntypedStorage:
     if size == 0:
         return UntypedStorage(0)
     return torch.frombuffer(buffer, dtype=torch.uint8, count=size, offset=offset).untyped_storage()
@@ -90,8 +91,8 @@ def shared_zeros(likes: Sequence[tuple[tuple[int, ...], torch.dtype]]) -> list[T
     ]
 
 
-def share(storages: Iterable[UntypedStorage]) -> list[tuple[UntypedStorage, UntypedStorage]]:
-    """Move storages into one segment, in place. Returns each with the memory that it gave up."""
+def share(storages: Iterable[UntypedStorage]) -> list[Moved]:
+    """Move storages into one segment, in place."""
     movable = [each for each in storages if each.device.type == "cpu" and each.nbytes() and not locate(each)]
     moved = list(zip(movable, _allocate([storage.nbytes() for storage in movable]), strict=True))
     for storage, shared in moved:
@@ -101,7 +102,7 @@ def share(storages: Iterable[UntypedStorage]) -> list[tuple[UntypedStorage, Unty
     return moved
 
 
-def unshare(moved: Iterable[tuple[UntypedStorage, UntypedStorage]]) -> None:
+def unshare(moved: Iterable[Moved]) -> None:
     """Undo `share`: each storage gets its own memory back, with the new values."""
     for storage, own in moved:
         if storage.nbytes() != own.nbytes():

@@ -4,12 +4,20 @@ import hashlib
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TypedDict
 
 import numpy as np
 import torch
+from torch import Tensor
 
-State = dict[str, Any]
+
+class State(TypedDict):
+    """Tensors and plain values only, so that a checkpoint can hold it."""
+
+    torch: Tensor
+    cuda: Tensor | None
+    numpy: tuple
+    python: tuple
 
 
 def derive_seed(*parts: int | str) -> int:
@@ -31,13 +39,11 @@ def seed_all(seed: int) -> None:
 
 
 def get_state() -> State:
-    """Tensors and plain values only, so that a checkpoint can hold it."""
-    numpy_state: Any = np.random.get_state()
-    name, keys, *rest = numpy_state
+    name, keys, *rest = np.random.get_state(legacy=True)
     return {
         "torch": torch.get_rng_state(),
         "cuda": torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None,
-        "numpy": (name, torch.from_numpy(keys.view(np.int32)), *rest),
+        "numpy": (name, torch.from_numpy(np.asarray(keys).view(np.int32)), *rest),
         "python": random.getstate(),
     }
 
@@ -52,14 +58,14 @@ def set_state(state: State) -> None:
 
 
 def same_state(first: State, second: State) -> bool:
-    def flat(state: State) -> list[Any]:
+    def flat(state: State) -> list:
         parts = [state["torch"], state["cuda"], *state["numpy"], state["python"]]
         return [part.tolist() if isinstance(part, torch.Tensor) else part for part in parts]
 
     return flat(first) == flat(second)
 
 
-class Stream:
+class PrivateRNG:
     """A private sequence of draws that stands in for the global generators while it is active."""
 
     def __init__(self, seed: int) -> None:

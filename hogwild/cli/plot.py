@@ -1,0 +1,88 @@
+"""`hogwild plot`."""
+
+import importlib.util
+import math
+from itertools import pairwise
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+from hogwild.cli import jobs
+from hogwild.reporting.metrics import is_members, read_metrics
+
+Curve = list[tuple[float, float]]
+_LOSS, _THROUGHPUT = "training loss", "samples a second"
+
+
+def run(run_dirs: list[Path], out: Path | None) -> None:
+    if importlib.util.find_spec("matplotlib") is None:
+        raise jobs.CommandError('plot needs matplotlib. Install the extra: pip install ".[plot]" in hogwild\'s folder.')
+    from matplotlib import rc_context
+    from matplotlib.backend_bases import FigureCanvasBase
+
+    out = out or (run_dirs[0] if len(run_dirs) == 1 and run_dirs[0].is_dir() else Path()) / "plot.png"
+    if out.suffix[1:].lower() not in FigureCanvasBase.get_supported_filetypes():
+        raise jobs.UsageError(f"--out must end in a picture's suffix, such as .png, .svg or .pdf, not be {out}.")
+    with jobs.explained():
+        runs = {str(folder): curves_of(read_metrics(folder)) for folder in run_dirs}
+    if not any(runs.values()):
+        raise jobs.CommandError("no run has written a line of metrics yet. Try again once training has begun.")
+    with rc_context({"text.parse_math": False}):  # a $ in a name is no formula
+        try:
+            out.parent.mkdir(parents=True, exist_ok=True)
+            draw(runs).savefig(out, dpi=120)
+        except OSError as error:
+            raise jobs.CommandError(f"could not write {out}: {error}. Choose another --out.") from error
+    print(f"Wrote {out}")
+
+
+def curves_of(lines: list[dict[str, Any]]) -> dict[str, Curve]:
+    progress = [line for line in lines if "train_loss" in line]
+    curves = {_LOSS: [(line["seconds"], line["train_loss"]) for line in progress]}
+    for line in lines:
+        for name, value in line.get("metrics", {}).items():
+            curves.setdefault(name, []).append((line["seconds"], value))
+    curves[_THROUGHPUT] = _throughput(progress)
+    return {name: [(x, math.nan if y is None else y) for x, y in curve] for name, curve in curves.items() if curve}
+
+
+def _throughput(progress: list[dict[str, Any]]) -> Curve:
+    intervals = [
+        (late["seconds"], late["seconds"] - early["seconds"], late["samples"] - early["samples"])
+        for early, late in pairwise([{"seconds": 0, "samples": 0}, *progress])
+    ]
+    # A run's last line can follow another by a moment, and the rate between those two would dwarf the rest.
+    shortest = median(length for _, length, _ in intervals) / 4 if intervals else 0
+    return [(end, samples / length) for end, length, samples in intervals if length > max(0, shortest)]
+
+
+def draw(runs: dict[str, dict[str, Curve]]) -> Any:
+    from matplotlib.figure import Figure
+    from matplotlib.lines import Line2D
+
+    names = dict.fromkeys(name for curves in runs.values() for name in curves if not is_members(name))
+    titles = sorted(names, key=lambda name: (name == _THROUGHPUT) - (name == _LOSS))
+    columns = min(3, len(titles))
+    rows = -(-len(titles) // columns)
+    figure = Figure(figsize=(4.2 * columns, 3.2 * rows + 0.3 * -(-len(runs) // columns)), layout="constrained")
+    panels = {
+        title: figure.add_subplot(rows, columns, place, title=title, xlabel="seconds")
+        for place, title in enumerate(titles, 1)
+    }
+    for place, curves in enumerate(runs.values()):
+        for name, curve in curves.items():
+            title = name.partition("/")[2] if is_members(name) else name
+            style = (
+                {"alpha": 0.3, "linewidth": 0.8} if is_members(name) else {"marker": "." if len(curve) < 30 else None}
+            )
+            if title in panels:
+                panels[title].plot(*zip(*curve, strict=True), color=f"C{place}", **style)
+    for title, panel in panels.items():
+        panel.grid(alpha=0.3)
+        panel.set_xlim(left=0)
+        if title == _THROUGHPUT:
+            panel.set_ylim(0, panel.get_ylim()[1] * 1.1)
+            panel.yaxis.set_major_formatter("{x:,.0f}" if panel.get_ylim()[1] > 20 else "{x:g}")
+    handles = [Line2D([], [], color=f"C{place}") for place in range(len(runs))]
+    figure.legend(handles, list(runs), loc="outside lower center", ncols=columns, frameon=False)
+    return figure

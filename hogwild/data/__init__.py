@@ -1,0 +1,1 @@
+"""The forms of `data`, and a worker's way through them."""

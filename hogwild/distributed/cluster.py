@@ -1,0 +1,142 @@
+"""The other nodes of a run under torchrun, or the lack of them."""
+
+import functools
+import os
+import socket
+import sys
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from hogwild.runtime.process.cpus import available_cpus
+
+T = TypeVar("T")
+SILENCE_SECONDS = 120.0
+"""A node that dies closes its sockets and is missed at once. One that falls silent is given this long."""
+_ARRIVAL = timedelta(minutes=30)
+
+
+class Nodes:
+    """A single node. Every call that spans nodes must be made by all of them, in the same order."""
+
+    rank = 0
+    count = 1
+
+    def gather(self, value: T) -> list[T]:
+        return [value]
+
+    def from_leader(self, value: T) -> T:
+        return value
+
+    def add(self, tensor: Tensor) -> None:
+        """Replace a tensor with its sum over all nodes."""
+
+    def broadcast(self, tensor: Tensor, source: int) -> None:
+        """Replace a tensor with that of one node."""
+
+    def cpus(self) -> int:
+        return available_cpus()
+
+
+class _Cluster(Nodes):
+    def __init__(self, group: dist.ProcessGroup | None) -> None:
+        self._group = group
+        self.rank, self.count = dist.get_rank(group), dist.get_world_size(group)
+
+    def gather(self, value: T) -> list[T]:
+        values: list[Any] = [None] * self.count
+        with self._naming_loss():
+            dist.all_gather_object(values, value, self._group)
+        return values
+
+    def from_leader(self, value: T) -> T:
+        box = [value]
+        with self._naming_loss():
+            dist.broadcast_object_list(box, 0, self._group)
+        return box[0]
+
+    def add(self, tensor: Tensor) -> None:
+        with self._naming_loss():
+            dist.all_reduce(tensor, group=self._group)
+
+    def broadcast(self, tensor: Tensor, source: int) -> None:
+        if not tensor.numel():
+            return
+        whole = tensor.detach().cpu().contiguous()
+        with self._naming_loss():
+            dist.broadcast(whole.view(-1).view(torch.uint8), source, self._group)
+        if self.rank != source and whole.data_ptr() != tensor.data_ptr():
+            tensor.detach().copy_(whole)
+
+    def cpus(self) -> int:
+        """Ranks on one host divide its CPUs, unless each is pinned to its own."""
+        place = socket.gethostname(), os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None
+        return max(1, available_cpus() // self.gather(place).count(place))
+
+    @contextmanager
+    def _naming_loss(self) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            raise ConnectionError(
+                f"node {self.rank} lost contact with another node, which failed or was silent for "
+                f"{SILENCE_SECONDS:.0f} s. Its own output has the cause; `resume` goes on from the last checkpoint."
+            ) from error
+
+
+def is_launched() -> bool:
+    if dist.is_available() and dist.is_initialized():
+        return dist.get_world_size() > 1
+    return {"RANK", "MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys() and int(os.environ.get("WORLD_SIZE", 1)) > 1
+
+
+@contextmanager
+def joined() -> Iterator[Nodes]:
+    """A gloo group of its own for the block, so that leaving it by an error tells the others."""
+    if not is_launched():
+        yield Nodes()
+        return
+    timeout, hook = timedelta(seconds=SILENCE_SECONDS), sys.excepthook
+    if dist.is_initialized():
+        group = dist.new_group(backend="gloo", timeout=timeout)
+    else:
+        store, rank, count = _launcher_store()
+        store = dist.PrefixStore(_agree_on_name(store, rank, count), store)
+        dist.init_process_group("gloo", store=store, rank=rank, world_size=count, timeout=timeout)
+        group, sys.excepthook = None, hook  # torch wraps the hook each time
+    nodes = _Cluster(group)
+    try:
+        yield nodes
+    finally:
+        dist.destroy_process_group(group)
+        nodes._group = group = None  # the sockets close with the last reference, and a traceback holds `nodes`
+
+
+@functools.cache
+def _launcher_store() -> tuple[dist.Store, int, int]:
+    return next(dist.rendezvous("env://", timeout=_ARRIVAL))
+
+
+def _agree_on_name(store: dist.Store, rank: int, count: int) -> str:
+    """A new name for the group's keys. The store outlives a restart, and gloo would dial dead addresses."""
+    own = uuid.uuid4().hex
+    if rank:
+        store.set(f"hogwild/asks/{rank}", own)
+        name = store.get(f"hogwild/answer/{own}").decode()
+        store.set(f"hogwild/{name}/heard/{rank}", "")
+        return f"hogwild/{name}"
+    deadline = time.monotonic() + _ARRIVAL.total_seconds()
+    for other in range(1, count):
+        while not store.check([f"hogwild/{own}/heard/{other}"]):  # the first question may be a dead node's
+            store.set(f"hogwild/answer/{store.get(f'hogwild/asks/{other}').decode()}", own)
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"node {other} did not call train() within {_ARRIVAL}.")
+            time.sleep(0.01)
+    return f"hogwild/{own}"

@@ -1,0 +1,51 @@
+"""Checks that a checkpoint fits the run that resumes it, and maps its state onto today's workers."""
+
+import torch
+
+from hogwild.checkpoint.format import Checkpoint, LearnerState, SharedState
+from hogwild.checkpoint.weights import plain
+from hogwild.runtime import memory
+from hogwild.scheduling.placement import PlacementPlan
+from hogwild.worker.optimizers import StateLayout
+
+
+def refuse_change(saved: Checkpoint | None, name: str, value: object, where: object) -> None:
+    before = saved and {**saved["setup"], "seed": saved["seed"]}[name]
+    if saved and value is not None and value != before:
+        raise ValueError(
+            f"the run in {where} cannot be resumed with other `{name}`: it had {before}, and this call has {value}. "
+            "Go back to that, or load its weights into the model and choose another `run_dir`."
+        )
+
+
+def learner_states(saved: Checkpoint, plan: PlacementPlan) -> dict[int, LearnerState]:
+    """With another number of workers, each takes the optimizer state of an old one and draws afresh."""
+    old, slots = saved["learners"], range(len(plan.owners))
+    if len(old) == len(slots):
+        return {slot: state for slot, state in enumerate(old) if state}
+    known = [state for state in old if state]
+    return {slot: {**known[slot % len(known)], "random": None} for slot in slots if known}
+
+
+def allocate_shared_state(layout: StateLayout, writers: int, device: torch.device, saved: SharedState) -> SharedState:
+    """One copy for all workers of a node. The caller owns it, so that it outlives any of them."""
+    entries = [(name, key, *entry) for name, state in layout.items() for key, entry in state.items()]
+    counters = memory.shared_zeros([((writers,), torch.float64)] * len(layout))
+    if device.type == "cpu":
+        tensors = memory.shared_zeros([(shape, dtype) for _, _, shape, dtype, _ in entries])
+    else:
+        tensors = [torch.zeros(shape, dtype=dtype, device=device) for _, _, shape, dtype, _ in entries]
+    shared = {name: {"step": counter} for name, counter in zip(layout, counters, strict=True)}
+    for (name, key, _, _, first_value), tensor in zip(entries, tensors, strict=True):
+        shared[name][key] = tensor
+        if key in saved.get(name, {}):
+            tensor.copy_(saved[name][key])
+        elif first_value:
+            tensor.fill_(first_value)
+    for name in shared.keys() & saved.keys():
+        shared[name]["step"][0] = saved[name]["step"]
+    return shared
+
+
+def saved_form(shared: SharedState | None) -> SharedState:
+    return {name: plain({**state, "step": state["step"].sum()}) for name, state in (shared or {}).items()}

@@ -1,0 +1,249 @@
+"""The caller's loop while workers train: assign, watch, pause, save, stop.
+
+A run is a series of rounds. Between two the workers rest, so that a checkpoint is exact and the work can
+be assigned again. With several nodes every node runs this loop, and they take each decision together.
+"""
+
+import math
+import time
+from enum import IntEnum
+
+import numpy as np
+import torch
+
+from hogwild.driver.run import Run
+from hogwild.errors import WorkerError
+from hogwild.runtime.process.handles import TICK
+from hogwild.runtime.process.interrupts import Interrupted, Interrupts
+from hogwild.scheduling.counters import Counter
+from hogwild.scheduling.scheduler import Assignment
+
+FIRST_CHECKPOINT_SECONDS = 5.0
+CHECKPOINT_SECONDS = 30.0
+GRACE_SECONDS = 15.0
+INTERRUPT_GRACE_SECONDS = 3.0
+PAUSE_PATIENCE_SECONDS = 5.0
+SAVING_SHARE = 0.02
+_AVERAGING_SHARE = 0.04
+_WORTH_REASSIGNING_SECONDS = 0.02
+
+clock = time.monotonic
+
+
+class Vote(IntEnum):
+    """Each holds if any node says so."""
+
+    BUSY = 0
+    INTERRUPTED = 1
+    CALLBACK = 2
+    SECONDS = 3
+    SAVE = 4
+    REASSIGN = 5
+    MERGE = 6
+
+
+class Supervisor:
+    def __init__(self, run: Run, interrupts: Interrupts, seconds: float) -> None:
+        self._run, self._interrupts = run, interrupts
+        self.seconds = seconds
+        """The run's clock. It stands still before the first step and after the last."""
+        self._config, self._nodes, self._workers, self._reporter = run.config, run.nodes, run.workers, run.reporter
+        self._progress, self._counters, self._schedulers = run.progress, run.progress.counters, run.progress.schedulers
+        self._evaluations, self._merger = run.evaluations, run.merger
+        self._mine = np.array(run.plan.owners) == run.nodes.rank
+        self._callback_stopped = False
+        self._failure: BaseException | None = None
+        self._no_pause_until, self._patience = 0.0, PAUSE_PATIENCE_SECONDS
+        self._started = self._merge_due = clock()
+        self._origin, self._save_due = self._started - seconds, self._started + FIRST_CHECKPOINT_SECONDS
+
+    def run(self) -> str:
+        """Train until a limit is reached, and return its name. Saves before it raises, where that is safe."""
+        first_steps = self._counters.table[:, Counter.STEPS].sum()
+        votes = self._vote()
+        while not (stopped := self._reason_to_stop(votes)):
+            if votes[Vote.SAVE]:
+                self._checkpoint()
+            votes = self._round()
+        trained = self._counters.table[:, Counter.STEPS].sum() > first_steps
+        self.seconds = max(self._nodes.gather(self._seconds_at_last_step(stopped)))
+        self._synchronize()
+        self._finish(stopped, trained)
+        return stopped
+
+    def _reason_to_stop(self, votes: list[bool]) -> str | None:
+        if votes[Vote.INTERRUPTED]:
+            return "interrupted"
+        limits = [scheduler.finished() for scheduler in self._schedulers]
+        if votes[Vote.CALLBACK]:
+            return "callback"
+        return limits[0] if all(limits) else "seconds" if votes[Vote.SECONDS] else None
+
+    def _round(self) -> list[bool]:
+        assignments: dict[int, Assignment] = {
+            slot: assignment for scheduler in self._schedulers for slot, assignment in scheduler.assign().items()
+        }
+        self._counters.halted, assigned_at, halted_at, stopped_at = False, clock(), 0.0, 0.0
+        self._workers.train(assignments, self._origin)
+        while True:
+            self._watch(0.002 if self._counters.halted and self._merger else self._tick())
+            if not self._counters.halted and not self._out_of_time():
+                self._workers.train(assignments, self._origin)  # a replacement, or after a pause was called off
+            votes = self._vote(clock() - assigned_at)
+            if not votes[Vote.BUSY]:
+                return votes
+            if votes[Vote.MERGE]:
+                self._merge()
+            stop = votes[Vote.INTERRUPTED] or votes[Vote.CALLBACK] or votes[Vote.SECONDS]
+            halted_at = halted_at if self._counters.halted else clock()
+            self._counters.halted = stop or votes[Vote.SAVE] or votes[Vote.REASSIGN]
+            if stop:
+                stopped_at = stopped_at or clock()
+                if clock() - stopped_at > self._grace(votes[Vote.INTERRUPTED]):
+                    self._workers.kill_busy()
+            elif self._counters.halted and clock() - halted_at > self._patience:
+                # One worker is stuck, or in a very long step. The others must not wait for it for ever.
+                self._no_pause_until, self._patience = clock() + 4 * self._patience, 2 * self._patience
+
+    def _poll(self, seconds: float) -> None:
+        """Wait for news. A failure that leaves the model whole stops the run as a signal does."""
+        if self._interrupts.received:
+            self._workers.restarts = 0
+        try:
+            with self._interrupts.breakable():
+                self._workers.poll(seconds)
+        except Interrupted:
+            pass
+        except WorkerError as error:
+            killed = error.exitcode is not None and error.exitcode < 0
+            # After an exception the weights may have diverged, and must not replace a good checkpoint.
+            if not (error.rank is None or (killed and (self._run.plan.outlives_a_worker or self._interrupts.received))):
+                raise
+            if not (self._interrupts.received and killed):  # a scheduler signals every process of a job
+                self._failure = self._failure or error
+            if error.rank is None:
+                self._evaluations = None
+
+    def _watch(self, seconds: float) -> None:
+        self._poll(seconds)
+        self.seconds = clock() - self._origin
+        try:
+            self._score()
+        except (Exception, KeyboardInterrupt) as error:  # from the user's callback, mostly
+            self._failure, self._evaluations = self._failure or error, None
+        self._reporter.tick(self.seconds)
+
+    def _score(self) -> None:
+        self._collect()
+        going = not self._counters.halted and (self._workers.busy or self._merger is not None)
+        if self._evaluations and going and not self._evaluations.seconds_until_due(self._progress.steps, self.seconds):
+            self._take_snapshot()
+
+    def _take_snapshot(self) -> None:
+        assert self._evaluations is not None
+        channels_last = bool(self._counters.table[:, Counter.CHANNELS_LAST].any())
+        self._evaluations.start(
+            self._progress.steps, self._progress.samples, self.seconds, self._run.attributes(), channels_last
+        )
+
+    def _collect(self) -> None:
+        if self._evaluations and (evaluation := self._evaluations.collect()):
+            self._reporter.record(evaluation, self._evaluations.snapshot.model)
+            if self._config.callback and not self._callback_stopped:
+                with self._interrupts.breakable():
+                    self._callback_stopped = bool(self._config.callback(evaluation))
+
+    def _vote(self, elapsed: float = 0.0, busy: bool = False) -> list[bool]:
+        """Also brings the other nodes' rows of the counters up to date."""
+        now, votes = clock(), np.zeros(len(Vote))
+        votes[Vote.BUSY] = busy or self._workers.busy
+        votes[Vote.INTERRUPTED] = bool(self._interrupts.received or self._failure)
+        votes[Vote.CALLBACK] = self._callback_stopped
+        votes[Vote.SECONDS] = self._out_of_time()
+        if self._nodes.rank == 0:
+            if now >= self._no_pause_until:
+                votes[Vote.SAVE] = self._config.run_dir is not None and now >= self._save_due
+                votes[Vote.REASSIGN] = (
+                    max(each.spare_seconds(elapsed) for each in self._schedulers) > _WORTH_REASSIGNING_SECONDS
+                )
+            votes[Vote.MERGE] = self._merger is not None and now >= self._merge_due
+        if self._nodes.count > 1:
+            table = self._counters.table
+            message = np.concatenate([votes, np.where(self._mine[:, None], table, 0).ravel()])
+            self._nodes.add(torch.from_numpy(message))
+            votes = message[: len(Vote)]
+            table[~self._mine] = message[len(Vote) :].reshape(table.shape)[~self._mine]
+        return (votes > 0).tolist()
+
+    def _tick(self) -> float:
+        waits = [TICK]
+        if self._evaluations and not self._counters.halted:
+            waits.append(self._evaluations.seconds_until_due(self._progress.steps, self.seconds))
+        if self._merger:
+            waits.append(self._config.average_every or TICK)
+        return max(0.005, min(waits))
+
+    def _out_of_time(self) -> bool:
+        return clock() - self._origin >= (self._config.seconds or math.inf)
+
+    def _grace(self, interrupted: bool) -> float:
+        """How long a worker may take to end its step."""
+        if self._failure or len(self._interrupts.received) > 1:
+            return 1.0 if self._failure else 0.0
+        table = self._counters.table[self._mine]
+        step = table[:, Counter.DATA_SECONDS : Counter.UPDATE_SECONDS + 1].sum() / max(1, table[:, Counter.STEPS].sum())
+        return max(INTERRUPT_GRACE_SECONDS if interrupted else GRACE_SECONDS, 3 * step)
+
+    def _seconds_at_last_step(self, stopped: str) -> float:
+        last = self._counters.table[self._mine, Counter.HEARTBEAT].max(initial=self._started) - self._origin
+        return float(max(last, self._config.seconds or 0) if stopped == "seconds" else last)
+
+    def _merge(self) -> None:
+        assert self._merger is not None
+        started = clock()
+        self._merger.merge(resting=False)
+        every = self._config.average_every
+        self._merge_due = started + ((clock() - started) / _AVERAGING_SHARE if every is None else every)
+
+    def _synchronize(self) -> None:
+        """With all workers at rest: one model on all nodes, and every learner's state."""
+        self._workers.collect_states(self._poll)
+        if self._merger:
+            self._merger.merge(resting=True)
+            own = {slot: state for slot, state in self._workers.states.items() if self._mine[slot]}
+            for states in self._nodes.gather(own):
+                self._workers.states |= states
+
+    def _checkpoint(self) -> None:
+        started = clock()
+        self._synchronize()
+        self._reporter.tick(self.seconds)
+        self._run.save(self.seconds, last=False)
+        self._save_due = clock() + max(CHECKPOINT_SECONDS, (clock() - started) / SAVING_SHARE)
+
+    def _finish(self, stopped: str, trained: bool) -> None:
+        history = self._reporter.history
+        scored = not trained and bool(history) and history[-1].step == self._progress.steps
+        try:
+            self._reporter.tick(self.seconds, last=True)
+            if stopped != "interrupted":
+                self._wait_for_evaluation()
+                if self._evaluations and not scored:
+                    self._take_snapshot()
+                self._wait_for_evaluation()
+                self._reporter.tick(self.seconds, last=True)
+        finally:
+            self._run.save(self.seconds, last=True)
+        if self._failure:
+            raise self._failure
+        self._interrupts.check()
+        if stopped == "interrupted":
+            raise ConnectionError("another node was interrupted or failed, so this one has stopped too.")
+
+    def _wait_for_evaluation(self) -> None:
+        """The other nodes keep voting, so that a long evaluation is not taken for silence."""
+        while self._vote(busy=self._evaluations is not None and self._evaluations.busy)[Vote.BUSY]:
+            self._interrupts.check()
+            with self._interrupts.breakable():
+                self._workers.poll(TICK)
+        self._collect()

@@ -1,0 +1,196 @@
+"""Puts a run together, and takes it apart again however it ends."""
+
+import time
+from contextlib import ExitStack, closing
+from typing import Any
+
+import torch
+from torch import nn
+
+from hogwild.checkpoint.folder import CHECKPOINT, RunFolder
+from hogwild.checkpoint.format import Checkpoint, Setup
+from hogwild.checkpoint.weights import load_weights
+from hogwild.config import TrainConfig
+from hogwild.data.sources import IndexedSource, source_of
+from hogwild.distributed import averaging, cluster
+from hogwild.driver import resuming
+from hogwild.driver.run import Run
+from hogwild.driver.supervisor import INTERRUPT_GRACE_SECONDS, Supervisor
+from hogwild.driver.worker_group import WorkerGroup
+from hogwild.evaluation.scheduler import EvalScheduler, Snapshot
+from hogwild.model import sharing
+from hogwild.model.attributes import set_attributes
+from hogwild.model.losses import Supervised, loss_of
+from hogwild.reporting.progress import Display
+from hogwild.reporting.reporter import Reporter
+from hogwild.results import Result
+from hogwild.runtime import memory, randomness
+from hogwild.runtime.process.interrupts import Interrupts
+from hogwild.runtime.process.manager import ProcessManager
+from hogwild.runtime.serialization.payload import CopyOnWriteArena, naming_unpicklable
+from hogwild.scheduling.counters import SharedCounters
+from hogwild.scheduling.placement import PlacementPlan
+from hogwild.scheduling.scheduler import BatchScheduler, RunProgress
+from hogwild.strategies import strategy_for
+from hogwild.strategies.base import Supervision
+from hogwild.tuning import layout
+from hogwild.worker import WORKER_MODULES
+from hogwild.worker.task import Task, WorkerConfig
+
+
+class Training:
+    def __init__(self, model: Any, data: Any, loss: Any, config: TrainConfig) -> None:
+        self._strategy = strategy_for(config)
+        if not callable(model):
+            raise TypeError(f"`model` must be an nn.Module or a function that builds one, not {type(model).__name__}.")
+        self._template, self._config = model, config
+        self._source = source_of(data, config.batch_size, config.shuffle, config.collate)
+        self._loss = loss_of(loss)
+        self._arguments = {"model": model, "data": data, "loss": loss}
+        self._arguments |= {name: getattr(config, name) for name in ("optimizer", "collate", "schedule", "evaluate")}
+        self._interrupts = Interrupts()
+        self._interrupted_at: float | None = None
+        self._manager = ProcessManager(config.threads, WORKER_MODULES, self._interrupts.check)
+        self.counters: SharedCounters | None = None
+        """None until the run has got past its checks, so an error before then is one of usage."""
+
+    def run(self) -> Result:
+        with ExitStack() as stack:
+            run, seconds = self._start(stack)
+            self.counters = run.progress.counters
+            supervisor = Supervisor(run, self._interrupts, seconds)
+            try:
+                stopped = supervisor.run()
+            finally:
+                set_attributes(run.model, run.attributes(), self._config.device)
+            self._strategy.close(gently=True)
+            self._manager.close()
+            history = run.nodes.from_leader(run.reporter.history)
+            result = Result(run.model, run.progress.steps, run.progress.samples, supervisor.seconds, history, stopped)
+            strategy = self._strategy
+            run.reporter.summarize(result, run.plan.all_processes, strategy.trains_ensemble, strategy.shares_updates)
+        return result
+
+    def pids(self) -> list[int]:
+        """The children that run now."""
+        return self._manager.pids() + self._strategy.pids()
+
+    def _start(self, stack: ExitStack) -> tuple[Run, float]:
+        """A run whose workers are ready to train, and the seconds that it has already run."""
+        config, strategy = self._config, self._strategy
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(self._manager)
+        if config.workers != 0:
+            self._manager.warm_up()
+        nodes = stack.enter_context(cluster.joined())
+        display = Display(config.progress and nodes.rank == 0)
+        folder, saved = self._open_folder(nodes, display, stack)
+        seed = self._agree_on_seed(nodes, saved)
+        plan = strategy.place(nodes, saved["setup"]["members"] if saved else None)
+        model, tasks = strategy.build(self._template, self._source, self._loss, seed, len(plan.models))
+        if saved and folder:
+            load_weights(model, saved["model"], folder.path / CHECKPOINT)
+        averaging.copy_from_leader(nodes, model)
+        self._share(model, tasks, plan, stack)
+
+        progress = self._count_from(saved, plan)
+        workers = WorkerGroup(self._manager, progress.counters, plan, config.restarts)
+        arena, evaluations = CopyOnWriteArena(), None
+        with naming_unpicklable(self._arguments if plan.processes else {}):
+            build_step = strategy.start(tasks, plan, Supervision(self._check_patiently, workers.may_replace))
+            workers.start(tasks, WorkerConfig.of(config, seed), build_step, arena)
+            if config.evaluate and nodes.rank == 0:
+                snapshot = Snapshot(model, config, seed, strategy.trains_ensemble)
+                evaluator = snapshot.start_evaluator(self._manager, arena, inline=not plan.processes)
+                cpus = max(1, plan.processes) * config.threads
+                evaluations = EvalScheduler(snapshot, evaluator, config.eval_every, cpus)
+        optimizers = self._load_learners(workers, plan, saved)
+        run = Run(
+            config=config,
+            strategy=strategy,
+            nodes=nodes,
+            plan=plan,
+            setup=Setup(mode=config.mode, data=self._source.describe(), optimizer=optimizers, members=len(tasks)),
+            seed=seed,
+            model=model,
+            progress=progress,
+            workers=workers,
+            evaluations=evaluations,
+            merger=strategy.merger(nodes, tasks, plan) if nodes.count > 1 else None,
+            reporter=stack.enter_context(closing(Reporter(config, progress, folder, display, saved))),
+            folder=folder,
+        )
+        return run, saved["seconds"] if saved else 0.0
+
+    def _open_folder(
+        self, nodes: cluster.Nodes, display: Display, stack: ExitStack
+    ) -> tuple[RunFolder | None, Checkpoint | None]:
+        """The folder, and the checkpoint to resume from. Only the leader reads and writes; it tells the others."""
+        config, folder, saved = self._config, None, None
+        if config.run_dir is not None and nodes.rank == 0:
+            folder = stack.enter_context(closing(RunFolder(config.run_dir, config.resume)))
+            saved = folder.read_checkpoint() if config.resume else None
+            if config.resume and not saved:
+                display.note(f"{config.run_dir} holds no checkpoint yet, so the run starts from the beginning.")
+        without_weights: Checkpoint | None = {**saved, "model": {}} if saved else None
+        told = nodes.from_leader(without_weights)
+        return folder, saved or told
+
+    def _agree_on_seed(self, nodes: cluster.Nodes, saved: Checkpoint | None) -> int:
+        """Also refuses a call that differs from the checkpoint's, or from another node's."""
+        config = self._config
+        call = {"mode": config.mode, "data": self._source.describe(), "members": config.members}
+        for name, value in [*call.items(), ("seed", config.seed)]:
+            resuming.refuse_change(saved, name, value, config.run_dir)
+        calls = nodes.gather({**call, "epochs": config.epochs, "steps": config.steps})
+        if any(each != calls[0] for each in calls):
+            raise ValueError(
+                f"every node must pass the same data, mode, epochs, steps and members, but they have {calls}."
+            )
+        return nodes.from_leader(
+            saved["seed"] if saved else randomness.draw_seed() if config.seed is None else config.seed
+        )
+
+    def _share(self, model: nn.Module, tasks: list[Task], plan: PlacementPlan, stack: ExitStack) -> None:
+        config = self._config
+        if not plan.learners_in_caller:  # the fork server loads compiled kernels once, for all workers
+            self._manager.warm_up(*["hogwild.optim.kernels"] * bool(sharing.sparse_tables(model)))
+            self._manager.warm_up(*layout.kernel_modules(model) if config.tune and config.device.type == "cpu" else [])
+        # From here on a signal waits its turn: it must not cut short the moving of weights.
+        stack.enter_context(self._interrupts)
+        # The caller's idle threads would spin on the workers' cores after each of its tensor operations.
+        if (threads := torch.get_num_threads()) != config.threads:
+            stack.callback(torch.set_num_threads, threads)
+            torch.set_num_threads(config.threads)
+        criteria = [task.loss.criterion for task in tasks if isinstance(task.loss, Supervised)]
+        stack.enter_context(sharing.prepared(model, criteria, config.device, share=plan.processes > 0))
+        # Children end first, or they would write to memory that is being moved back.
+        stack.callback(self._manager.kill)
+        stack.callback(self._strategy.close, gently=False)
+
+    def _count_from(self, saved: Checkpoint | None, plan: PlacementPlan) -> RunProgress:
+        config, source = self._config, self._source
+        counters = SharedCounters(memory.Segment.create(SharedCounters.size(len(plan.owners))))
+        length = source.length if isinstance(source, IndexedSource) else None
+        schedulers = [BatchScheduler(counters, slots, length, config.epochs, config.steps) for slots in plan.models]
+        for scheduler, state in zip(schedulers, saved["ledgers"] if saved else [], strict=False):
+            scheduler.load_state_dict(state)
+        return RunProgress(counters, schedulers)
+
+    def _load_learners(self, workers: WorkerGroup, plan: PlacementPlan, saved: Checkpoint | None) -> str | None:
+        """Returns what their optimizers are."""
+        optimizers, state_layout = workers.build() or (None, {})
+        resuming.refuse_change(saved, "optimizer", optimizers, self._config.run_dir)
+        shared_state = None
+        if self._strategy.shares_updates:
+            before = saved["shared_state"] if saved else {}
+            shared_state = resuming.allocate_shared_state(state_layout, len(plan.workers), self._config.device, before)
+        workers.load(resuming.learner_states(saved, plan) if saved else {}, shared_state)
+        return optimizers
+
+    def _check_patiently(self) -> None:
+        """A signal lets a step that the caller waits for end, unless that takes too long."""
+        if self._interrupts.received:
+            self._interrupted_at = self._interrupted_at or time.monotonic()
+            if time.monotonic() - self._interrupted_at > INTERRUPT_GRACE_SECONDS:
+                self._interrupts.check()

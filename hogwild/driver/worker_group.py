@@ -1,0 +1,146 @@
+"""This node's workers, as the supervisor sees them."""
+
+import sys
+import time
+from collections.abc import Callable
+
+from hogwild.checkpoint.format import LearnerState, SharedState
+from hogwild.errors import WorkerError
+from hogwild.runtime.process.handles import TICK, Child
+from hogwild.runtime.process.manager import ProcessManager
+from hogwild.runtime.process.service import Constructor, Future, R, Request, Startup
+from hogwild.runtime.serialization.payload import CopyOnWriteArena, Payload
+from hogwild.scheduling.counters import Counter, SharedCounters
+from hogwild.scheduling.placement import PlacementPlan
+from hogwild.scheduling.scheduler import Assignment
+from hogwild.worker.learner import StepFactory
+from hogwild.worker.optimizers import StateLayout
+from hogwild.worker.service import WorkerService
+from hogwild.worker.task import Task, WorkerConfig
+
+_STATE_SECONDS = 60.0
+
+
+class WorkerGroup:
+    """A worker builds its learners and loads their state. From then on it trains whenever it has work."""
+
+    def __init__(self, manager: ProcessManager, counters: SharedCounters, plan: PlacementPlan, restarts: int) -> None:
+        self._manager, self._counters, self._plan, self.restarts = manager, counters, plan, restarts
+        self._startups: dict[int, Payload[Startup[WorkerService]]] = {}
+        self._workers: dict[int, Child[WorkerService]] = {}
+        self._queued: dict[int, list[tuple[Request, Future]]] = {}
+        self._loaded = False
+        self.states: dict[int, LearnerState] = {}
+        """Each slot's private state when it was last collected."""
+        self.shared_state: SharedState | None = None
+
+    def start(self, tasks: list[Task], config: WorkerConfig, build_step: StepFactory, arena: CopyOnWriteArena) -> None:
+        startups = {}
+        for rank, placements in self._plan.workers.items():
+            members = tuple(placement.member for placement in placements)
+            own = [tasks[member] for member in members]
+            constructor = Constructor(WorkerService, own, config, self._counters, build_step)
+            if self._plan.learners_in_caller:
+                self._workers[rank] = self._manager.start_inline(f"worker {rank}", rank, constructor.build())
+                continue
+            if members not in startups:
+                startups[members] = constructor.pack(own[0].model, arena)
+            self._startups[rank] = startups[members]
+        for rank in self._startups:  # only now: an argument that cannot be sent starts no worker
+            self._launch(rank)
+
+    def build(self) -> tuple[str, StateLayout] | None:
+        """What the optimizers are and which state they would share, if this node has a worker."""
+        futures = [self._queue_build(rank) for rank in self._workers]
+        self._wait()
+        done = [future.value for future in futures if future.done]  # a killed worker's is not
+        return done[0] if done else self.build() if futures else None
+
+    def load(self, states: dict[int, LearnerState], shared_state: SharedState | None) -> None:
+        self.states, self.shared_state, self._loaded, ranks = states, shared_state, True, list(self._workers)
+        for group in (ranks[:1], ranks[1:]):  # one worker compiles what is needed, and the rest find it cached
+            for rank in group:
+                self._queue_load(rank)
+            self._wait()
+
+    @property
+    def busy(self) -> bool:
+        return any(worker.busy or self._queued.get(rank) for rank, worker in self._workers.items() if worker.alive)
+
+    def train(self, assignments: dict[int, Assignment], origin: float) -> None:
+        """Set going each idle worker that has work left."""
+        for rank, worker in self._workers.items():
+            own = {placement.slot: assignments[placement.slot] for placement in self._plan.workers[rank]}
+            unfinished = any(assignment.is_open(self._counters.row(slot)) for slot, assignment in own.items())
+            if unfinished and worker.alive and not worker.busy and not self._queued.get(rank):
+                worker.call(Request(WorkerService.train, own, origin))
+
+    def poll(self, seconds: float) -> None:
+        """Also replaces a killed worker, without holding up the others."""
+        try:
+            self._manager.poll(seconds)
+        except WorkerError as error:
+            if error.rank is None or error.rank not in self._startups or not self.may_replace(error):
+                raise
+            self._replace(error.rank)
+        for rank, queued in self._queued.items():
+            if queued and self._workers[rank].alive and not self._workers[rank].busy:
+                self._workers[rank].call(*queued.pop(0))
+
+    def collect_states(self, poll: Callable[[float], None]) -> None:
+        """A worker that dies, or does not answer in time, keeps its last known state."""
+        asked = [worker for worker in self._workers.values() if worker.alive and not worker.busy]
+        futures = [worker.call(Request(WorkerService.state_dicts)) for worker in asked]
+        deadline = time.monotonic() + _STATE_SECONDS
+        while any(worker.busy for worker in asked) and time.monotonic() < deadline:
+            poll(TICK)
+        for future in futures:
+            self.states |= future.value if future.done else {}
+
+    def kill_busy(self) -> None:
+        for worker in self._workers.values():
+            if worker.alive and worker.busy:
+                print(f"\nhogwild: {worker.name} did not stop and is killed at:\n{worker.stack()}", file=sys.stderr)
+                worker.kill()
+
+    def may_replace(self, error: WorkerError) -> bool:
+        """True, at the cost of one restart, for a worker that a signal has killed."""
+        if not (self.restarts and error.exitcode is not None and error.exitcode < 0):
+            return False
+        self.restarts -= 1
+        headline = str(error).partition("\n")[0]
+        print(f"\nhogwild: {headline} It is replaced; {self.restarts} restarts are left.", file=sys.stderr)
+        return True
+
+    def _wait(self) -> None:
+        self.poll(0)
+        while self.busy:
+            self._manager.check()
+            self.poll(TICK)
+
+    def _launch(self, rank: int) -> None:
+        worker = self._workers[rank] = self._manager.start(f"worker {rank}", rank, self._startups[rank])
+        rows = [self._counters.row(placement.slot) for placement in self._plan.workers[rank]]
+        worker.heartbeat = lambda: max(row[Counter.HEARTBEAT] for row in rows)
+
+    def _replace(self, rank: int) -> None:
+        self._launch(rank)
+        self._queued[rank] = []
+        self._queue_build(rank)
+        if self._loaded:
+            for slot in self.states.keys() & {placement.slot for placement in self._plan.workers[rank]}:
+                self.states[slot] = {**self.states[slot], "random": None}  # its generators have moved on since
+            self._queue_load(rank)
+
+    def _queue(self, rank: int, request: Request[WorkerService, R]) -> Future[R]:
+        future: Future[R] = Future()
+        self._queued.setdefault(rank, []).append((request, future))
+        return future
+
+    def _queue_build(self, rank: int) -> Future[tuple[str, StateLayout]]:
+        return self._queue(rank, Request(WorkerService.build, self._plan.workers[rank]))
+
+    def _queue_load(self, rank: int) -> None:
+        slots = self.states.keys() & {placement.slot for placement in self._plan.workers[rank]}
+        states = {slot: self.states[slot] for slot in slots}
+        self._queue(rank, Request(WorkerService.load_state_dicts, states, self.shared_state))

@@ -1,0 +1,1 @@
+"""Snapshots of the model, and the process that scores them."""

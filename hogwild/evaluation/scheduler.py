@@ -1,0 +1,78 @@
+"""Decides when to evaluate, takes the snapshot, and has the evaluator score it."""
+
+from typing import Any
+
+from torch import nn
+
+from hogwild.config import TrainConfig
+from hogwild.evaluation.evaluator import EvaluatorService
+from hogwild.results import Evaluation
+from hogwild.runtime import memory
+from hogwild.runtime.process.handles import Child
+from hogwild.runtime.process.manager import ProcessManager
+from hogwild.runtime.process.service import Constructor, Future, Request
+from hogwild.runtime.randomness import derive_seed
+from hogwild.runtime.serialization import cloning
+from hogwild.runtime.serialization.payload import CopyOnWriteArena
+
+_FIRST_SECONDS = 1.0
+_SHORTEST_PAUSE = 0.5
+_SHARE_OF_CPU = 0.05
+
+
+class Snapshot:
+    """A copy of the model. It stays as it was scored until the next update, so `best.pt` can be written from it."""
+
+    def __init__(self, model: nn.Module, config: TrainConfig, seed: int, with_members: bool) -> None:
+        self._live = cloning.storages_of(model)
+        self.model, (evaluate, self._copies) = cloning.clone(model, [config.evaluate, self._live])
+        seed = derive_seed(seed, "evaluate")
+        self._constructor = Constructor(EvaluatorService, self.model, evaluate, with_members, seed, config.device)
+
+    def start_evaluator(
+        self, manager: ProcessManager, arena: CopyOnWriteArena, inline: bool
+    ) -> Child[EvaluatorService]:
+        if inline:
+            return manager.start_inline("the evaluator", None, self._constructor.build())
+        memory.share(self._copies)
+        return manager.start("the evaluator", None, self._constructor.pack(self.model, arena))
+
+    def update(self) -> None:
+        for live, copy in zip(self._live, self._copies, strict=True):
+            if live.nbytes() == copy.nbytes():
+                memory.copy(live, copy)
+
+
+class EvalScheduler:
+    def __init__(self, snapshot: Snapshot, evaluator: Child[EvaluatorService], every: float | None, cpus: int) -> None:
+        self.snapshot, self._evaluator, self._every, self._cpus = snapshot, evaluator, every, cpus
+        self._running: tuple[int, int, float, Future[tuple[dict[str, float], float]]] | None = None
+        self._due: float | None = None
+        self._last_step = -1
+        self._is_first = True
+
+    @property
+    def busy(self) -> bool:
+        return self._evaluator.busy
+
+    def seconds_until_due(self, step: int, seconds: float) -> float:
+        if self._due is None:
+            self._due, self._last_step = seconds + (_FIRST_SECONDS if self._every is None else self._every), step
+        return float("inf") if self.busy or self._running or step == self._last_step else max(0.0, self._due - seconds)
+
+    def start(self, step: int, samples: int, seconds: float, attributes: dict[str, Any], channels_last: bool) -> None:
+        self.snapshot.update()
+        future = self._evaluator.call(Request(EvaluatorService.score, attributes, channels_last))
+        self._running, self._last_step = (step, samples, seconds, future), step
+
+    def collect(self) -> Evaluation | None:
+        """The evaluation that has just ended, once."""
+        if self._running is None or not self._running[-1].done:
+            return None
+        (step, samples, seconds, future), self._running = self._running, None
+        metrics, cost = future.value
+        pause = cost / (_SHARE_OF_CPU * self._cpus)
+        # The first evaluation came earlier than its cost allows, so the second waits for both.
+        paced, self._is_first = max(_SHORTEST_PAUSE, 2 * pause - _FIRST_SECONDS if self._is_first else pause), False
+        self._due = seconds + (paced if self._every is None else self._every)
+        return Evaluation(step, samples, seconds, metrics)

@@ -1,0 +1,1 @@
+"""What the library must know about a user's model and loss."""

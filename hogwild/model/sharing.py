@@ -1,0 +1,49 @@
+"""Puts a model on its device and into shared memory for the length of a run."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+
+from hogwild.runtime import memory
+from hogwild.runtime.serialization import cloning
+
+
+@contextmanager
+def prepared(model: nn.Module, criteria: Sequence[nn.Module], device: torch.device, share: bool) -> Iterator[None]:
+    """Afterwards the model and the loss modules are where they were, with the gradients that they had."""
+    home = next(model.parameters()).device
+    gradients = {parameter: parameter.grad for parameter in model.parameters()}
+    moving = [model, *criteria] if device.type != "cpu" else []
+    moved: list[memory.Moved] = []
+    try:
+        for module in moving:
+            module.zero_grad()
+            module.to(device)
+        if share:
+            moved = memory.share(cloning.storages_of(model))
+        yield
+    finally:
+        memory.unshare(moved)
+        model.zero_grad()
+        for module in moving:
+            module.to(home)
+        for parameter, gradient in gradients.items():
+            if gradient is not None:
+                parameter.grad = gradient
+
+
+def sparse_tables(model: nn.Module) -> set[Tensor]:
+    return {each.weight for each in model.modules() if isinstance(each, nn.Embedding | nn.EmbeddingBag) and each.sparse}
+
+
+def refuse_unshareable(model: nn.Module, device: torch.device) -> None:
+    for name, tensor in [*model.named_parameters(), *model.named_buffers()]:
+        if nn.parameter.is_lazy(tensor):
+            raise ValueError(
+                f"`{name}` belongs to a lazy layer that has not run yet. Call the model on one batch first."
+            )
+        if tensor.device.type not in ("cpu", device.type):
+            cure = "Move the model to the CPU" + (", or train with device='cuda'." if tensor.is_cuda else ".")
+            raise ValueError(f"`{name}` is on {tensor.device}, where it cannot be shared for work on {device}. {cure}")

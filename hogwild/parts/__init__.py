@@ -1,1 +1,0 @@
-"""Pieces of a training step and of a run's record. They know nothing of processes."""

@@ -1,0 +1,1 @@
+"""`Pool`: exact gradients from several processes."""

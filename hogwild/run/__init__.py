@@ -1,1 +1,0 @@
-"""The caller's side of `train`: check, start, watch, report, save."""

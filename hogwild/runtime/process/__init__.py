@@ -1,0 +1,1 @@
+"""Starting, calling, watching and ending child processes."""

@@ -1,0 +1,79 @@
+"""The life of a child: build one object, answer calls of its methods, exit."""
+
+import ctypes
+import faulthandler
+import os
+import select
+import signal
+import socket
+import sys
+import time
+from contextlib import suppress
+from types import GeneratorType
+
+from hogwild.runtime import channel, internals, randomness
+from hogwild.runtime.process.failures import describe_exception
+from hogwild.runtime.serialization.payload import Payload, pack
+
+STACK_SIGNAL = "SIGUSR2"
+_PR_SET_PDEATHSIG = 1
+_AWAKE_SECONDS = 0.002
+
+
+def main(connection: socket.socket, log: channel.Descriptor, server: int) -> int:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != server:  # it died before the line above took effect
+        return 1
+    faulthandler.enable(log.number)
+    faulthandler.register(signal.Signals[STACK_SIGNAL], log.number)
+    internals.forget_exit_handlers()
+    randomness.seed_all(int.from_bytes(os.urandom(4)))  # a fork repeats the server's draws
+    try:
+        _answer_calls(connection)
+        internals.run_exit_handlers()
+        return 0
+    except BaseException as error:
+        exitcode = error.code if isinstance(error, SystemExit) and isinstance(error.code, int) else 1
+        _flush()
+        pack((describe_exception(error), exitcode)).send(connection, channel.FAILED)
+        return exitcode
+    finally:
+        _flush()
+
+
+def _answer_calls(connection: socket.socket) -> None:
+    settings, startup = Payload.receive(connection).open()
+    settings.apply()
+    constructor, module_globals = startup.open()
+    module_globals.apply()
+    service = constructor.build()
+    pack(None).send(connection)
+    while True:
+        _stay_awake(connection)
+        kind, content, files = channel.receive(connection)
+        request: Payload[tuple[str, tuple, dict]] = Payload(content, files)
+        method, args, kwargs = request.open()
+        reply = getattr(service, method)(*args, **kwargs)
+        if method == "close":
+            return
+        if isinstance(reply, GeneratorType):
+            for _ in reply:
+                pass
+            reply = None
+        if kind != channel.NOTICE:
+            service.pack_reply(reply).send(connection)
+
+
+def _stay_awake(connection: socket.socket) -> None:
+    """Waking a sleeping core costs more than a short call does, and a pool's calls come close together."""
+    poll, deadline = select.poll(), time.monotonic() + _AWAKE_SECONDS
+    poll.register(connection, select.POLLIN)
+    while not poll.poll(0) and time.monotonic() < deadline:
+        os.sched_yield()
+
+
+def _flush() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError, ValueError, AttributeError):
+            stream.flush()

@@ -1,0 +1,120 @@
+"""The fork server. It runs no tensor operation, so it has no thread pool that a fork could break."""
+
+import gc
+import importlib
+import os
+import select
+import signal
+import socket
+import sys
+import threading
+import traceback
+from contextlib import suppress
+
+from hogwild.runtime import channel
+
+_PATIENCE = 0.2
+
+
+def main() -> None:
+    control, caller = socket.socket(fileno=int(sys.argv[2])), int(sys.argv[3])
+    # A scheduler may signal every process of a job; the caller still needs the exit codes to save.
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    signal.signal(signal.SIGINT, lambda *_: None)
+    _import_while_caller_lives(["hogwild.runtime.process.child", *sys.argv[4:]], caller)
+    children: dict[int, socket.socket] = {}
+    try:
+        _serve(control, caller, children)
+    finally:
+        for pid in children:
+            _kill_group(pid)
+            os.waitpid(pid, 0)
+    os._exit(0)
+
+
+def _import_while_caller_lives(modules: list[str], caller: int) -> None:
+    imported = threading.Event()
+
+    def watch() -> None:
+        while not imported.wait(_PATIENCE):
+            if os.getppid() != caller:
+                os._exit(0)
+
+    watcher = threading.Thread(target=watch, daemon=True)
+    watcher.start()
+    gc.disable()
+    for name in modules:
+        importlib.import_module(name)
+    gc.freeze()  # a child's collector would otherwise write to, and so copy, every page of objects
+    gc.enable()
+    imported.set()
+    watcher.join()
+
+
+def _serve(control: socket.socket, caller: int, children: dict[int, socket.socket]) -> None:
+    woken, waker = socket.socketpair()
+    waker.setblocking(False)
+    signal.set_wakeup_fd(waker.fileno())
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    # End of file is not enough: a process that the caller forked keeps the control socket open.
+    while os.getppid() == caller:
+        poll = select.poll()
+        poll.register(control, select.POLLIN)
+        poll.register(woken, select.POLLIN)
+        ready = dict(poll.poll(_PATIENCE * 1000))
+        if woken.fileno() in ready:
+            woken.recv(4096)
+        _reap(children)
+        if control.fileno() in ready:
+            try:
+                kind, payload, files = channel.receive(control)
+            except EOFError:
+                return
+            if kind == channel.NOTICE:
+                _import_while_caller_lives([payload.decode()], caller)
+                continue
+            log, connection = files.pop(), socket.socket(fileno=os.dup(files[0].number))
+            del files
+            pid = _fork(connection, log, [control, woken, waker, *children.values()])
+            children[pid] = connection
+            channel.send(connection, channel.STARTED, str(pid).encode())
+
+
+def _fork(connection: socket.socket, log: channel.Descriptor, foreign: list[socket.socket]) -> int:
+    from hogwild.runtime.process import child
+
+    connection.setblocking(True)
+    server = os.getpid()
+    if pid := os.fork():
+        # Both sides make the group, so that it exists before anyone can try to kill it.
+        with suppress(OSError):
+            os.setpgid(pid, pid)
+        return pid
+    exitcode = 1
+    try:
+        os.setpgid(0, 0)
+        signal.set_wakeup_fd(-1)
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        for other in foreign:
+            other.close()
+        exitcode = child.main(connection, log, server)
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(exitcode)
+
+
+def _reap(children: dict[int, socket.socket]) -> None:
+    while children:
+        pid, status = os.waitpid(-1, os.WNOHANG)
+        if pid == 0:
+            return
+        _kill_group(pid)  # its own children, such as a DataLoader's
+        with children.pop(pid) as connection:
+            channel.send(connection, channel.EXITED, str(os.waitstatus_to_exitcode(status)).encode())
+
+
+def _kill_group(pid: int) -> None:
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(pid, signal.SIGKILL)

@@ -1,0 +1,69 @@
+"""What a child process is: one object, whose methods the caller calls."""
+
+from collections.abc import Callable
+from typing import Concatenate, Generic, ParamSpec, TypeVar
+
+from torch import nn
+
+from hogwild.runtime.serialization.payload import CopyOnWriteArena, Payload, pack
+from hogwild.runtime.serialization.usercode import ModuleGlobals
+
+
+class Service:
+    """A method that is a generator is run to its end. In the caller's own process it may pause at each yield."""
+
+    def pack_reply(self, reply: object) -> Payload:
+        return pack(reply)
+
+    def close(self) -> None:
+        """The last call before the child exits."""
+
+
+S = TypeVar("S", bound=Service)
+R = TypeVar("R")
+P = ParamSpec("P")
+
+
+class Constructor(Generic[S]):
+    """Tells any number of children which service to build."""
+
+    def __init__(self, build: Callable[P, S], *args: P.args, **kwargs: P.kwargs) -> None:
+        self._call = build, args, kwargs
+
+    def build(self) -> S:
+        build, args, kwargs = self._call
+        return build(*args, **kwargs)
+
+    def pack(self, model: nn.Module | None = None, arena: CopyOnWriteArena | None = None) -> "Payload[Startup[S]]":
+        """A global of the user's modules that names `model` will name the child's model."""
+        return pack((self, ModuleGlobals.capture(model)), arena)
+
+
+Startup = tuple[Constructor[S], ModuleGlobals]
+
+
+class Request(Generic[S, R]):
+    """A call of a service's method, such as `Request(WorkerService.train, ...)`. It is pickled only once."""
+
+    def __init__(self, method: Callable[Concatenate[S, P], R], *args: P.args, **kwargs: P.kwargs) -> None:
+        self.call = method.__name__, args, kwargs
+        self._payload: Payload | None = None
+
+    def packed(self, packer: Callable[[object], Payload]) -> "Request[S, R]":
+        self._payload = packer(self.call)
+        return self
+
+    @property
+    def payload(self) -> Payload:
+        self._payload = self._payload or pack(self.call)
+        return self._payload
+
+
+class Future(Generic[R]):
+    """`value` exists once `done` is true. That of a child that dies is never done."""
+
+    value: R
+    done = False
+
+    def set(self, value: R) -> None:
+        self.value, self.done = value, True

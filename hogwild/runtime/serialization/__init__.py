@@ -1,0 +1,1 @@
+"""Carrying code, models and tensors to other processes."""

@@ -1,0 +1,1 @@
+"""Who trains on what, and how far each has come."""

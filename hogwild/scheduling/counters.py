@@ -1,0 +1,88 @@
+"""The counters of a run. Each has one writer, so none needs a lock."""
+
+from dataclasses import dataclass
+from enum import IntEnum
+from mmap import mmap
+from typing import TypeAlias
+
+import numpy as np
+
+from hogwild.scheduling.placement import Placement
+
+Doubles: TypeAlias = "memoryview[float]"
+"""Live counters. Python reads a memoryview much faster than it reads a NumPy array."""
+_WIDTH = 16  # 128 bytes: processors fetch cache lines in pairs
+
+
+class Counter(IntEnum):
+    STEPS = 0
+    SAMPLES = 1
+    EPOCH = 2
+    INDEX = 3
+    """A stream's position: how many batches of EPOCH are done."""
+    EPOCHS_DONE = 4
+    """The same as one number, as far as it is known."""
+    EXHAUSTED = 5
+    LOSS = 6
+    STALENESS = 7
+    DATA_SECONDS = 8
+    MODEL_SECONDS = 9
+    UPDATE_SECONDS = 10
+    HEARTBEAT = 11
+    """When the last step ended, on the host's monotonic clock."""
+    CHANNELS_LAST = 12
+    DAMPING = 13
+    """The factor by which stabilizing shortened the last step."""
+    STACKED = 14
+
+
+@dataclass(frozen=True)
+class CounterView:
+    """What one learner writes and reads."""
+
+    row: Doubles
+    model_steps: Doubles
+    """The steps of each learner of its model."""
+    local_steps: Doubles
+    """The steps of those on this node."""
+    halt: Doubles
+
+    def private_copy(self) -> "CounterView":
+        """For a learner that is alone with its model. It still sees the caller halt."""
+        row = memoryview(bytearray(self.row.tobytes())).cast("d")
+        return CounterView(row, row[: Counter.STEPS + 1], row[: Counter.STEPS + 1], self.halt)
+
+
+class SharedCounters:
+    """A row of counters for each slot, over memory that all processes of a node share."""
+
+    def __init__(self, memory: mmap | bytearray) -> None:
+        self._memory = memory
+        self._cells = memoryview(memory).cast("d")
+        self.table = np.frombuffer(memory, np.float64).reshape(-1, _WIDTH)[:-1]
+
+    @staticmethod
+    def size(slots: int) -> int:
+        return (slots + 1) * _WIDTH * 8
+
+    def __reduce__(self) -> tuple:
+        return SharedCounters, (self._memory,)
+
+    def row(self, slot: int) -> Doubles:
+        return self._cells[slot * _WIDTH : (slot + 1) * _WIDTH]
+
+    def view(self, placement: Placement) -> CounterView:
+        model_steps, local_steps = (
+            self._cells[slots.start * _WIDTH + Counter.STEPS : slots.stop * _WIDTH : _WIDTH]
+            for slots in (placement.model_slots, placement.local_slots)
+        )
+        return CounterView(self.row(placement.slot), model_steps, local_steps, self._cells[-1:])
+
+    @property
+    def halted(self) -> bool:
+        """Set by the caller: workers return after the step that they are in."""
+        return bool(self._cells[-1])
+
+    @halted.setter
+    def halted(self, value: bool) -> None:
+        self._cells[-1] = float(value)

@@ -1,0 +1,44 @@
+"""Which learner runs in which worker, on which node."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Placement:
+    """The place of one learner: a worker in shared mode, or a member of an ensemble."""
+
+    name: str
+    slot: int
+    """Its number among all the learners of the run, and its row of the counters."""
+    member: int
+    model_slots: range
+    """The learners that train this model, on all nodes."""
+    local_slots: range
+    """Those of them that write this node's copy of it."""
+
+    @classmethod
+    def alone(cls, name: str = "worker 0", slot: int = 0) -> "Placement":
+        return cls(name, slot, slot, range(slot, slot + 1), range(slot, slot + 1))
+
+    @property
+    def rank(self) -> int:
+        return self.slot - self.model_slots.start
+
+
+@dataclass(frozen=True)
+class PlacementPlan:
+    models: list[range]
+    """The slots of each model."""
+    owners: list[int]
+    """The node of each slot."""
+    workers: dict[int, list[Placement]]
+    """This node's workers, by their rank over all nodes."""
+    processes: int
+    """How many worker processes this node has; 0 if the caller does the work."""
+    all_processes: int
+    learners_in_caller: bool
+
+    @property
+    def outlives_a_worker(self) -> bool:
+        """False if a killed worker may have been the only writer of a model, in the middle of an update."""
+        return self.learners_in_caller or len(self.owners) > len(self.models)

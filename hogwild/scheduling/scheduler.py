@@ -1,0 +1,159 @@
+"""Who trains on what. Batches are assigned ahead, so that a step needs no lock and the step count is exact."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+
+from hogwild.checkpoint.format import SchedulerState
+from hogwild.scheduling.counters import Counter, Doubles, SharedCounters
+
+_ENDLESS = 2**52  # still exact in a counter, which is a double
+
+
+@dataclass
+class Assignment:
+    """A slot's work until the next assignment. With the slot's step count it tells what is left, even after a crash."""
+
+    start: int
+    end: int
+    skipped: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
+    first: int = 0
+    stride: int = 1
+
+    def is_open(self, row: Doubles) -> bool:
+        return row[Counter.STEPS] < self.end and not row[Counter.EXHAUSTED]
+
+    def batch_number(self, steps: int) -> int:
+        turn = steps - self.start
+        return (
+            int(self.skipped[turn])
+            if turn < len(self.skipped)
+            else self.first + (turn - len(self.skipped)) * self.stride
+        )
+
+
+class BatchScheduler:
+    """The work of one model. `length` is the number of batches in an epoch, or None for a stream."""
+
+    def __init__(
+        self, counters: SharedCounters, slots: range, length: int | None, epochs: int | None, steps: int | None
+    ) -> None:
+        self.slots = slots
+        self._rows = counters.table[slots.start : slots.stop]
+        self._length, self._epochs, self._step_limit = length, epochs, steps
+        self._assignments: list[Assignment] = []
+        # The batches still to train are these, and all from `_next_batch` on.
+        self._skipped = np.empty(0, np.int64)
+        self._next_batch = 0
+
+    def total(self, counter: Counter) -> int:
+        return int(self._rows[:, counter].sum())
+
+    def finished(self) -> str | None:
+        """The limit that has been reached. Call it while the workers rest."""
+        self._update_remaining()
+        if self._step_limit is not None and self.total(Counter.STEPS) >= self._step_limit:
+            return "steps"
+        if self._length is not None:
+            return None if self._batches_left() else "epochs"
+        if not self._rows[:, Counter.EXHAUSTED].all():
+            return None
+        if self._epochs is None or not self.total(Counter.STEPS):
+            raise ValueError("`data` is empty: data(worker) gave no batch to any worker in a whole epoch.")
+        return "epochs"
+
+    def assign(self) -> dict[int, Assignment]:
+        """Spread all the remaining work evenly. Call it while the workers rest."""
+        self._update_remaining()
+        left = _ENDLESS if self._step_limit is None else max(0, self._step_limit - self.total(Counter.STEPS))
+        if self._length is not None:
+            left = min(left, self._batches_left())
+        able = np.flatnonzero(self._rows[:, Counter.EXHAUSTED] == 0).tolist()
+        self._assignments = [Assignment(int(steps), int(steps)) for steps in self._rows[:, Counter.STEPS]]
+        for turn, place in enumerate(able):
+            assignment = self._assignments[place]
+            assignment.end += len(range(turn, left, len(able)))
+            assignment.skipped, assignment.stride = self._skipped[turn :: len(able)].copy(), len(able)
+            assignment.first = self._next_batch + (turn - len(self._skipped)) % len(able)
+        return dict(zip(self.slots, self._assignments, strict=True))
+
+    def spare_seconds(self, elapsed: float) -> float:
+        """How long a worker that has finished its assignment would wait for the slowest; 0 if none has."""
+        pairs = list(zip(self._assignments, self._rows, strict=False))  # none before the first assignment
+        if not any(row[Counter.STEPS] >= assignment.end and not row[Counter.EXHAUSTED] for assignment, row in pairs):
+            return 0.0
+        return max(
+            (
+                (assignment.end - row[Counter.STEPS] - 1) * elapsed / max(1, row[Counter.STEPS] - assignment.start)
+                for assignment, row in pairs
+                if assignment.is_open(row)
+            ),
+            default=0.0,
+        )
+
+    def fraction(self) -> float:
+        """How much of the work is done, from 0 to 1, leaving aside a limit on seconds."""
+        steps = self.total(Counter.STEPS)
+        fractions = [steps / self._step_limit if self._step_limit else 0.0]
+        if self._epochs:
+            epochs = steps / self._length if self._length else self._rows[:, Counter.EPOCHS_DONE].mean()
+            fractions.append(float(epochs) / self._epochs)
+        return min(1.0, max(fractions))
+
+    def state_dict(self) -> SchedulerState:
+        self._update_remaining()
+        return {
+            "steps": self.total(Counter.STEPS),
+            "samples": self.total(Counter.SAMPLES),
+            "holes": torch.tensor(self._skipped, device="cpu"),
+            "frontier": self._next_batch,
+            "positions": self._rows[:, [Counter.EPOCH, Counter.INDEX]].astype(int).tolist(),
+        }
+
+    def load_state_dict(self, state: SchedulerState) -> None:
+        self._rows[0, [Counter.STEPS, Counter.SAMPLES]] = state["steps"], state["samples"]
+        self._skipped, self._next_batch = state["holes"].numpy().copy(), state["frontier"]
+        positions = state["positions"]
+        if len(positions) != len(self.slots):  # a stream splits differently now, so its epoch starts again
+            positions = [[min(epoch for epoch, _ in positions), 0]]
+        self._rows[:, [Counter.EPOCH, Counter.INDEX]] = positions
+        self._rows[:, Counter.EPOCHS_DONE] = self._rows[:, Counter.EPOCH]
+
+    def _batches_left(self) -> int:
+        if self._epochs is None or self._length is None:
+            return _ENDLESS
+        end = self._epochs * self._length
+        return int((self._skipped < end).sum()) + max(0, end - self._next_batch)
+
+    def _update_remaining(self) -> None:
+        """Strike off what the last assignments got done."""
+        assignments, self._assignments = self._assignments, []
+        if self._length is None or not assignments:
+            return
+        steps = self._rows[:, Counter.STEPS].astype(int).tolist()
+        for assignment, done in zip(assignments, steps, strict=True):
+            if done > assignment.start:
+                self._next_batch = max(self._next_batch, assignment.batch_number(done - 1) + 1)
+        left = []
+        for assignment, done in zip(assignments, steps, strict=True):
+            past_skipped = max(done, assignment.start + len(assignment.skipped))
+            left.append(assignment.skipped[done - assignment.start :])
+            left.append(np.arange(assignment.batch_number(past_skipped), self._next_batch, assignment.stride))
+        self._skipped = np.sort(np.concatenate(left))
+
+
+@dataclass(frozen=True)
+class RunProgress:
+    """How far a run has come. An ensemble counts as far as its slowest member."""
+
+    counters: SharedCounters
+    schedulers: list[BatchScheduler]
+
+    @property
+    def steps(self) -> int:
+        return min(scheduler.total(Counter.STEPS) for scheduler in self.schedulers)
+
+    @property
+    def samples(self) -> int:
+        return min(scheduler.total(Counter.SAMPLES) for scheduler in self.schedulers)

@@ -1,0 +1,92 @@
+"""What differs between the modes. The defaults suit a mode that trains one model."""
+
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from hogwild.config import TrainConfig
+from hogwild.data.sources import Source
+from hogwild.distributed.averaging import Averager, Merger
+from hogwild.distributed.cluster import Nodes
+from hogwild.errors import WorkerError
+from hogwild.model.losses import Loss
+from hogwild.model.sharing import refuse_unshareable
+from hogwild.runtime.randomness import PrivateRNG, derive_seed
+from hogwild.scheduling.placement import PlacementPlan
+from hogwild.tuning.layout import LayoutStep
+from hogwild.worker.learner import StepFactory
+from hogwild.worker.task import Task
+
+
+@dataclass(frozen=True)
+class Supervision:
+    """For a strategy that starts processes of its own."""
+
+    check: Callable[[], None]
+    """Call it while waiting for them. It raises if the wait must end."""
+    may_replace: Callable[[WorkerError], bool]
+
+
+class Strategy(ABC):
+    trains_ensemble = False
+    shares_updates = False
+    """Whether workers write one model side by side, so that they have staleness and can share optimizer state."""
+
+    def __init__(self, config: TrainConfig) -> None:
+        """Raises ValueError for options that have no meaning in this mode."""
+        self.config = config
+        if config.members is not None and not self.trains_ensemble:
+            raise ValueError("`members` is the size of an ensemble, so it needs mode='independent' (--ensemble).")
+
+    @abstractmethod
+    def place(self, nodes: Nodes, saved_members: int | None) -> PlacementPlan:
+        """Decide which learners there are, and where each runs."""
+
+    def build(self, template: Any, source: Source, loss: Loss, seed: int, count: int) -> tuple[nn.Module, list[Task]]:
+        """The model that `train` returns, and a task for each of the plan's `count` models."""
+        model = self.instantiate(template, seed, 0)
+        return model, [Task(model, source, loss, self.config.optimizer)]
+
+    def start(self, tasks: list[Task], plan: PlacementPlan, supervision: Supervision) -> StepFactory:
+        """What builds each learner's step."""
+        return LayoutStep
+
+    def merger(self, nodes: Nodes, tasks: list[Task], plan: PlacementPlan) -> Merger:
+        """What brings the models of several nodes together."""
+        return Averager(nodes, tasks[0].model)
+
+    def attribute_name(self, member: int, name: str) -> str:
+        """The name, in the model that `train` returns, of an attribute of one task's model."""
+        return name
+
+    def pids(self) -> list[int]:
+        """The processes that `start` started."""
+        return []
+
+    def close(self, gently: bool) -> None:  # noqa: B027
+        """End those processes."""
+
+    def wanted_workers(self, nodes: Nodes) -> int:
+        cpus = max(1, nodes.cpus() // self.config.threads)
+        return cpus if self.config.workers is None else self.config.workers
+
+    def instantiate(self, template: Any, seed: int, member: int) -> nn.Module:
+        """The module itself, or a new one from a factory, once it is known to be trainable."""
+        model = template
+        if not isinstance(template, nn.Module):
+            with PrivateRNG(derive_seed(seed, "weights", member)).active():
+                model = template()
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"the function given as `model` must return an nn.Module, not {type(model).__name__}.")
+        refuse_unshareable(model, self.config.device)
+        if not any(parameter.requires_grad for parameter in model.parameters()):
+            raise ValueError("`model` has no parameter that needs a gradient, so there is nothing to train.")
+        if not model.training:
+            warnings.warn(
+                "the model is in eval mode and is trained so. Call model.train() if that is not meant.", stacklevel=2
+            )
+        return model

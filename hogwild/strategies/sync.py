@@ -1,0 +1,125 @@
+"""Sync mode: one learner in the caller, whose gradient comes from a pool of workers."""
+
+import warnings
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hogwild.config import TrainConfig
+from hogwild.data import batches
+from hogwild.distributed import cluster
+from hogwild.errors import WorkerError
+from hogwild.model import losses
+from hogwild.pool.dispatcher import Dispatcher, add_up, shrinking_chunks
+from hogwild.pool.service import PoolService
+from hogwild.scheduling.placement import Placement, PlacementPlan
+from hogwild.strategies.base import Strategy, Supervision
+from hogwild.worker.learner import StepFactory
+from hogwild.worker.step import EagerStep
+from hogwild.worker.task import Task
+
+
+class Sync(Strategy):
+    def __init__(self, config: TrainConfig) -> None:
+        super().__init__(config)
+        self._dispatcher: Dispatcher | None = None
+        if config.device.type != "cpu":
+            raise ValueError("mode='sync' works on the CPU only. On a GPU use a plain loop, or another mode.")
+        if cluster.is_launched():
+            raise ValueError(
+                "mode='sync' works on one node only. Under torchrun use mode='shared', or DistributedDataParallel."
+            )
+
+    def place(self, nodes: cluster.Nodes, saved_members: int | None) -> PlacementPlan:
+        workers = self.wanted_workers(nodes)
+        return PlacementPlan([range(1)], [0], {0: [Placement.alone()]}, workers, workers, learners_in_caller=True)
+
+    def start(self, tasks: list[Task], plan: PlacementPlan, supervision: Supervision) -> StepFactory:
+        if not plan.processes:
+            return super().start(tasks, plan, supervision)
+        model, part_loss = tasks[0].model, PartLoss(tasks[0])
+        self._dispatcher = Dispatcher(model, plan.processes, self.config.threads, [part_loss], supervision.check)
+        self._dispatcher.make_ready()
+        return partial(SyncStep, self._dispatcher, part_loss, supervision.may_replace)
+
+    def pids(self) -> list[int]:
+        return self._dispatcher.manager.pids() if self._dispatcher else []
+
+    def close(self, gently: bool) -> None:
+        dispatcher, self._dispatcher = self._dispatcher, None
+        if dispatcher:
+            dispatcher.close(gently)
+
+
+class PartLoss:
+    """Runs in a worker: loads one part of a batch, and weighs its loss by what the part counts for."""
+
+    def __init__(self, task: Task) -> None:
+        self._model, self._load, self._loss = task.model, task.source.load, task.loss
+
+    def __call__(self, part: tuple[Any, int]) -> tuple[Tensor | None, tuple[float, float | None]]:
+        item, samples = part
+        batch = self._load(item) if self._load else item
+        loss = losses.scalar(self._loss(self._model, batch))
+        weight = losses.weight_of_part(self._loss, batch, samples)
+        if weight == 0:  # all its targets are ignored, so its mean is NaN and counts for nothing
+            return None, (0.0, 0)
+        weighted = loss if weight is None else loss * weight
+        return weighted, (weighted.item(), weight)
+
+
+class SyncStep(EagerStep):
+    def __init__(
+        self, dispatcher: Dispatcher, part_loss: PartLoss, may_replace: Callable[[WorkerError], bool], *rest: Any
+    ) -> None:
+        """`part_loss` must be among the dispatcher's extras, so that the data travels only once."""
+        super().__init__(*rest)
+        self._dispatcher, self._part_loss, self._may_replace = dispatcher, part_loss, may_replace
+
+    def load(self, item: Any) -> tuple[Any, int]:
+        samples = len(item) if self.task.source.load else batches.count_samples(item)
+        return (item, samples), samples  # each worker loads its own part
+
+    def backward(self, batch: tuple[Any, int]) -> float:
+        item, samples = batch
+        spans = self._spans(item, samples)
+        parts = [
+            (batches.cut(item, slice(s.start, s.stop), samples) if len(spans) > 1 else item, len(s)) for s in spans
+        ]
+        call, leaves = self._dispatcher.write(self._part_loss, parts, [range(at, at + 1) for at in range(len(parts))])
+        while True:
+            try:
+                answers = self._dispatcher.spread(PoolService.gradients, call, "the batch's samples", spans)
+                break
+            except WorkerError as error:
+                if not self._may_replace(error):
+                    raise
+                self._dispatcher.make_ready()  # the same call again: same draws, same update
+        notes = [note for notes, _ in answers for note in notes]
+        total = 1 if notes[0][1] is None else sum(weight for _, weight in notes)
+        if not total:
+            return float("nan")
+        gradients = add_up(handles for _, handles in answers)
+        torch.autograd.backward(
+            [leaves[place] for place in gradients], [each.div_(total) for each in gradients.values()]
+        )
+        return sum(value for value, _ in notes) / total
+
+    def _spans(self, item: Any, samples: int) -> list[range]:
+        """Samples that are looped over are balanced in small parts; a batched model prefers few."""
+        load, workers = self.task.source.load, self._dispatcher.count
+        if load is None and isinstance(item, list) and batches.may_be_columns(item):
+            warnings.warn(
+                "mode='sync' gave a batch to one worker whole: a short list of equally long tensors may be "
+                "columns or samples. Yield columns as a tuple.",
+                stacklevel=2,
+            )
+            return [range(samples)]
+        if list in (load, getattr(load, "collate", None)) or (load is None and isinstance(item, list)):
+            return shrinking_chunks(samples, workers)
+        bounds = np.linspace(0, samples, min(workers, samples) + 1).astype(int).tolist()
+        return list(map(range, bounds, bounds[1:]))

@@ -1,0 +1,1 @@
+"""Faster steps that give the eager step's result."""

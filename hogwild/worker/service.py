@@ -1,0 +1,76 @@
+"""A worker: the object in a child process that the caller tells what to train."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from hogwild.checkpoint.format import LearnerState, SharedState
+from hogwild.checkpoint.weights import plain
+from hogwild.runtime.process.service import Service
+from hogwild.scheduling.counters import SharedCounters
+from hogwild.scheduling.placement import Placement
+from hogwild.scheduling.scheduler import Assignment
+from hogwild.tuning.stacking import Stacker
+from hogwild.worker.learner import Learner, StepFactory
+from hogwild.worker.optimizers import StateLayout
+from hogwild.worker.step import clock
+from hogwild.worker.task import Task, WorkerConfig
+
+_TURN_SECONDS = 0.1
+_SHORTEST_TURN_SECONDS = 0.005
+
+
+class WorkerService(Service):
+    """Has one learner, or in an ensemble one for each of its members, which take turns."""
+
+    def __init__(
+        self, tasks: Sequence[Task], config: WorkerConfig, counters: SharedCounters, build_step: StepFactory
+    ) -> None:
+        self._tasks, self._config, self._counters, self._build_step = tasks, config, counters, build_step
+        self._learners: list[Learner] = []
+        self._stacker = Stacker([])
+        if config.device.type == "cuda":
+            torch.cuda.set_device(config.device)
+
+    def build(self, placements: Sequence[Placement]) -> tuple[str, StateLayout]:
+        """Build the learners. Returns what their optimizers are, and the state that those would share."""
+        self._learners = [
+            Learner(task, self._config, self._counters, placement, self._build_step)
+            for task, placement in zip(self._tasks, placements, strict=True)
+        ]
+        self._stacker = Stacker(self._learners)
+        optimizers = self._learners[0].optimizers
+        return optimizers.describe(), optimizers.shared_layout()
+
+    def load_state_dicts(self, states: dict[int, LearnerState], shared: SharedState | None) -> None:
+        for learner in self._learners:
+            placement = learner.placement
+            if shared is not None:
+                learner.optimizers.use_shared_state(shared, placement.slot - placement.local_slots.start)
+            if placement.slot in states:
+                learner.load_state_dict(states[placement.slot])
+        self._learners[0].optimizers.warm_up()
+
+    def train(self, assignments: dict[int, Assignment], origin: float) -> Iterator[None]:
+        """`origin` is when the run's seconds were 0. It yields so that an inline worker can be watched."""
+        deadline = origin + (self._config.seconds or math.inf)
+        while not self._counters.halted and clock() < deadline:
+            busy = [each for each in self._learners if assignments[each.placement.slot].is_open(each.counters.row)]
+            if not busy:
+                break
+            for trainable, assignment in self._stacker.turns(busy, assignments):
+                # Turns shorten towards the deadline, so that every member gets its part of the time.
+                turn = min(_TURN_SECONDS, max(_SHORTEST_TURN_SECONDS, (deadline - clock()) / (2 * len(busy))))
+                trainable.run(assignment, origin, min(deadline, clock() + turn))
+                yield
+        if self._config.device.type == "cuda":
+            torch.cuda.synchronize()
+
+    def state_dicts(self) -> dict[int, LearnerState]:
+        self._stacker.unstack_optimizer_state()
+        return {learner.placement.slot: plain(learner.state_dict()) for learner in self._learners}
+
+    def close(self) -> None:
+        for learner in self._learners:
+            learner.cursor.close()

@@ -1,0 +1,40 @@
+"""What the caller sends to a worker."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, fields, replace
+
+import torch
+from torch import nn
+
+from hogwild.config import TrainConfig
+from hogwild.data.sources import Source
+from hogwild.model.losses import Loss
+
+
+@dataclass
+class Task:
+    """One model and the user's code that trains it."""
+
+    model: nn.Module
+    source: Source
+    loss: Loss
+    optimizer: Callable | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkerConfig:
+    """The arguments of `train` that a worker needs."""
+
+    epochs: int | None = None
+    steps: int | None = None
+    seconds: float | None = None
+    schedule: Callable[[float], float] | None = None
+    clip_grad_norm: float | None = None
+    stabilize: bool = False
+    tune: bool = False
+    seed: int = 0
+    device: torch.device = torch.device("cpu")
+
+    @classmethod
+    def of(cls, config: TrainConfig, seed: int) -> "WorkerConfig":
+        return replace(cls(**{field.name: getattr(config, field.name) for field in fields(cls)}), seed=seed)

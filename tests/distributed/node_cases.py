@@ -1,0 +1,159 @@
+"""Runs on each of two nodes under torchrun, for test_cluster.py: `node_cases.py FOLDER CASE...`."""
+
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import torch
+from torch import nn
+from toys import blobs, classify, first_time, mlp, sgd, train
+
+import hogwild
+from hogwild.driver import supervisor
+from hogwild.runtime.process.launcher import fork_server
+from hogwild.worker import WORKER_MODULES
+
+FOLDER, RANK = Path(sys.argv[1]), int(os.environ["RANK"])
+
+
+def noting(name, delay=0.0):
+    """A loss that notes its node's samples."""
+
+    def loss(model, batch):
+        with open(FOLDER / f"{name}-{RANK}.txt", "a") as file:
+            print(*batch[2].tolist(), file=file)
+        time.sleep(delay)
+        return classify(model, batch)
+
+    return loss
+
+
+def numbered(count):
+    return *blobs(count), torch.arange(count)
+
+
+def shared():
+    torch.manual_seed(RANK)
+    options = {"evaluate": hogwild.accuracy(blobs(300, 1)), "run_dir": FOLDER / f"run-{RANK}", "progress": True}
+    model = mlp(nn.BatchNorm1d(16))
+    return train(
+        model,
+        numbered(2003),
+        noting("shared", 0.002),
+        workers=1 + RANK,
+        batch_size=16,
+        epochs=2,
+        optimizer=sgd,
+        **options,
+    )
+
+
+def slow():
+    return train(mlp(), numbered(1600), noting("slow", 0.03 if RANK else 0.01), workers=1, batch_size=8)
+
+
+def uneven():
+    return train(mlp(), lambda worker: [blobs()] * (30 * worker.rank), workers=1)
+
+
+def stopped():
+    options = {"evaluate": lambda model: {"one": 1}, "eval_every": 0.1, "callback": lambda evaluation: True}
+    return train(mlp(), workers=1, seconds=60, **options)
+
+
+def divided():
+    """One step for each worker."""
+    return train(mlp(), lambda worker: [blobs()], workers=None)
+
+
+def timed():
+    return train(mlp(), workers=1, seconds=0.5)
+
+
+def rows():
+    """Each node pushes a row of its own, and both push row 2."""
+
+    def data(worker):
+        for _ in range(50):
+            time.sleep(0.004)
+            yield torch.tensor([worker.rank, 2])
+
+    model = nn.Embedding(4, 2, sparse=True, _weight=torch.zeros(4, 2))
+    options = {"optimizer": lambda params: torch.optim.SGD(params, 1), "average_every": 0.01}
+    return train(model, data, lambda model, batch: -model(batch).sum(), workers=1, **options)
+
+
+def mixing():
+    """Whether a node sees the other's row move while it trains."""
+
+    def loss(model, batch):
+        if model.weight[1 - RANK].any():
+            (FOLDER / f"mixed-{every}").touch()
+        return -model(batch).sum()
+
+    def data(worker):
+        for step in range(30):
+            time.sleep(0.02 if step else 0.3)
+            yield torch.tensor([worker.rank])
+
+    for every in (0.01, 1000):
+        result = train(nn.Embedding(2, 2, _weight=torch.zeros(2, 2)), data, loss, workers=1, average_every=every)
+    return result
+
+
+def independent():
+    return train(mlp, mode="independent", workers=1, members=3, epochs=2, evaluate=hogwild.accuracy(blobs()))
+
+
+def refused():
+    messages = []
+    for options in ({"mode": "sync"}, {"data": blobs(50 + RANK)}):
+        try:
+            train(mlp(), **options)
+        except ValueError as error:
+            messages.append(str(error))
+    return messages
+
+
+def own_group():
+    torch.distributed.init_process_group("gloo")
+    result = train(mlp, workers=1, steps=11)
+    family = [psutil.Process(), psutil.Process().parent()]
+    listening = {each.laddr.ip for one in family for each in one.net_connections() if each.status == "LISTEN"}
+    torch.distributed.barrier()
+    torch.distributed.destroy_process_group()
+    return result.steps, listening
+
+
+def killed():
+    node, run_dir = os.getpid(), FOLDER / f"run-{RANK}"
+    supervisor.FIRST_CHECKPOINT_SECONDS = 0.2
+    note = noting("killed", 0.02)
+
+    def loss(model, batch):
+        if RANK == 1 and (FOLDER / "run-0/checkpoint.pt").exists() and first_time(FOLDER / "killed"):
+            os.kill(node, signal.SIGKILL)
+        return note(model, batch)
+
+    return train(mlp, numbered(800), loss, workers=1, batch_size=8, run_dir=run_dir, resume=True)
+
+
+def survivor():
+    """Node 1 fails but lives on, so torchrun does not end node 0."""
+    try:
+        train(mlp, loss=lambda model, batch: classify(model, batch) * (1 / (1 - RANK)), workers=1, seconds=60)
+    except (ConnectionError, hogwild.WorkerError) as error:
+        (FOLDER / f"survived-{RANK}").touch()
+        deadline = time.monotonic() + 20
+        while len(list(FOLDER.glob("survived-*"))) < 2 and time.monotonic() < deadline:
+            time.sleep(0.05)
+        return type(error).__name__, len(list(FOLDER.glob("survived-*")))
+
+
+if __name__ == "__main__":
+    with fork_server(1, WORKER_MODULES):
+        for case in sys.argv[2:]:
+            torch.save(globals()[case](), FOLDER / f"{case}-{RANK}.pt")

@@ -1,0 +1,31 @@
+"""Moving tensors into shared memory and to other processes, without any training."""
+
+import numpy as np
+import pytest
+import torch
+
+from hogwild.runtime import memory
+from hogwild.runtime.serialization.payload import pack
+
+MEGABYTE = 1 << 20
+
+
+@pytest.mark.parametrize("size", [1, 8 * MEGABYTE - 1, 8 * MEGABYTE, 8 * MEGABYTE + 1, 25 * MEGABYTE + 13])
+def test_every_byte_survives_a_move_and_so_do_its_neighbours(size):
+    tensors = [torch.randint(1, 256, (each,), dtype=torch.uint8) for each in (100, size, 100)]
+    expected = [each.clone() for each in tensors]
+    moved = memory.share(each.untyped_storage() for each in tensors)
+    assert all(map(torch.equal, tensors, expected))
+    for received, right in zip(pack(tensors).open(), expected, strict=True):
+        received[-1] = right[-1] = 0
+    memory.unshare(moved)
+    assert all(map(torch.equal, tensors, expected))
+
+
+@pytest.mark.parametrize("size", [3, 1000, 3 * MEGABYTE])
+def test_what_is_not_shared_arrives_as_a_private_copy_with_its_views(size):
+    tensor, array = torch.arange(float(size)), np.arange(size)
+    whole, view, same_array = pack((tensor, tensor[1::2], array)).open()
+    assert torch.equal(whole, tensor) and np.array_equal(same_array, array)
+    whole[1] = same_array[1] = -1
+    assert (view[0], tensor[1], array[1]) == (-1, 1, 1)
