@@ -11,6 +11,8 @@ from dataclasses import dataclass
 
 import torch
 
+_MOST = {"workers": 2048, "threads": 2048, "members": 20_000}
+
 
 @dataclass
 class TrainConfig:
@@ -61,6 +63,8 @@ class TrainConfig:
                 raise TypeError(f"`{name}` must be a whole number, not {value!r}.")
             if int(value) < lowest:
                 raise ValueError(f"`{name}` must be at least {lowest}, not {value}.")
+            if int(value) > (most := _MOST.get(name, math.inf)):
+                raise ValueError(f"`{name}` must be at most {most:,}, not {value:,}.")
             setattr(self, name, int(value))
         for name in ("seconds", "clip_grad_norm", "eval_every", "average_every"):
             if (value := getattr(self, name)) is None:

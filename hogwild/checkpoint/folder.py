@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from hogwild.checkpoint.format import FORMAT, VERSION, Checkpoint, check_checkpoint
-from hogwild.checkpoint.weights import weights_of
+from hogwild.checkpoint.weights import refuse_other_model, weights_of
 from hogwild.results import Evaluation
 
 CHECKPOINT, MODEL, BEST, METRICS = "checkpoint.pt", "model.pt", "best.pt", "metrics.jsonl"
@@ -57,6 +57,17 @@ class RunFolder:
         path = self.path / BEST
         fields = getattr(read(path), "_metadata", {}).get(FORMAT) if path.exists() else None
         return Evaluation(**fields) if fields else None
+
+    def refuse_foreign_best(self, model: nn.Module, has_checkpoint: bool) -> None:
+        """A run keeps `best.pt` until it does better, so the file must be from an earlier attempt at this run."""
+        path, metrics = self.path / BEST, self.path / METRICS
+        if not _holds_something(path):
+            return
+        refuse_other_model(model, read(path), path)
+        best = self.read_best_evaluation()
+        logged = best and metrics.exists() and f'"seconds": {best.seconds!r}'.encode() in metrics.read_bytes()
+        if not (has_checkpoint or logged):
+            raise FileExistsError(f"{path} is from another run. Move it away, or choose another `run_dir`.")
 
     def _claim(self, resume: bool) -> None:
         try:

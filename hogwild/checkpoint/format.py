@@ -1,7 +1,10 @@
-"""What `checkpoint.pt` holds. Files that users have stored use these keys, so none may be renamed."""
+"""What `checkpoint.pt` holds. Files that users have stored use these keys, so none may be renamed.
+
+A key that is `NotRequired` is absent from the files of earlier releases.
+"""
 
 from pathlib import Path
-from typing import Any, TypedDict, cast
+from typing import Any, NotRequired, TypedDict, cast
 
 from torch import Tensor
 
@@ -30,13 +33,22 @@ class SchedulerState(TypedDict):
     frontier: int
     positions: list[list[int]]
     """For iterable data, each learner's epoch and how many batches of it are done."""
+    epoch_samples: NotRequired[list[int]]
+    """How many samples those batches held."""
+
+
+class SpeedUpState(TypedDict):
+    next_check: int
+    shapes: list[str]
+    reason: str | None
+    final: bool
 
 
 class LearnerState(TypedDict):
     optimizers: list[dict[str, Any] | None]
     random: randomness.State | None
-    layout: list
     attributes: dict[str, Any]
+    speed_ups: NotRequired[dict[str, SpeedUpState]]
 
 
 class Checkpoint(TypedDict):

@@ -10,7 +10,10 @@ from torch import Tensor, nn
 
 def load_weights(model: nn.Module, weights: object, path: Path) -> None:
     """Checks first: `load_state_dict` would change the matching half of a model before it raises."""
+    model.load_state_dict(refuse_other_model(model, weights, path))
 
+
+def refuse_other_model(model: nn.Module, weights: object, path: Path) -> dict:
     def outline(state: dict) -> dict[str, str]:
         return {
             key: f"{tuple(each.shape)} {each.dtype}" if isinstance(each, Tensor) else "set"
@@ -26,7 +29,7 @@ def load_weights(model: nn.Module, weights: object, path: Path) -> None:
                 f"{path} is for another model: `{key}` is {theirs.get(key, 'absent')} there and "
                 f"{ours.get(key, 'absent')} here. Build the model as it was when the file was written."
             )
-    model.load_state_dict(weights)
+    return weights
 
 
 def weights_of(model: nn.Module) -> dict[str, Any]:

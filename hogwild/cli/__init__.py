@@ -9,6 +9,7 @@ from contextlib import ExitStack
 
 from hogwild.cli import flags, jobs
 from hogwild.errors import WorkerError
+from hogwild.runtime.console import tell
 from hogwild.runtime.process.interrupts import Interrupts
 from hogwild.runtime.process.launcher import fork_server
 from hogwild.worker import WORKER_MODULES
@@ -66,5 +67,5 @@ def _check(parser: argparse.ArgumentParser, command: str, options: dict) -> None
 
 
 def _complain(message: str, exit_code: int) -> int:
-    print(f"hogwild: {message}", file=sys.stderr)
+    tell(f"hogwild: {message}")
     return exit_code

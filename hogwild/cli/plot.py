@@ -11,6 +11,7 @@ from hogwild.cli import jobs
 from hogwild.reporting.metrics import is_members, read_metrics
 
 Curve = list[tuple[float, float]]
+_LARGEST = 1e300  # beyond it, matplotlib's margins overflow
 _LOSS, _THROUGHPUT = "training loss", "samples a second"
 
 
@@ -43,7 +44,11 @@ def curves_of(lines: list[dict[str, Any]]) -> dict[str, Curve]:
         for name, value in line.get("metrics", {}).items():
             curves.setdefault(name, []).append((line["seconds"], value))
     curves[_THROUGHPUT] = _throughput(progress)
-    return {name: [(x, math.nan if y is None else y) for x, y in curve] for name, curve in curves.items() if curve}
+    return {
+        name: [(x, math.nan if y is None or abs(y) > _LARGEST else y) for x, y in curve]
+        for name, curve in curves.items()
+        if curve
+    }
 
 
 def _throughput(progress: list[dict[str, Any]]) -> Curve:

@@ -100,7 +100,7 @@ class _PlainStep(Step):
     """The step that a user would write: no tuning, no guards."""
 
     def __init__(self, task: Task) -> None:
-        self._task, self._optimizers = task, Optimizers(task.model, task.optimizer, tune=False).all
+        self._task, self._optimizers = task, Optimizers(task.model, task.optimizer).all
 
     def load(self, item: Any) -> tuple[Any, int]:
         return load_batch(self._task, item)

@@ -8,11 +8,15 @@ import torch
 from torch import Tensor
 
 
+class ColumnList(list):
+    """A list that is known to hold columns, as those of torch's default `collate` do."""
+
+
 def count_samples(batch: Any) -> int:
     """The rows of a tensor or of a tuple's first column, or the length of a list; else 1."""
     if isinstance(batch, Tensor | np.ndarray):
         return len(batch) if batch.ndim else 1
-    if isinstance(batch, list) and not may_be_columns(batch):
+    if isinstance(batch, list) and not (isinstance(batch, ColumnList) or may_be_columns(batch)):
         return len(batch)
     if isinstance(batch, tuple | list | Mapping) and len(batch):
         return count_samples(next(iter(batch.values() if isinstance(batch, Mapping) else batch)))
@@ -28,7 +32,7 @@ def may_be_columns(batch: list) -> bool:
 
 def cut(batch: Any, rows: slice, total: int) -> Any:
     """Some of the `total` samples of a batch. A list holds samples; a tuple or a dict holds columns."""
-    if isinstance(batch, tuple):
+    if isinstance(batch, tuple | ColumnList):
         return _rebuild(batch, [cut(column, rows, total) for column in batch])
     if isinstance(batch, Mapping):
         return {key: cut(column, rows, total) for key, column in batch.items()}
@@ -51,6 +55,15 @@ def map_tensors(batch: Any, function: Callable[[Any], Any]) -> Any:
     if isinstance(batch, dict):
         return {key: map_tensors(part, function) for key, part in batch.items()}
     return batch
+
+
+def signature(batch: Any) -> tuple:
+    """The shape, strides and type of each tensor in a batch."""
+    if isinstance(batch, Tensor):
+        return tuple(batch.shape), batch.stride() if batch.layout == torch.strided else batch.layout, batch.dtype
+    if isinstance(batch, tuple | list | dict):
+        return tuple(map(signature, batch.values() if isinstance(batch, dict) else batch))
+    return ()
 
 
 def move(batch: Any, device: torch.device) -> Any:

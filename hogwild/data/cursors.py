@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from typing import Any, Protocol
 
 import numpy as np
-from torch.utils.data import DataLoader, default_collate
 
+from hogwild.data.batches import count_samples
 from hogwild.data.sources import IndexedSource, IterableSource, Source
 from hogwild.results import Worker
 from hogwild.runtime import randomness
@@ -16,13 +16,14 @@ from hogwild.scheduling.placement import Placement
 from hogwild.scheduling.scheduler import Assignment
 
 END = object()
+_ORDER_ENTRIES = 1 << 24
 
 
 class Cursor(Protocol):
     def take(self, assignment: Assignment, steps: int) -> Any:
         """The item for a learner that has taken this many steps, or END."""
 
-    def mark_trained(self) -> None:
+    def mark_trained(self, samples: int) -> None:
         """The last item has reached the weights."""
 
     def fraction(self, steps: float) -> float | None:
@@ -36,16 +37,23 @@ class IndexedCursor(Cursor):
     def __init__(self, source: IndexedSource, placement: Placement, seed: int, epochs: int | None) -> None:
         self._source, self._member, self._seed = source, placement.member, seed
         self._batches = epochs and epochs * source.length
-        self._epoch, self._order = -1, np.empty(0)
+        # The members of one worker each keep only a window of their order, so that all windows have a fixed size.
+        self._window = (
+            max(1, _ORDER_ENTRIES // placement.in_worker // source.batch_size)
+            if placement.in_worker > 1
+            else source.length
+        )
+        self._held, self._order = (-1, 0), np.empty(0)
 
     def take(self, assignment: Assignment, steps: int) -> np.ndarray:
         epoch, index = divmod(assignment.batch_number(steps), self._source.length)
-        if epoch != self._epoch:
-            self._epoch, self._order = epoch, self._source.order(self._seed, self._member, epoch)
-        size = self._source.batch_size
+        (window, index), size = divmod(index, self._window), self._source.batch_size
+        if (epoch, window) != self._held:
+            start, stop = window * self._window * size, (window + 1) * self._window * size
+            self._held, self._order = (epoch, window), self._source.order(self._seed, self._member, epoch, start, stop)
         return self._order[index * size : (index + 1) * size]
 
-    def mark_trained(self) -> None:
+    def mark_trained(self, samples: int) -> None:
         """The step count alone tells the position."""
 
     def fraction(self, steps: float) -> float:
@@ -75,12 +83,13 @@ class IterableCursor(Cursor):
             if self._epochs is None and not row[Counter.INDEX]:  # else this would loop for ever
                 break
             # In this order a kill in between repeats an epoch, rather than skipping part of the next.
-            self._items, row[Counter.INDEX] = None, 0
+            self._items, row[Counter.INDEX], row[Counter.EPOCH_SAMPLES] = None, 0, 0
             row[Counter.EPOCH] = row[Counter.EPOCHS_DONE] = row[Counter.EPOCH] + 1
         row[Counter.EXHAUSTED] = 1
         return END
 
-    def mark_trained(self) -> None:
+    def mark_trained(self, samples: int) -> None:
+        self._row[Counter.EPOCH_SAMPLES] += samples
         self._row[Counter.INDEX] += 1
         self._note_position()
 
@@ -107,11 +116,15 @@ class IterableCursor(Cursor):
             Worker(rank, len(self._placement.model_slots), member, epoch, seed), self._seed
         )
         items = iter(batches)
-        if isinstance(batches, DataLoader) and batches.collate_fn is default_collate:
-            items = (tuple(batch) if type(batch) is list else batch for batch in items)  # columns, not samples
         if trained:
-            for _ in itertools.islice(items, trained):
+            samples, recorded = 0, self._row[Counter.EPOCH_SAMPLES]
+            for item in itertools.islice(items, trained):
+                samples += len(item) if self._source.load else count_samples(item)
                 self._row[Counter.HEARTBEAT] = time.monotonic()
+            if recorded > 0 and samples != recorded:  # the batches have another size now, so the position is lost
+                self._row[Counter.INDEX] = self._row[Counter.EPOCH_SAMPLES] = 0
+                return self._open(epoch, 0)
+            self._row[Counter.EPOCH_SAMPLES] = samples
             randomness.set_state(before)
         self._note_position()
         return items

@@ -13,6 +13,9 @@ import torch
 from torch import Tensor
 from torch.utils import data as torchdata
 
+from hogwild.data import batches
+from hogwild.data.generators import map_style_datasets_in
+from hogwild.data.order import reporting_order
 from hogwild.results import Worker
 from hogwild.runtime.randomness import PrivateRNG, derive_seed
 
@@ -67,12 +70,18 @@ class IndexedSource:
             cause = f"drop_last leaves no batch of {batch_size} in {size} samples" if size else "it has no samples"
             raise ValueError(f"`data` is empty: {cause}.")
 
-    def order(self, seed: int, member: int, epoch: int) -> np.ndarray:
+    def order(self, seed: int, member: int, epoch: int, start: int, stop: int) -> np.ndarray:
+        """The samples at these places of an epoch."""
+        if not self.shuffle:
+            return np.arange(start, min(stop, self.size))
         order = np.arange(self.size)
-        if self.shuffle:
-            # NumPy never changes RandomState's sequence, so a checkpoint's position outlives upgrades.
-            np.random.RandomState(derive_seed(seed, "order", member, epoch)).shuffle(order)
-        return order
+        # NumPy never changes RandomState's sequence, so a checkpoint's position outlives upgrades.
+        np.random.RandomState(derive_seed(seed, "order", member, epoch)).shuffle(order)
+        return order if start == 0 and stop >= self.size else order[start:stop].copy()
+
+    def sample_makers(self) -> list[Any]:
+        """The user's objects whose random draws should differ between workers."""
+        return [self.load]
 
     def describe(self) -> str:
         order = "shuffled" if self.shuffle else "in order"
@@ -89,6 +98,9 @@ class IterableSource:
         """This worker's items of one epoch, and their number if it is known."""
         raise NotImplementedError
 
+    def sample_makers(self) -> list[Any]:
+        return [self.load]
+
     def describe(self) -> str:
         return "a stream"
 
@@ -99,13 +111,16 @@ class PerWorkerSource(IterableSource):
         self._last: Iterable | None = None
 
     def open(self, worker: Worker, seed: int) -> tuple[Iterable, int | None]:
-        batches = self._function(worker)
-        if batches is None:
+        items = self._function(worker)
+        if items is None:
             raise TypeError("data(worker) returned None; it must return an iterable of batches, or yield them.")
-        if isinstance(batches, Iterator) and batches is self._last:
+        if isinstance(items, Iterator) and items is self._last:
             raise ValueError("data(worker) returned the iterator that the last epoch used up; build a new one.")
-        self._last = batches
-        return batches, _length(batches)
+        self._last = items
+        return _marking_columns(items, tuple), _length(items)
+
+    def sample_makers(self) -> list[Any]:
+        return [*map_style_datasets_in(self._function)]
 
 
 class StridedSource(IterableSource):
@@ -132,7 +147,7 @@ class StridedSource(IterableSource):
             for shuffler in self._shufflers:
                 if hasattr(shuffler, "set_epoch"):
                     shuffler.set_epoch(worker.epoch)
-            items = iter(self._items)
+            items = reporting_order(_marking_columns(self._items, batches.ColumnList), worker)
             if (first := next(items, _END)) is _END:
                 raise ValueError(
                     f"`data` is empty in epoch {worker.epoch}. Its __iter__ must start afresh on every call."
@@ -241,6 +256,13 @@ def _warn_unused(collate: Callable | None, other_batch_size: bool, kind: str) ->
     if collate or other_batch_size:
         name = "collate" if collate else "batch_size"
         warnings.warn(f"`{name}` has no effect, since `data` is {kind} that makes its own batches.", stacklevel=2)
+
+
+def _marking_columns(items: Iterable, kind: type) -> Iterable:
+    """The lists that a DataLoader makes by default hold columns, though they look like lists of samples."""
+    if not (isinstance(items, torchdata.DataLoader) and items.collate_fn is torchdata.default_collate):
+        return items
+    return (kind(batch) if type(batch) is list else batch for batch in items)
 
 
 def _length(items: Any) -> int | None:

@@ -8,13 +8,15 @@ from hogwild.runtime import memory
 from hogwild.scheduling.placement import PlacementPlan
 from hogwild.worker.optimizers import StateLayout
 
+CURE = "Go back to that, or load its weights into the model and choose another `run_dir`."
+
 
 def refuse_change(saved: Checkpoint | None, name: str, value: object, where: object) -> None:
     before = saved and {**saved["setup"], "seed": saved["seed"]}[name]
     if saved and value is not None and value != before:
         raise ValueError(
             f"the run in {where} cannot be resumed with other `{name}`: it had {before}, and this call has {value}. "
-            "Go back to that, or load its weights into the model and choose another `run_dir`."
+            + CURE
         )
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from hogwild.checkpoint.folder import RunFolder
-from hogwild.checkpoint.format import Checkpoint, Setup
+from hogwild.checkpoint.format import Checkpoint, Setup, SpeedUpState
 from hogwild.checkpoint.weights import weights_of
 from hogwild.config import TrainConfig
 from hogwild.distributed.averaging import Merger
@@ -36,6 +36,13 @@ class Run:
     merger: Merger | None
     reporter: Reporter
     folder: RunFolder | None
+    scores_at_rest: bool
+    """Whether the weights are fit for a snapshot only while the workers rest."""
+
+    def speed_ups(self) -> list[tuple[int, dict[str, SpeedUpState]]]:
+        """For each worker: how many learners it has, and the speed-ups that the first of them has tried."""
+        firsts = [(len(each), self.workers.states.get(each[0].slot)) for each in self.plan.workers.values()]
+        return [(count, state.get("speed_ups", {})) for count, state in firsts if state]
 
     def attributes(self) -> dict[str, Any]:
         """What training has changed in the model besides its weights, as the first learner of each model has it."""

@@ -13,6 +13,7 @@ import torch
 
 from hogwild.driver.run import Run
 from hogwild.errors import WorkerError
+from hogwild.runtime.console import tell
 from hogwild.runtime.process.handles import TICK
 from hogwild.runtime.process.interrupts import Interrupted, Interrupts
 from hogwild.scheduling.counters import Counter
@@ -42,6 +43,10 @@ class Vote(IntEnum):
     MERGE = 6
 
 
+class _StepOverdue(Exception):
+    pass
+
+
 class Supervisor:
     def __init__(self, run: Run, interrupts: Interrupts, seconds: float) -> None:
         self._run, self._interrupts = run, interrupts
@@ -52,6 +57,7 @@ class Supervisor:
         self._evaluations, self._merger = run.evaluations, run.merger
         self._mine = np.array(run.plan.owners) == run.nodes.rank
         self._callback_stopped = False
+        self._overdue_since = 0.0
         self._failure: BaseException | None = None
         self._no_pause_until, self._patience = 0.0, PAUSE_PATIENCE_SECONDS
         self._started = self._merge_due = clock()
@@ -64,12 +70,22 @@ class Supervisor:
         while not (stopped := self._reason_to_stop(votes)):
             if votes[Vote.SAVE]:
                 self._checkpoint()
+            if self._run.scores_at_rest and self._evaluation_is_due():
+                self._take_snapshot()
             votes = self._round()
         trained = self._counters.table[:, Counter.STEPS].sum() > first_steps
         self.seconds = max(self._nodes.gather(self._seconds_at_last_step(stopped)))
         self._synchronize()
         self._finish(stopped, trained)
         return stopped
+
+    def check_step(self) -> None:
+        """For a step that the caller itself waits for: raises once the run should have stopped too long ago."""
+        if not (self._interrupts.received or self._out_of_time()):
+            return
+        self._overdue_since = self._overdue_since or clock()
+        if clock() - self._overdue_since > self._grace(bool(self._interrupts.received)):
+            raise Interrupted if self._interrupts.received else _StepOverdue
 
     def _reason_to_stop(self, votes: list[bool]) -> str | None:
         if votes[Vote.INTERRUPTED]:
@@ -114,15 +130,18 @@ class Supervisor:
                 self._workers.poll(seconds)
         except Interrupted:
             pass
-        except WorkerError as error:
-            killed = error.exitcode is not None and error.exitcode < 0
-            # After an exception the weights may have diverged, and must not replace a good checkpoint.
-            if not (error.rank is None or (killed and (self._run.plan.outlives_a_worker or self._interrupts.received))):
-                raise
+        except _StepOverdue:
+            tell("\nhogwild: the last step did not end in time, so its workers are killed.")
+        except Exception as error:
+            killed = isinstance(error, WorkerError) and error.exitcode is not None and error.exitcode < 0
+            in_evaluator = error.rank is None if isinstance(error, WorkerError) else False
+            if in_evaluator or (self._evaluations and self._evaluations.has_failed):
+                self._evaluations = None
+            elif not (killed and (self._run.plan.outlives_a_worker or self._interrupts.received)):
+                raise  # after an exception the weights may have diverged, and must not replace a good checkpoint
             if not (self._interrupts.received and killed):  # a scheduler signals every process of a job
                 self._failure = self._failure or error
-            if error.rank is None:
-                self._evaluations = None
+        self._workers.check_order()
 
     def _watch(self, seconds: float) -> None:
         self._poll(seconds)
@@ -136,8 +155,13 @@ class Supervisor:
     def _score(self) -> None:
         self._collect()
         going = not self._counters.halted and (self._workers.busy or self._merger is not None)
-        if self._evaluations and going and not self._evaluations.seconds_until_due(self._progress.steps, self.seconds):
+        if going and not self._run.scores_at_rest and self._evaluation_is_due():
             self._take_snapshot()
+
+    def _evaluation_is_due(self) -> bool:
+        return self._evaluations is not None and not self._evaluations.seconds_until_due(
+            self._progress.steps, self.seconds
+        )
 
     def _take_snapshot(self) -> None:
         assert self._evaluations is not None
@@ -166,6 +190,7 @@ class Supervisor:
                 votes[Vote.REASSIGN] = (
                     max(each.spare_seconds(elapsed) for each in self._schedulers) > _WORTH_REASSIGNING_SECONDS
                 )
+                votes[Vote.REASSIGN] += self._run.scores_at_rest and self._evaluation_is_due()
             votes[Vote.MERGE] = self._merger is not None and now >= self._merge_due
         if self._nodes.count > 1:
             table = self._counters.table
@@ -213,6 +238,9 @@ class Supervisor:
             own = {slot: state for slot, state in self._workers.states.items() if self._mine[slot]}
             for states in self._nodes.gather(own):
                 self._workers.states |= states
+            for samples in self._nodes.gather(list(self._workers.order.samples.values())):
+                for sample in samples:
+                    self._workers.order.add(sample)
 
     def _checkpoint(self) -> None:
         started = clock()
@@ -227,6 +255,8 @@ class Supervisor:
         try:
             self._reporter.tick(self.seconds, last=True)
             if stopped != "interrupted":
+                if self._evaluations and trained:  # an evaluation may be slow, or never end
+                    self._run.save(self.seconds, last=True)
                 self._wait_for_evaluation()
                 if self._evaluations and not scored:
                     self._take_snapshot()

@@ -1,6 +1,5 @@
 """Puts a run together, and takes it apart again however it ends."""
 
-import time
 from contextlib import ExitStack, closing
 from typing import Any
 
@@ -15,7 +14,7 @@ from hogwild.data.sources import IndexedSource, source_of
 from hogwild.distributed import averaging, cluster
 from hogwild.driver import resuming
 from hogwild.driver.run import Run
-from hogwild.driver.supervisor import INTERRUPT_GRACE_SECONDS, Supervisor
+from hogwild.driver.supervisor import Supervisor
 from hogwild.driver.worker_group import WorkerGroup
 from hogwild.evaluation.scheduler import EvalScheduler, Snapshot
 from hogwild.model import sharing
@@ -27,14 +26,16 @@ from hogwild.results import Result
 from hogwild.runtime import memory, randomness
 from hogwild.runtime.process.interrupts import Interrupts
 from hogwild.runtime.process.manager import ProcessManager
+from hogwild.runtime.process.threads import torch_threads
 from hogwild.runtime.serialization.payload import CopyOnWriteArena, naming_unpicklable
 from hogwild.scheduling.counters import SharedCounters
 from hogwild.scheduling.placement import PlacementPlan
 from hogwild.scheduling.scheduler import BatchScheduler, RunProgress
-from hogwild.strategies import strategy_for
+from hogwild.strategies import limits, strategy_for
 from hogwild.strategies.base import Supervision
 from hogwild.tuning import layout
 from hogwild.worker import WORKER_MODULES
+from hogwild.worker.service import OptimizerOutline
 from hogwild.worker.task import Task, WorkerConfig
 
 
@@ -49,7 +50,7 @@ class Training:
         self._arguments = {"model": model, "data": data, "loss": loss}
         self._arguments |= {name: getattr(config, name) for name in ("optimizer", "collate", "schedule", "evaluate")}
         self._interrupts = Interrupts()
-        self._interrupted_at: float | None = None
+        self._supervisor: Supervisor | None = None
         self._manager = ProcessManager(config.threads, WORKER_MODULES, self._interrupts.check)
         self.counters: SharedCounters | None = None
         """None until the run has got past its checks, so an error before then is one of usage."""
@@ -58,17 +59,20 @@ class Training:
         with ExitStack() as stack:
             run, seconds = self._start(stack)
             self.counters = run.progress.counters
-            supervisor = Supervisor(run, self._interrupts, seconds)
+            supervisor = self._supervisor = Supervisor(run, self._interrupts, seconds)
             try:
                 stopped = supervisor.run()
             finally:
+                self._supervisor = None
                 set_attributes(run.model, run.attributes(), self._config.device)
             self._strategy.close(gently=True)
             self._manager.close()
             history = run.nodes.from_leader(run.reporter.history)
             result = Result(run.model, run.progress.steps, run.progress.samples, supervisor.seconds, history, stopped)
             strategy = self._strategy
-            run.reporter.summarize(result, run.plan.all_processes, strategy.trains_ensemble, strategy.shares_updates)
+            run.reporter.summarize(
+                result, run.plan.all_processes, strategy.trains_ensemble, strategy.shares_updates, run.speed_ups()
+            )
         return result
 
     def pids(self) -> list[int]:
@@ -87,9 +91,12 @@ class Training:
         folder, saved = self._open_folder(nodes, display, stack)
         seed = self._agree_on_seed(nodes, saved)
         plan = strategy.place(nodes, saved["setup"]["members"] if saved else None)
+        limits.refuse_many_workers(plan.processes)
         model, tasks = strategy.build(self._template, self._source, self._loss, seed, len(plan.models))
         if saved and folder:
             load_weights(model, saved["model"], folder.path / CHECKPOINT)
+        if folder:
+            folder.refuse_foreign_best(model, has_checkpoint=bool(saved))
         averaging.copy_from_leader(nodes, model)
         self._share(model, tasks, plan, stack)
 
@@ -97,7 +104,7 @@ class Training:
         workers = WorkerGroup(self._manager, progress.counters, plan, config.restarts)
         arena, evaluations = CopyOnWriteArena(), None
         with naming_unpicklable(self._arguments if plan.processes else {}):
-            build_step = strategy.start(tasks, plan, Supervision(self._check_patiently, workers.may_replace))
+            build_step = strategy.start(tasks, plan, Supervision(self._check_step, workers.may_replace))
             workers.start(tasks, WorkerConfig.of(config, seed), build_step, arena)
             if config.evaluate and nodes.rank == 0:
                 snapshot = Snapshot(model, config, seed, strategy.trains_ensemble)
@@ -110,7 +117,12 @@ class Training:
             strategy=strategy,
             nodes=nodes,
             plan=plan,
-            setup=Setup(mode=config.mode, data=self._source.describe(), optimizer=optimizers, members=len(tasks)),
+            setup=Setup(
+                mode=config.mode,
+                data=self._source.describe(),
+                optimizer=optimizers.description if optimizers else None,
+                members=len(tasks),
+            ),
             seed=seed,
             model=model,
             progress=progress,
@@ -119,6 +131,7 @@ class Training:
             merger=strategy.merger(nodes, tasks, plan) if nodes.count > 1 else None,
             reporter=stack.enter_context(closing(Reporter(config, progress, folder, display, saved))),
             folder=folder,
+            scores_at_rest=bool(optimizers and optimizers.with_modes),
         )
         return run, saved["seconds"] if saved else 0.0
 
@@ -159,9 +172,7 @@ class Training:
         # From here on a signal waits its turn: it must not cut short the moving of weights.
         stack.enter_context(self._interrupts)
         # The caller's idle threads would spin on the workers' cores after each of its tensor operations.
-        if (threads := torch.get_num_threads()) != config.threads:
-            stack.callback(torch.set_num_threads, threads)
-            torch.set_num_threads(config.threads)
+        stack.enter_context(torch_threads(config.threads))
         criteria = [task.loss.criterion for task in tasks if isinstance(task.loss, Supervised)]
         stack.enter_context(sharing.prepared(model, criteria, config.device, share=plan.processes > 0))
         # Children end first, or they would write to memory that is being moved back.
@@ -177,20 +188,28 @@ class Training:
             scheduler.load_state_dict(state)
         return RunProgress(counters, schedulers)
 
-    def _load_learners(self, workers: WorkerGroup, plan: PlacementPlan, saved: Checkpoint | None) -> str | None:
-        """Returns what their optimizers are."""
-        optimizers, state_layout = workers.build() or (None, {})
-        resuming.refuse_change(saved, "optimizer", optimizers, self._config.run_dir)
+    def _load_learners(
+        self, workers: WorkerGroup, plan: PlacementPlan, saved: Checkpoint | None
+    ) -> OptimizerOutline | None:
+        config, outline = self._config, workers.build()
+        resuming.refuse_change(saved, "optimizer", outline and outline.description, config.run_dir)
+        if outline and outline.with_modes and len(plan.owners) > len(plan.models):
+            raise ValueError(
+                f"{outline.with_modes[0]} has train() and eval(), which move the weights by state that only one worker "
+                "has. Use workers=1, mode='sync' or mode='independent', or another optimizer."
+            )
         shared_state = None
-        if self._strategy.shares_updates:
+        if outline and self._strategy.shares_updates:
             before = saved["shared_state"] if saved else {}
-            shared_state = resuming.allocate_shared_state(state_layout, len(plan.workers), self._config.device, before)
-        workers.load(resuming.learner_states(saved, plan) if saved else {}, shared_state)
-        return optimizers
+            shared_state = resuming.allocate_shared_state(
+                outline.shared_layout, len(plan.workers), config.device, before
+            )
+        if misfit := workers.load(resuming.learner_states(saved, plan) if saved else {}, shared_state):
+            raise ValueError(
+                f"the run in {config.run_dir} cannot be resumed with this `optimizer`: {misfit}. {resuming.CURE}"
+            )
+        return outline
 
-    def _check_patiently(self) -> None:
-        """A signal lets a step that the caller waits for end, unless that takes too long."""
-        if self._interrupts.received:
-            self._interrupted_at = self._interrupted_at or time.monotonic()
-            if time.monotonic() - self._interrupted_at > INTERRUPT_GRACE_SECONDS:
-                self._interrupts.check()
+    def _check_step(self) -> None:
+        """Ends the caller's wait for a step that a strategy's own processes compute."""
+        self._supervisor.check_step() if self._supervisor else self._interrupts.check()

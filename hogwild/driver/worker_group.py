@@ -1,11 +1,12 @@
 """This node's workers, as the supervisor sees them."""
 
-import sys
 import time
 from collections.abc import Callable
 
 from hogwild.checkpoint.format import LearnerState, SharedState
+from hogwild.data.order import OrderCheck, OrderSample
 from hogwild.errors import WorkerError
+from hogwild.runtime.console import tell
 from hogwild.runtime.process.handles import TICK, Child
 from hogwild.runtime.process.manager import ProcessManager
 from hogwild.runtime.process.service import Constructor, Future, R, Request, Startup
@@ -14,8 +15,7 @@ from hogwild.scheduling.counters import Counter, SharedCounters
 from hogwild.scheduling.placement import PlacementPlan
 from hogwild.scheduling.scheduler import Assignment
 from hogwild.worker.learner import StepFactory
-from hogwild.worker.optimizers import StateLayout
-from hogwild.worker.service import WorkerService
+from hogwild.worker.service import OptimizerOutline, WorkerService
 from hogwild.worker.task import Task, WorkerConfig
 
 _STATE_SECONDS = 60.0
@@ -30,6 +30,7 @@ class WorkerGroup:
         self._workers: dict[int, Child[WorkerService]] = {}
         self._queued: dict[int, list[tuple[Request, Future]]] = {}
         self._loaded = False
+        self.order = OrderCheck()
         self.states: dict[int, LearnerState] = {}
         """Each slot's private state when it was last collected."""
         self.shared_state: SharedState | None = None
@@ -44,24 +45,27 @@ class WorkerGroup:
                 self._workers[rank] = self._manager.start_inline(f"worker {rank}", rank, constructor.build())
                 continue
             if members not in startups:
-                startups[members] = constructor.pack(own[0].model, arena)
+                startups[members] = constructor.pack(arena)
             self._startups[rank] = startups[members]
         for rank in self._startups:  # only now: an argument that cannot be sent starts no worker
             self._launch(rank)
 
-    def build(self) -> tuple[str, StateLayout] | None:
-        """What the optimizers are and which state they would share, if this node has a worker."""
+    def build(self) -> OptimizerOutline | None:
+        """None if this node has no worker."""
         futures = [self._queue_build(rank) for rank in self._workers]
         self._wait()
         done = [future.value for future in futures if future.done]  # a killed worker's is not
         return done[0] if done else self.build() if futures else None
 
-    def load(self, states: dict[int, LearnerState], shared_state: SharedState | None) -> None:
+    def load(self, states: dict[int, LearnerState], shared_state: SharedState | None) -> str | None:
+        """Returns how the run that saved the states differs, if they do not fit."""
         self.states, self.shared_state, self._loaded, ranks = states, shared_state, True, list(self._workers)
         for group in (ranks[:1], ranks[1:]):  # one worker compiles what is needed, and the rest find it cached
-            for rank in group:
-                self._queue_load(rank)
+            futures = [self._queue_load(rank) for rank in group]
             self._wait()
+            if misfits := [future.value for future in futures if future.done and future.value]:
+                return misfits[0]
+        return None
 
     @property
     def busy(self) -> bool:
@@ -87,6 +91,12 @@ class WorkerGroup:
             if queued and self._workers[rank].alive and not self._workers[rank].busy:
                 self._workers[rank].call(*queued.pop(0))
 
+    def check_order(self) -> None:
+        """Raises ValueError if workers that split one sequence have read different ones."""
+        while self._manager.notices:
+            if isinstance(sample := self._manager.notices.pop(0), OrderSample):
+                self.order.add(sample)
+
     def collect_states(self, poll: Callable[[float], None]) -> None:
         """A worker that dies, or does not answer in time, keeps its last known state."""
         asked = [worker for worker in self._workers.values() if worker.alive and not worker.busy]
@@ -100,7 +110,7 @@ class WorkerGroup:
     def kill_busy(self) -> None:
         for worker in self._workers.values():
             if worker.alive and worker.busy:
-                print(f"\nhogwild: {worker.name} did not stop and is killed at:\n{worker.stack()}", file=sys.stderr)
+                tell(f"\nhogwild: {worker.name} did not stop and is killed at:\n{worker.stack()}")
                 worker.kill()
 
     def may_replace(self, error: WorkerError) -> bool:
@@ -109,7 +119,7 @@ class WorkerGroup:
             return False
         self.restarts -= 1
         headline = str(error).partition("\n")[0]
-        print(f"\nhogwild: {headline} It is replaced; {self.restarts} restarts are left.", file=sys.stderr)
+        tell(f"\nhogwild: {headline} It is replaced; {self.restarts} restarts are left.")
         return True
 
     def _wait(self) -> None:
@@ -137,10 +147,10 @@ class WorkerGroup:
         self._queued.setdefault(rank, []).append((request, future))
         return future
 
-    def _queue_build(self, rank: int) -> Future[tuple[str, StateLayout]]:
+    def _queue_build(self, rank: int) -> Future[OptimizerOutline]:
         return self._queue(rank, Request(WorkerService.build, self._plan.workers[rank]))
 
-    def _queue_load(self, rank: int) -> None:
+    def _queue_load(self, rank: int) -> Future[str | None]:
         slots = self.states.keys() & {placement.slot for placement in self._plan.workers[rank]}
         states = {slot: self.states[slot] for slot in slots}
-        self._queue(rank, Request(WorkerService.load_state_dicts, states, self.shared_state))
+        return self._queue(rank, Request(WorkerService.load_state_dicts, states, self.shared_state))

@@ -7,7 +7,7 @@ from torch import nn
 from hogwild.config import TrainConfig
 from hogwild.evaluation.evaluator import EvaluatorService
 from hogwild.results import Evaluation
-from hogwild.runtime import memory
+from hogwild.runtime import memory, shared_storages
 from hogwild.runtime.process.handles import Child
 from hogwild.runtime.process.manager import ProcessManager
 from hogwild.runtime.process.service import Constructor, Future, Request
@@ -34,8 +34,8 @@ class Snapshot:
     ) -> Child[EvaluatorService]:
         if inline:
             return manager.start_inline("the evaluator", None, self._constructor.build())
-        memory.share(self._copies)
-        return manager.start("the evaluator", None, self._constructor.pack(self.model, arena))
+        shared_storages.share(self._copies)
+        return manager.start("the evaluator", None, self._constructor.pack(arena))
 
     def update(self) -> None:
         for live, copy in zip(self._live, self._copies, strict=True):
@@ -54,6 +54,10 @@ class EvalScheduler:
     @property
     def busy(self) -> bool:
         return self._evaluator.busy
+
+    @property
+    def has_failed(self) -> bool:
+        return self._running is not None and not self.busy and not self._running[-1].done
 
     def seconds_until_due(self, step: int, seconds: float) -> float:
         if self._due is None:

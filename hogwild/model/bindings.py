@@ -31,7 +31,8 @@ class Bindings:
             if not fits or (isinstance(tensor, nn.Parameter) and not (sole_writer and current is tensor)):
                 raise RuntimeError(
                     f"`{name}` was given new memory, so it is no longer shared. Change it in place, as in "
-                    f"`with torch.no_grad(): {key}.copy_(...)`, and keep its shape and type."
+                    f"`with torch.no_grad(): {key}.copy_(...)`, and keep its shape and type. "
+                    "If it gets its size on first use, run the model on one batch before training."
                 )
             home.copy_(current.detach())  # type: ignore[union-attr]
             table[key], tensor.data = tensor, home

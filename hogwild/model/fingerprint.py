@@ -1,31 +1,136 @@
-"""Tells a pool that its workers' copy of the model is out of date."""
+"""Notices changes to all that a model or a function holds, however deep."""
 
 import itertools
 import operator
+import zlib
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping
+from types import CellType, FunctionType
 from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from hogwild.runtime import internals
+from hogwild.runtime import internals, memory, randomness
+from hogwild.runtime.process.child import notify_caller
+from hogwild.runtime.serialization import reachable
+from hogwild.runtime.serialization.reachable import Node
+
+_CHECKED_BYTES = 1 << 18
+_CHANGEABLE = (dict, list, set, deque, CellType, FunctionType, type)
 
 
 class Fingerprint:
-    """Notices any change to a model but that of the values inside its tensors."""
-
-    def __init__(self, model: nn.Module) -> None:
-        self._tables = [table for module in model.modules() for table in internals.module_tables(module)]
+    def __init__(self, nodes: Iterable[Node], watch_values: Callable[[Tensor], bool]) -> None:
+        """Of a tensor for which `watch_values` is false, only the place, size and need for a gradient count."""
+        self._dicts: list[Node] = []
+        self._others: list[tuple[Node, Callable[[Any], list], list]] = []
+        for node in nodes:
+            if isinstance(node.value, dict):
+                self._dicts.append(node)
+            elif read := _reader(node.value, watch_values):
+                self._others.append((node, read, read(node.value)))
+        self._tables = [node.value for node in self._dicts]
+        self._copies = [dict(dict.items(table)) for table in self._tables]
         self._values = self._current_values()  # held, so that no new object can take an old one's identity
-        self._tensors = [each for each in self._values if isinstance(each, Tensor) and each.layout == torch.strided]
-        self._places = self._current_places()
 
-    def matches(self) -> bool:
-        values = self._current_values()
-        same = len(values) == len(self._values) and all(map(operator.is_, values, self._values))
-        return same and self._places == self._current_places()
+    def changed(self) -> str | None:
+        """The name of something that has changed."""
+        if not _identical(self._values, self._current_values()):
+            for node, old in zip(self._dicts, self._copies, strict=True):
+                new = dict(dict.items(node.value))
+                if keys := [key for key in old | new if not _same(old.get(key, self), new.get(key, self))]:
+                    return Node(None, node, keys[0]).name
+        for node, read, old_values in self._others:
+            if not _identical(old_values, values := read(node.value)):
+                if len(values) != len(old_values):
+                    return node.name
+                if places := [
+                    place for place, pair in enumerate(zip(old_values, values, strict=True)) if not _same(*pair)
+                ]:
+                    is_code = isinstance(node.value, FunctionType | type)
+                    return (
+                        Node(None, node, [*reachable.contents(node.value)][places[0]][0]).name if is_code else node.name
+                    )
+        return None
 
     def _current_values(self) -> list[Any]:
         return list(itertools.chain.from_iterable(map(dict.values, self._tables)))
 
-    def _current_places(self) -> list[tuple]:
-        return [(each.data_ptr(), each.requires_grad, each.numel()) for each in self._tensors]
+
+class PrivateWrites:
+    """Warns when code in a child changes a tensor that the caller holds only a copy of."""
+
+    def __init__(self, roots: Mapping[str, Any]) -> None:
+        nodes = [node for node in reachable.walk(roots, longest=1000) if has_values(node.value)]
+        private = [node for node in nodes if not memory.is_shared(node.value.untyped_storage())]
+        self._fingerprint: Fingerprint | None = Fingerprint(private, lambda tensor: True)
+
+    def check(self) -> None:
+        if self._fingerprint and (name := self._fingerprint.changed()):
+            self._fingerprint = None
+            warn_of_private_write(f"`{name}`")
+
+
+def warn_of_private_write(what: str) -> None:
+    notify_caller(
+        UserWarning(
+            f"a worker changed {what} in place, but it is not in shared memory, so your own copy stays as it was. "
+            "Make it a buffer of the model, or with train() call share_memory() on its module first."
+        )
+    )
+
+
+def has_values(value: object) -> bool:
+    """Whether it is a tensor with plain memory of its own."""
+    if not isinstance(value, Tensor) or torch.nn.parameter.is_lazy(value) or internals.is_wrapper_subclass(value):
+        return False
+    return value.layout == torch.strided and not (value.is_meta or value.is_nested)
+
+
+def checksum(values: Tensor | np.ndarray) -> int:
+    """Of all bytes of a small array, and of evenly spread ones of a large array."""
+    if isinstance(values, Tensor):
+        storage = values.untyped_storage()
+        content = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+        return zlib.crc32(content[:: _stride(len(content))].cpu().numpy().tobytes())
+    return zlib.crc32(values.flat[:: _stride(values.nbytes)].tobytes())
+
+
+def _stride(size: int) -> int:
+    return 1 if size <= _CHECKED_BYTES else size // 4096 | 1
+
+
+def _reader(value: object, watch_values: Callable[[Tensor], bool]) -> Callable[[Any], list] | None:
+    """What to compare of an object, if it can change."""
+    if isinstance(value, Tensor) and has_values(value):
+        # The count of writes misses those made through `.data`, and the checksum those to a part of a large tensor.
+        watched = watch_values(value)
+        return lambda each: [
+            (
+                each.data_ptr(),
+                each.requires_grad,
+                each.numel(),
+                watched and (internals.write_count(each), checksum(each)),
+            )
+        ]
+    if isinstance(value, np.ndarray):
+        return lambda each: [checksum(each)]
+    if randomness.is_own_generator(value):
+        return lambda each: [checksum(state) if isinstance(state := randomness.state_of(each), Tensor) else state]
+    if isinstance(value, _CHANGEABLE) or hasattr(type(value), "__slots__") and not isinstance(value, tuple):
+        return lambda each: [content for _, content in reachable.contents(each)]
+    return None
+
+
+def _identical(first: list, second: list) -> bool:
+    return len(first) == len(second) and all(map(operator.is_, first, second))
+
+
+def _same(first: object, second: object) -> bool:
+    if first is second or type(first) is not type(second):
+        return first is second
+    if type(first) is tuple and isinstance(second, tuple):
+        return len(first) == len(second) and all(map(_same, first, second))
+    return type(first) in reachable.PLAIN_TYPES and first == second

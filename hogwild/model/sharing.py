@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-from hogwild.runtime import memory
+from hogwild.runtime import shared_storages
 from hogwild.runtime.serialization import cloning
 
 
@@ -16,16 +16,16 @@ def prepared(model: nn.Module, criteria: Sequence[nn.Module], device: torch.devi
     home = next(model.parameters()).device
     gradients = {parameter: parameter.grad for parameter in model.parameters()}
     moving = [model, *criteria] if device.type != "cpu" else []
-    moved: list[memory.Moved] = []
+    moved: list[shared_storages.Moved] = []
     try:
         for module in moving:
             module.zero_grad()
             module.to(device)
         if share:
-            moved = memory.share(cloning.storages_of(model))
+            moved = shared_storages.share(cloning.storages_of(model))
         yield
     finally:
-        memory.unshare(moved)
+        shared_storages.unshare(moved)
         model.zero_grad()
         for module in moving:
             module.to(home)

@@ -12,15 +12,15 @@ from torch import Tensor, nn
 from hogwild.errors import WorkerError
 from hogwild.model.fingerprint import Fingerprint
 from hogwild.pool.service import CHUNK_NUMBER_BYTES, Answer, Call, Gradients, PoolService, T
-from hogwild.runtime import memory, randomness
+from hogwild.runtime import memory, randomness, shared_storages
 from hogwild.runtime.channel import Descriptor
 from hogwild.runtime.process.handles import Process
 from hogwild.runtime.process.manager import ProcessManager
 from hogwild.runtime.process.service import Constructor, R, Request
-from hogwild.runtime.serialization import cloning
+from hogwild.runtime.serialization import cloning, reachable
 from hogwild.runtime.serialization.messages import MessageWriter, TensorBuffer, read_tensor
+from hogwild.runtime.serialization.module_state import ModuleGlobals
 from hogwild.runtime.serialization.payload import naming_unpicklable, pack, pack_plain
-from hogwild.runtime.serialization.usercode import ModuleGlobals
 
 PRELOAD = ["hogwild.pool.service"]
 MOST_CHUNKS = 1024
@@ -67,12 +67,12 @@ class Dispatcher:
         self.model, self.count, self._extras = model, count, extras
         self.manager = ProcessManager(threads, PRELOAD, check)
         self.workers: list[Process[PoolService]] = []
-        self._moved: list[memory.Moved] = []
+        self._moved: list[shared_storages.Moved] = []
         self._preloaded: list[Any] = []
         self._places: dict[int, int] = {}
         # The reading end is kept, so that queueing a chunk never meets a closed pipe.
         self._queue_reader, self._queue = _pipe()
-        self._fingerprint = Fingerprint(model)
+        self._fingerprint = Fingerprint([], _is_private)
         self._buffer = TensorBuffer()
         self._inboxes: dict[Process, memory.Segment] = {}
         self._delivered: dict[Process, memory.Segment] = {}
@@ -82,12 +82,12 @@ class Dispatcher:
 
     def make_ready(self) -> None:
         """Start the workers, or send them the model again if the caller has changed more than its values."""
-        if self.workers and self._fingerprint.matches():
+        if self.workers and not self._fingerprint.changed():
             return
         self.manager.warm_up()
         storages = cloning.storages_of(self.model)
         current = set(map(id, storages))
-        self._moved = [pair for pair in self._moved if id(pair[0]) in current] + memory.share(storages)
+        self._moved = [pair for pair in self._moved if id(pair[0]) in current] + shared_storages.share(storages)
         self._preloaded = [self.model, *cloning.pieces_of(self.model)[1:], *self._extras]
         self._places = {id(each): place for place, each in enumerate(self._preloaded)}
         if self.workers:
@@ -95,7 +95,7 @@ class Dispatcher:
                 self._exchange(self.workers, Request(PoolService.preload, self._preloaded).packed(pack))
         else:
             self._start()
-        self._fingerprint = Fingerprint(self.model)
+        self._fingerprint = Fingerprint(reachable.walk({"model": self.model}), _is_private)
 
     def write(self, function: Callable, items: Sequence[Any], chunks: list[range]) -> tuple[Call, list[Any]]:
         """A call, and the caller's own object for each of its leaves."""
@@ -148,14 +148,14 @@ class Dispatcher:
         finally:
             self.workers = []
             self._inboxes, self._delivered = {}, {}
-            memory.unshare(self._moved)
+            shared_storages.unshare(self._moved)
             self._moved = []
 
     def _start(self) -> None:
         self._queue_reader, self._queue = _pipe()  # workers that were killed may have left chunks in the last
         constructor = Constructor(PoolService, self._queue_reader, ModuleGlobals.capture(), self._preloaded)
         with naming_unpicklable({"model": self.model}):
-            payload = constructor.pack(self.model)
+            payload = constructor.pack()
         try:
             workers = [self.manager.start(f"worker {rank}", rank, payload) for rank in range(self.count)]
             self.manager.wait(workers)
@@ -213,3 +213,7 @@ def _pipe() -> tuple[Descriptor, Descriptor]:
 
 def _with_call(method: Callable[[PoolService, Call], T], call: Call, service: PoolService) -> T:
     return method(service, call)
+
+
+def _is_private(tensor: Tensor) -> bool:
+    return not memory.is_shared(tensor.untyped_storage())

@@ -11,14 +11,15 @@ import torch
 from torch import Tensor, nn
 
 from hogwild.model.bindings import Bindings
+from hogwild.model.fingerprint import warn_of_private_write
 from hogwild.runtime import internals, randomness
 from hogwild.runtime.channel import Descriptor
 from hogwild.runtime.memory import Segment
 from hogwild.runtime.process.failures import describe_exception
 from hogwild.runtime.process.service import Service
 from hogwild.runtime.serialization.messages import MessageWriter, TensorBuffer, TensorHandle, TensorMessage, read_tensor
+from hogwild.runtime.serialization.module_state import ModuleGlobals
 from hogwild.runtime.serialization.payload import Payload, pack_plain
-from hogwild.runtime.serialization.usercode import ModuleGlobals
 
 T = TypeVar("T")
 CHUNK_NUMBER_BYTES = 4
@@ -58,6 +59,7 @@ class PoolService(Service):
         self._item: int | None = None
         self._inbox: Segment | None = None
         self._preloaded, self._bindings = _take_in(preloaded)
+        self._copies: list[Tensor] = []
 
     def set_rank(self, rank: int) -> None:
         self._rank = rank
@@ -76,6 +78,8 @@ class PoolService(Service):
             chunks = dict(work(self))
             self._item = None
             self._bindings.keep_shared(sole_writer=False)
+            if written := [each for each in self._copies if internals.write_count(each)]:
+                warn_of_private_write(f"a tensor of shape {tuple(written[0].shape)} that came with a call")
         except Exception as error:
             failure = self._item, describe_exception(error)
             while _next_chunk(self._queue) is not None:  # spare the others the rest of a failed call
@@ -145,6 +149,7 @@ class PoolService(Service):
             tensors.append(tensor if is_leaf else tensor.clone())  # autograd forbids writing into a leaf
         for leaf in leaves.values():
             leaf.grad = None
+        self._copies = tensors
         function, items = call.message.open(tensors, self._preloaded)
         if len(sys.modules) != self._module_count:
             self._module_count = len(sys.modules)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from hogwild.checkpoint.folder import METRICS
+from hogwild.runtime.console import tell
 
 
 class MetricsLog:
@@ -14,15 +15,27 @@ class MetricsLog:
         self._path = folder / METRICS
         with self._path.open("ab") as file:
             self.size = file.truncate(min(keep_bytes, file.tell()))
-        self._events = None
+        self._events, self._has_failed = None, False
         if tensorboard_from is not None:
             from torch.utils.tensorboard import SummaryWriter
 
             self._events = SummaryWriter(str(folder), purge_step=tensorboard_from + 1 if tensorboard_from else None)
 
     def write(self, line: dict[str, Any]) -> None:
+        """A line that cannot be written is left out, since training matters more."""
+        try:
+            self._write(line)
+        except Exception as error:
+            if not self._has_failed:
+                tell(f"\nhogwild: some metrics could not be written to {self._path.parent}: {error}. Training goes on.")
+            self._has_failed = True
+
+    def _write(self, line: dict[str, Any]) -> None:
         with self._path.open("ab") as file:
+            if self._has_failed:
+                file.truncate(min(self.size, file.tell()))  # a full disk may have left half a line
             file.write(json.dumps(_strict(line)).encode() + b"\n")
+            file.flush()
             self.size = file.tell()
         if self._events is not None:
             scalars = line.get("metrics") or {key: line[key] for key in ("train_loss", "staleness") if key in line}

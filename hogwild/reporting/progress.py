@@ -2,12 +2,14 @@
 
 import sys
 import threading
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from tqdm import tqdm
 
 from hogwild.reporting.metrics import is_members
+from hogwild.runtime.console import STREAM_ERRORS, tell
 
 _NOTEBOOK_COLUMNS = 100
 _SHORTEST_BAR = 10
@@ -49,8 +51,13 @@ class Display:
         self._metrics: dict[str, float] = {}
 
     def show(self, status: Status, last: bool = False) -> None:
-        if not self._enabled:
-            return
+        try:
+            if self._enabled:
+                self._show(status, last)
+        except Exception:  # the terminal or the pipe is gone, which must not end the run
+            self._bar = None
+
+    def _show(self, status: Status, last: bool) -> None:
         if self._notebook or sys.stderr.isatty():
             if last or self._bar is None or status.seconds - self._drawn >= 0.2:
                 self._drawn = status.seconds
@@ -65,17 +72,19 @@ class Display:
     def note(self, text: str) -> None:
         if self._enabled:
             if self._bar is not None:
-                self._bar.clear()
-            print(text, file=sys.stderr, flush=True)
+                with suppress(*STREAM_ERRORS):
+                    self._bar.clear()
+            tell(text)
 
     def summarize(self, lines: list[str]) -> None:
         self.close()
         if self._enabled:
-            print("\n".join(lines), flush=True)
+            tell("\n".join(lines), stdout=True)
 
     def close(self) -> None:
         if self._bar is not None:
-            self._bar.close()
+            with suppress(*STREAM_ERRORS):
+                self._bar.close()
             self._bar = None
 
     def _draw(self, status: Status) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 from torch import nn
 
 from hogwild.checkpoint.folder import RunFolder
-from hogwild.checkpoint.format import Checkpoint
+from hogwild.checkpoint.format import Checkpoint, SpeedUpState
 from hogwild.config import TrainConfig
 from hogwild.reporting.metrics import MetricsLog, is_members
 from hogwild.reporting.progress import Display, Status
@@ -84,7 +84,14 @@ class Reporter:
             if self._folder:
                 self._folder.write_best(snapshot, evaluation)
 
-    def summarize(self, result: Result, processes: int, ensemble: bool, staleness: bool) -> None:
+    def summarize(
+        self,
+        result: Result,
+        processes: int,
+        ensemble: bool,
+        staleness: bool,
+        speed_ups: list[tuple[int, dict[str, SpeedUpState]]],
+    ) -> None:
         new, seconds = self._progress.counters.table.sum(0) - self._start_totals, result.seconds - self._start_seconds
         members = f"{len(self._progress.schedulers)} members, " if ensemble else ""
         lines = [
@@ -97,10 +104,11 @@ class Reporter:
                 f"{new[Counter.SAMPLES] / len(self._progress.schedulers) / seconds:,.0f} samples/s",
                 f"loss {self._loss:.4g}",
                 *[f"mean staleness {new[Counter.STALENESS] / new[Counter.STEPS]:.2f}"] * staleness,
-                *["channels-last"] * bool(new[Counter.CHANNELS_LAST]),
-                *[f"{new[Counter.STACKED]:.0f} members stacked"] * bool(new[Counter.STACKED]),
+                *_speed_ups_in_use(speed_ups),
             ]
             lines.append(", ".join(facts).capitalize() + ".")
+            refused = {name: each["reason"] for _, own in speed_ups for name, each in own.items() if each["reason"]}
+            lines += [f"No {name}: {reason}." for name, reason in refused.items()]
         if result.history:
             lines += describe_metrics(result.history[-1].metrics)
         if self._folder:
@@ -140,6 +148,14 @@ class Reporter:
                 f"Stabilizing: {staleness:.1f} other updates land between a worker's read and its write, so dense "
                 f"steps are scaled by {damping:.2f}. stabilize=False turns this off."
             )
+
+
+def _speed_ups_in_use(speed_ups: list[tuple[int, dict[str, SpeedUpState]]]) -> list[str]:
+    learners: dict[str, int] = {}
+    for count, own in speed_ups:
+        for name in (name for name, each in own.items() if not each["reason"] and name != "convolution kernels"):
+            learners[name] = learners.get(name, 0) + count
+    return [f"{count} members stacked" if name == "stacking" else name for name, count in learners.items()]
 
 
 def describe_metrics(metrics: dict[str, float]) -> list[str]:

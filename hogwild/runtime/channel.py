@@ -1,9 +1,11 @@
 """Short messages, with open files attached, over a Unix socket."""
 
+import errno
 import os
 import socket
 import struct
 import tempfile
+import time
 from collections.abc import Sequence
 
 # A frame this short is written whole or not at all, and fits the socket's buffer: a dead or stuck
@@ -12,7 +14,7 @@ LONGEST_PAYLOAD = 16_000
 _MOST_FILES = 250  # Linux passes at most 253 with one message
 _HEADER = struct.Struct("<cI")
 
-STARTED, EXITED, MESSAGE, NOTICE, FAILED = b"S", b"X", b"M", b"N", b"F"
+STARTED, EXITED, MESSAGE, NOTICE, FAILED, _MORE_FILES = b"S", b"X", b"M", b"N", b"F", b"+"
 
 
 class Descriptor:
@@ -45,15 +47,40 @@ class Descriptor:
         close(self.number)
 
 
+class BorrowedDescriptor(Descriptor):
+    """One that `owner` keeps open."""
+
+    def __init__(self, number: int, owner: object) -> None:
+        self.number, self._owner = number, owner
+
+    def __del__(self) -> None:  # type: ignore[override]
+        """The owner closes it."""
+
+
 def send(connection: socket.socket, kind: bytes, payload: bytes = b"", files: Sequence[int] = ()) -> None:
     """Send one frame. A peer that is gone is no error here: whoever reads its socket finds that out."""
+    while len(files) > _MOST_FILES:
+        send(connection, _MORE_FILES, files=files[:_MOST_FILES])
+        files = files[_MOST_FILES:]
     frame = _HEADER.pack(kind, len(payload)) + payload
     try:
-        sent = socket.send_fds(connection, [frame], files)
+        sent = _send_patiently(connection, frame, files)
         if sent < len(frame):
             connection.sendall(frame[sent:])
     except (BrokenPipeError, ConnectionResetError):
         pass
+
+
+def _send_patiently(connection: socket.socket, frame: bytes, files: Sequence[int]) -> int:
+    """Linux limits the files that are on their way at once, so it may take other readers to make room."""
+    deadline = time.monotonic() + 30
+    while True:
+        try:
+            return socket.send_fds(connection, [frame], files)
+        except OSError as error:
+            if error.errno != errno.ETOOMANYREFS or time.monotonic() > deadline:
+                raise
+            time.sleep(0.01)
 
 
 def receive(connection: socket.socket) -> tuple[bytes, bytes, list[Descriptor]]:
@@ -68,6 +95,9 @@ def receive(connection: socket.socket) -> tuple[bytes, bytes, list[Descriptor]]:
     if len(header) < _HEADER.size:
         raise EOFError
     kind, length = _HEADER.unpack(header)
+    if kind == _MORE_FILES:
+        kind, payload, rest = receive(connection)
+        return kind, payload, files + rest
     payload = b""
     while len(payload) < length:
         if not (piece := connection.recv(length - len(payload))):

@@ -1,28 +1,16 @@
 """Every call of a private interface of torch, cloudpickle or CPython."""
 
 import atexit
-import functools
 import sys
 import weakref
-from collections import OrderedDict
-from collections.abc import Callable
-from types import CodeType, FunctionType, ModuleType
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from cloudpickle import cloudpickle
 from torch import Tensor, nn
+from torch.multiprocessing import reductions
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
-
-_GLOBAL_HOOK_TABLES = (
-    "_global_forward_hooks",
-    "_global_forward_pre_hooks",
-    "_global_forward_hooks_with_kwargs",
-    "_global_forward_hooks_always_called",
-    "_global_backward_hooks",
-    "_global_backward_pre_hooks",
-)
-FUNCTION_BUILDERS = (cloudpickle._make_function, cloudpickle._function_setstate, cloudpickle._make_empty_cell)
 
 
 def swap_memory(first: torch.UntypedStorage, second: torch.UntypedStorage) -> None:
@@ -30,15 +18,55 @@ def swap_memory(first: torch.UntypedStorage, second: torch.UntypedStorage) -> No
     first._swap_data_ptr_(second)  # type: ignore[attr-defined]
 
 
+def tensors_on(storage: torch.UntypedStorage) -> int:
+    """How many tensors view a storage."""
+    return torch._C._storage_Use_Count(storage._cdata) - 1
+
+
 def shared_file(storage: torch.UntypedStorage) -> int | None:
-    """The open file behind a storage on which the user called `share_memory_()`."""
-    if not storage.is_shared() or storage.filename is not None:
-        return None
+    """The open file behind a storage on which `share_memory_()` was called."""
     try:
         number = storage._get_shared_fd()  # type: ignore[attr-defined]
-    except RuntimeError:  # shared by name, under the file_system strategy
+    except RuntimeError:
         return None
     return number if number >= 0 else None
+
+
+def is_shared_by_name(storage: torch.UntypedStorage) -> bool:
+    """As `share_memory_()` leaves it under the file_system strategy."""
+    try:
+        storage._get_shared_fd()  # type: ignore[attr-defined]
+    except RuntimeError:
+        return torch.UntypedStorage.is_shared(storage)
+    return False
+
+
+def storage_from_file(number: int, size: int) -> torch.UntypedStorage:
+    """A shared storage just as `share_memory_()` makes it. It opens the file anew."""
+    return torch.UntypedStorage._new_shared_fd_cpu(number, size)  # type: ignore[attr-defined]
+
+
+def shared_name(storage: torch.UntypedStorage) -> tuple:
+    """The arguments of `storage_from_name`."""
+    return storage._share_filename_cpu_()
+
+
+def storage_from_name(*name: object) -> torch.UntypedStorage:
+    return torch.UntypedStorage._new_shared_filename_cpu(*name)  # type: ignore[arg-type]
+
+
+def was_sent_to_a_process(storage: torch.UntypedStorage) -> bool:
+    """By `torch.multiprocessing`, as when it is put on a queue."""
+    return (number := shared_file(storage)) is not None and reductions.fd_id(number) in reductions.shared_cache
+
+
+def without_subclass_code() -> AbstractContextManager:
+    return torch._C.DisableTorchFunctionSubclass()
+
+
+def is_wrapper_subclass(tensor: Tensor) -> bool:
+    """One that computes by its own `__torch_dispatch__`, and may have no memory of its own."""
+    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
 def untyped(storage: torch.TypedStorage) -> torch.UntypedStorage:
@@ -49,10 +77,17 @@ def typed(storage: torch.UntypedStorage, dtype: torch.dtype) -> torch.TypedStora
     return torch.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
 
 
-def tensor_hooks(tensor: Tensor) -> tuple[list[Callable], list[Callable]]:
+def tensor_hooks(tensor: Tensor) -> tuple[dict | None, dict | None]:
     """The hooks that run before and after a gradient is accumulated. Torch's own pickling drops both."""
-    before, after = tensor._backward_hooks or {}, tensor._post_accumulate_grad_hooks or {}
-    return list(before.values()), list(after.values())
+    return tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+
+
+def set_tensor_hooks(tensor: Tensor, before: dict | None, after: dict | None) -> None:
+    """These very dicts, so that the handles which point to them still remove their hooks."""
+    if before:
+        tensor._backward_hooks = before
+    if after:
+        tensor._post_accumulate_grad_hooks = after
 
 
 def drop_tensor_hooks(tensor: Tensor) -> None:
@@ -61,8 +96,24 @@ def drop_tensor_hooks(tensor: Tensor) -> None:
             hooks.clear()
 
 
-def global_module_hooks() -> dict[str, OrderedDict]:
-    return {name: getattr(nn.modules.module, name) for name in _GLOBAL_HOOK_TABLES}
+def global_hooks() -> dict[str, dict]:
+    """The tables of hooks for all modules and all optimizers."""
+    spaces = {**vars(nn.modules.module), **vars(sys.modules["torch.optim.optimizer"])}
+    return {name: value for name, value in spaces.items() if name.startswith("_global_") and isinstance(value, dict)}
+
+
+def private_flags() -> list[tuple[object, str]]:
+    """The owner and name of each global setting that has no public getter."""
+    return [(nn.modules.module, "_global_is_full_backward_hook"), (torch.distributions.Distribution, "_validate_args")]
+
+
+def nnpack_enabled() -> bool:
+    return torch._C._get_nnpack_enabled()
+
+
+def step_without_hooks(optimizer: torch.optim.Optimizer) -> None:
+    """For torch's own optimizers, whose `step` is wrapped once to run the hooks."""
+    type(optimizer).step.__wrapped__(optimizer)  # type: ignore[attr-defined]
 
 
 def sparse_parts(gradient: Tensor) -> tuple[Tensor, Tensor]:
@@ -106,39 +157,6 @@ def in_functorch() -> bool:
 def is_compiled(module: nn.Module) -> bool:
     wrapped = "_orig_mod" in module._modules or module._compiled_call_impl is not None
     return wrapped or isinstance(module, torch.jit.ScriptModule)
-
-
-def goes_by_value(function: FunctionType) -> bool:
-    return not cloudpickle._should_pickle_by_reference(function)
-
-
-def reduce_by_value(pickler: Any, function: FunctionType) -> tuple:
-    """As cloudpickle does, but its search of all loaded modules, a millisecond a function, is cached."""
-    code, namespace = function.__code__, function.__globals__
-    bare = FunctionType(code, {}, function.__name__, function.__defaults__, function.__closure__)
-    bare.__kwdefaults__ = function.__kwdefaults__
-    _, slots = cloudpickle._function_getstate(functools.update_wrapper(bare, function))
-    used = slots["__globals__"] = {name: namespace[name] for name in global_names(code) if name in namespace}
-    packages = tuple(value for value in used.values() if isinstance(value, ModuleType))
-    slots["_cloudpickle_submodules"] += _submodules(code, packages, len(sys.modules))
-    arguments = pickler._function_getnewargs(function)
-    return (
-        cloudpickle._make_function,
-        arguments,
-        (dict(vars(function)), slots),
-        None,
-        None,
-        cloudpickle._function_setstate,
-    )
-
-
-@functools.lru_cache(maxsize=1024)
-def _submodules(code: CodeType, packages: tuple[ModuleType, ...], modules_loaded: int) -> list[ModuleType]:
-    return cloudpickle._find_imported_submodules(code, packages)
-
-
-def global_names(code: Any) -> Any:
-    return cloudpickle._extract_code_globals(code)
 
 
 def class_id(cls: type) -> str | None:

@@ -1,22 +1,24 @@
-"""Shared memory: many tensors in one nameless file, so that one descriptor carries a whole model."""
+"""Nameless shared files, each of which holds any number of tensors."""
 
 import ctypes
 import mmap
 import os
 import sys
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from multiprocessing.reduction import DupFd, ForkingPickler
+from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
+from torch.multiprocessing.reductions import reduce_storage
 
 from hogwild.runtime import internals
 from hogwild.runtime.channel import Descriptor
 
 _CACHE_LINE = 64
-_CHUNK = 8 << 20
-Moved = tuple[UntypedStorage, UntypedStorage]
-"""A storage that is now shared, and the memory that it gave up."""
+_POPULATE = 22  # MADV_POPULATE_READ, which Linux before 5.14 refuses without harm
+CHUNK = 8 << 20
 _segments: "weakref.WeakValueDictionary[tuple[int, int], Segment]" = weakref.WeakValueDictionary()
 
 
@@ -26,6 +28,8 @@ class Segment(mmap.mmap):
     file: Descriptor
     address: int
     key: tuple[int, int]
+    exported = False
+    """Whether the user has sent a tensor in it to a process of their own."""
 
     @classmethod
     def create(cls, size: int) -> "Segment":
@@ -65,7 +69,37 @@ def aligned(size: int) -> int:
 def storage_in(buffer: mmap.mmap, offset: int, size: int) -> UntypedStorage:
     if size == 0:
         return UntypedStorage(0)
-    return torch.frombuffer(buffer, dtype=torch.uint8, count=size, offset=offset).untyped_storage()
+    storage = torch.frombuffer(buffer, dtype=torch.uint8, count=size, offset=offset).untyped_storage()
+    if isinstance(buffer, Segment):
+        announce(storage)
+    return storage
+
+
+def announce(storage: UntypedStorage) -> None:
+    """Make torch treat a storage as shared while it lies in a segment, or torch would move it away from the workers."""
+    reference = weakref.ref(storage)
+
+    def is_shared() -> bool:
+        return (this := reference()) is not None and (locate(this) is not None or UntypedStorage.is_shared(this))
+
+    def share_memory_() -> UntypedStorage | None:
+        this = reference()
+        return this if this is None or locate(this) else UntypedStorage.share_memory_(this)
+
+    vars(storage).update(is_shared=is_shared, share_memory_=share_memory_)
+    ForkingPickler.register(UntypedStorage, _reduce_for_multiprocessing)
+
+
+def _reduce_for_multiprocessing(storage: UntypedStorage) -> tuple:
+    if storage.device.type != "cpu" or (place := locate(storage)) is None:
+        return reduce_storage(storage)
+    segment, offset = place
+    segment.exported = True
+    return _rebuild_for_multiprocessing, (DupFd(segment.file.number), offset, storage.nbytes())
+
+
+def _rebuild_for_multiprocessing(file: Any, offset: int, size: int) -> UntypedStorage:
+    return storage_in(Segment.attach(Descriptor(file.detach())), offset, size)
 
 
 def bytes_of(storage: UntypedStorage) -> memoryview:
@@ -82,50 +116,30 @@ def locate(storage: UntypedStorage) -> tuple[Segment, int] | None:
     return None
 
 
+def is_shared(storage: UntypedStorage) -> bool:
+    """Torch's own method is also true of a private mapping of a file."""
+    if storage.device.type != "cpu" or not storage.is_shared():
+        return storage.device.type != "cpu"
+    in_file = storage.filename is not None or internals.shared_file(storage) is not None
+    return in_file or internals.is_shared_by_name(storage) or locate(storage) is not None
+
+
+def populate(storage: UntypedStorage) -> None:
+    """Map all pages of a large storage now, which spares it a page fault for each row that it first meets."""
+    if storage.nbytes() >= CHUNK and sys.platform == "linux":
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(storage.data_ptr()), ctypes.c_size_t(storage.nbytes()), _POPULATE)
+
+
 def shared_zeros(likes: Sequence[tuple[tuple[int, ...], torch.dtype]]) -> list[Tensor]:
     """A tensor for each shape and type, all in one new segment."""
     sizes = [torch.Size(shape).numel() * dtype.itemsize for shape, dtype in likes]
     return [
         torch.empty(0, dtype=dtype).set_(storage).view(shape)
-        for (shape, dtype), storage in zip(likes, _allocate(sizes), strict=True)
+        for (shape, dtype), storage in zip(likes, allocate(sizes), strict=True)
     ]
 
 
-def share(storages: Iterable[UntypedStorage]) -> list[Moved]:
-    """Move storages into one segment, in place."""
-    movable = [each for each in storages if each.device.type == "cpu" and each.nbytes() and not locate(each)]
-    moved = list(zip(movable, _allocate([storage.nbytes() for storage in movable]), strict=True))
-    for storage, shared in moved:
-        # Only torch's own allocations are resizable; other memory may still be read through NumPy.
-        _copy(storage, shared, release=mmap.MADV_DONTNEED if storage.resizable() else None)
-        internals.swap_memory(storage, shared)
-    return moved
-
-
-def unshare(moved: Iterable[Moved]) -> None:
-    """Undo `share`: each storage gets its own memory back, with the new values."""
-    for storage, own in moved:
-        if storage.nbytes() != own.nbytes():
-            continue
-        # Foreign memory may be read-only, as a frozen table mapped from a file is.
-        if own.resizable() or not torch.equal(_as_bytes(storage), _as_bytes(own)):
-            _copy(storage, own, release=getattr(mmap, "MADV_REMOVE", None))
-        internals.swap_memory(storage, own)
-
-
-def copy(source: UntypedStorage, target: UntypedStorage) -> None:
-    """Unlike `copy_`, it wakes no thread pool to compete with the workers."""
-    if source.device.type == "cpu":
-        _copy(source, target, release=None)
-    else:
-        target.copy_(source)
-
-
-def _as_bytes(storage: UntypedStorage) -> Tensor:
-    return torch.empty(0, dtype=torch.uint8).set_(storage)
-
-
-def _allocate(sizes: Sequence[int]) -> list[UntypedStorage]:
+def allocate(sizes: Sequence[int]) -> list[UntypedStorage]:
     segment = Segment.create(sum(map(aligned, sizes)))
     storages, offset = [], 0
     for size in sizes:
@@ -134,12 +148,19 @@ def _allocate(sizes: Sequence[int]) -> list[UntypedStorage]:
     return storages
 
 
-def _copy(source: UntypedStorage, target: UntypedStorage, release: int | None) -> None:
-    """Give back each chunk of the source once it is copied, so that a large table never exists twice."""
-    for start in range(0, source.nbytes(), _CHUNK):
-        size, address = min(_CHUNK, source.nbytes() - start), source.data_ptr() + start
+def copy(source: UntypedStorage, target: UntypedStorage, release: int | None = None) -> None:
+    """Unlike `copy_`, it wakes no thread pool to compete with the workers.
+
+    With `release`, a kind of `madvise`, each chunk of the source is freed once it is copied, so that a large table
+    never exists twice.
+    """
+    if source.device.type != "cpu":
+        target.copy_(source)
+        return
+    for start in range(0, source.nbytes(), CHUNK):
+        size, address = min(CHUNK, source.nbytes() - start), source.data_ptr() + start
         ctypes.memmove(target.data_ptr() + start, address, size)
-        if release is not None and size == _CHUNK and sys.platform == "linux":
+        if release is not None and size == CHUNK and sys.platform == "linux":
             # Whole pages only: the first and the last may hold a neighbour's bytes.
             first_page = address + -address % mmap.PAGESIZE
             ctypes.CDLL(None).madvise(ctypes.c_void_p(first_page), ctypes.c_size_t(size - mmap.PAGESIZE), release)

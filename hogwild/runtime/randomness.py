@@ -1,14 +1,23 @@
 """The global generators of torch, NumPy and `random`, handled as one."""
 
 import hashlib
+import json
 import random
-from collections.abc import Iterator
+import threading
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import TypedDict
+from typing import Any, NotRequired, TypedDict
 
 import numpy as np
 import torch
 from torch import Tensor
+
+Generator = torch.Generator | np.random.Generator | np.random.RandomState | random.Random
+_GLOBAL_GENERATORS: tuple[Generator, ...] = (
+    torch.default_generator,
+    *(vars(each)["shuffle"].__self__ for each in (random, np.random)),
+)
+_lock = threading.RLock()  # runs in two threads would swap the same global generators
 
 
 class State(TypedDict):
@@ -18,6 +27,8 @@ class State(TypedDict):
     cuda: Tensor | None
     numpy: tuple
     python: tuple
+    held: NotRequired[list]
+    """The states of generator objects that the user's code holds."""
 
 
 def derive_seed(*parts: int | str) -> int:
@@ -27,7 +38,8 @@ def derive_seed(*parts: int | str) -> int:
 
 def draw_seed() -> int:
     """One draw from torch's global generator, so that `torch.manual_seed` decides it."""
-    return int(torch.randint(2**31, (), device="cpu"))
+    with _lock:
+        return int(torch.randint(2**31, (), device="cpu"))
 
 
 def seed_all(seed: int) -> None:
@@ -57,29 +69,98 @@ def set_state(state: State) -> None:
     random.setstate(state["python"])
 
 
-def same_state(first: State, second: State) -> bool:
-    def flat(state: State) -> list:
-        parts = [state["torch"], state["cuda"], *state["numpy"], state["python"]]
-        return [part.tolist() if isinstance(part, torch.Tensor) else part for part in parts]
+def drawn_from(before: State, after: State) -> list[str]:
+    """The libraries whose global generators differ between two states."""
 
-    return flat(first) == flat(second)
+    def flat(part: object) -> object:
+        return part.tolist() if isinstance(part, Tensor) else [*map(flat, part)] if type(part) is tuple else part
+
+    pairs = {
+        "torch": [(each["torch"], each["cuda"]) for each in (before, after)],
+        "NumPy": [before["numpy"], after["numpy"]],
+    }
+    drawn = [name for name, (first, second) in pairs.items() if flat(first) != flat(second)]
+    return drawn + ["random"] * (before["python"] != after["python"])
+
+
+def is_own_generator(value: object) -> bool:
+    """A generator object that is none of the global ones, and whose state can be read."""
+    usable = isinstance(value, Generator) and not isinstance(value, random.SystemRandom)
+    return usable and not is_global_generator(value)
+
+
+def is_global_generator(value: object) -> bool:
+    return any(value is each for each in _GLOBAL_GENERATORS)
+
+
+def global_generator(kind: type) -> Generator:
+    return next(each for each in _GLOBAL_GENERATORS if type(each) is kind)
+
+
+def state_of(generator: Generator) -> Any:
+    """Tensors and plain values only."""
+    if isinstance(generator, torch.Generator):
+        return generator.get_state()
+    if isinstance(generator, random.Random):
+        return generator.getstate()
+    is_legacy = isinstance(generator, np.random.RandomState)
+    state = generator.get_state(legacy=False) if is_legacy else generator.bit_generator.state  # type: ignore[union-attr]
+    return json.dumps(state, default=np.ndarray.tolist)
+
+
+def load_state(generator: Generator, state: Any) -> None:
+    if isinstance(generator, torch.Generator):
+        generator.set_state(state)
+    elif isinstance(generator, random.Random):
+        generator.setstate(state)
+    elif isinstance(generator, np.random.RandomState):
+        generator.set_state(json.loads(state))
+    else:
+        generator.bit_generator.state = json.loads(state)
+
+
+def reseed(generator: Generator, seed: int) -> None:
+    if isinstance(generator, torch.Generator):
+        generator.manual_seed(seed)
+    elif isinstance(generator, random.Random):
+        generator.seed(seed)
+    elif isinstance(generator, np.random.RandomState):
+        kind = getattr(np.random, generator.get_state(legacy=False)["bit_generator"])
+        generator.set_state(np.random.RandomState(kind(seed)).get_state(legacy=False))
+    else:
+        generator.bit_generator.state = type(generator.bit_generator)(seed).state
 
 
 class PrivateRNG:
     """A private sequence of draws that stands in for the global generators while it is active."""
 
-    def __init__(self, seed: int) -> None:
-        outer = get_state()
-        seed_all(seed)
-        self.state = get_state()
-        set_state(outer)
+    def __init__(self, seed: int, held: Sequence[Generator] = (), reseeded: Sequence[Generator] = ()) -> None:
+        """The `held` generators get a private sequence too. It is their own, unless they are `reseeded`."""
+        self._held = held
+        with _lock:
+            outer = self._capture()
+            seed_all(seed)
+            for place, generator in enumerate(reseeded):
+                reseed(generator, derive_seed(seed, "held", place))
+            self.state = self._capture()
+            self._apply(outer)
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        outer = get_state()
-        set_state(self.state)
-        try:
-            yield
-        finally:
-            self.state = get_state()
-            set_state(outer)
+        with _lock:
+            outer = self._capture()
+            self._apply(self.state)
+            try:
+                yield
+            finally:
+                self.state = self._capture()
+                self._apply(outer)
+
+    def _capture(self) -> State:
+        return {**get_state(), "held": [(type(each).__name__, state_of(each)) for each in self._held]}
+
+    def _apply(self, state: State) -> None:
+        set_state(state)
+        for generator, (kind, own) in zip(self._held, state.get("held", []), strict=False):
+            if kind == type(generator).__name__:  # a resumed job may hold other generators
+                load_state(generator, own)

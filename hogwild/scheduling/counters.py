@@ -33,7 +33,8 @@ class Counter(IntEnum):
     CHANNELS_LAST = 12
     DAMPING = 13
     """The factor by which stabilizing shortened the last step."""
-    STACKED = 14
+    EPOCH_SAMPLES = 14
+    """The samples in those INDEX batches."""
 
 
 @dataclass(frozen=True)

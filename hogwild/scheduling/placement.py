@@ -15,10 +15,12 @@ class Placement:
     """The learners that train this model, on all nodes."""
     local_slots: range
     """Those of them that write this node's copy of it."""
+    in_worker: int = 1
+    """How many learners its worker has."""
 
     @classmethod
-    def alone(cls, name: str = "worker 0", slot: int = 0) -> "Placement":
-        return cls(name, slot, slot, range(slot, slot + 1), range(slot, slot + 1))
+    def alone(cls, name: str = "worker 0", slot: int = 0, in_worker: int = 1) -> "Placement":
+        return cls(name, slot, slot, range(slot, slot + 1), range(slot, slot + 1), in_worker)
 
     @property
     def rank(self) -> int:

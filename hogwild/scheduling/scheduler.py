@@ -109,14 +109,16 @@ class BatchScheduler:
             "holes": torch.tensor(self._skipped, device="cpu"),
             "frontier": self._next_batch,
             "positions": self._rows[:, [Counter.EPOCH, Counter.INDEX]].astype(int).tolist(),
+            "epoch_samples": self._rows[:, Counter.EPOCH_SAMPLES].astype(int).tolist(),
         }
 
     def load_state_dict(self, state: SchedulerState) -> None:
         self._rows[0, [Counter.STEPS, Counter.SAMPLES]] = state["steps"], state["samples"]
         self._skipped, self._next_batch = state["holes"].numpy().copy(), state["frontier"]
-        positions = state["positions"]
+        positions, samples = state["positions"], state.get("epoch_samples", [0])
         if len(positions) != len(self.slots):  # a stream splits differently now, so its epoch starts again
-            positions = [[min(epoch for epoch, _ in positions), 0]]
+            positions, samples = [[min(epoch for epoch, _ in positions), 0]], [0]
+        self._rows[:, Counter.EPOCH_SAMPLES] = samples
         self._rows[:, [Counter.EPOCH, Counter.INDEX]] = positions
         self._rows[:, Counter.EPOCHS_DONE] = self._rows[:, Counter.EPOCH]
 

@@ -17,8 +17,7 @@ from hogwild.model.losses import Loss
 from hogwild.model.sharing import refuse_unshareable
 from hogwild.runtime.randomness import PrivateRNG, derive_seed
 from hogwild.scheduling.placement import PlacementPlan
-from hogwild.tuning.layout import LayoutStep
-from hogwild.worker.learner import StepFactory
+from hogwild.worker.learner import StepFactory, default_step
 from hogwild.worker.task import Task
 
 
@@ -53,7 +52,7 @@ class Strategy(ABC):
 
     def start(self, tasks: list[Task], plan: PlacementPlan, supervision: Supervision) -> StepFactory:
         """What builds each learner's step."""
-        return LayoutStep
+        return default_step
 
     def merger(self, nodes: Nodes, tasks: list[Task], plan: PlacementPlan) -> Merger:
         """What brings the models of several nodes together."""

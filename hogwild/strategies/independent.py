@@ -11,6 +11,7 @@ from hogwild.ensemble import Ensemble
 from hogwild.model.losses import Loss
 from hogwild.runtime.serialization import cloning
 from hogwild.scheduling.placement import Placement, PlacementPlan
+from hogwild.strategies import limits
 from hogwild.strategies.base import Strategy
 from hogwild.worker.task import Task
 
@@ -27,7 +28,10 @@ class Independent(Strategy):
         # Across the nodes first, so that a small ensemble still uses all of them.
         hosts = [node for turn in range(max(counts)) for node, count in enumerate(counts) if turn < count][:members]
         workers = {
-            rank: [Placement.alone(f"member {member}", member) for member in range(rank, members, len(hosts))]
+            rank: [
+                Placement.alone(f"member {member}", member, -(-members // len(hosts)))
+                for member in range(rank, members, len(hosts))
+            ]
             for rank, node in enumerate(hosts)
             if node == nodes.rank
         }
@@ -46,12 +50,14 @@ class Independent(Strategy):
             raise ValueError("`evaluate` closes over the template, which an ensemble never trains. Use its argument.")
         # Iterable data has a position and user code may have state, so each member gets its own.
         companions = [loss, self.config.optimizer, None if isinstance(source, IndexedSource) else source]
-        tasks = []
+        tasks: list[Task] = []
         for member in range(count):
             # A factory's model is cloned too: it may put one layer, or one tensor, into all that it builds.
             model, (own_loss, optimizer, own_source) = cloning.clone(
                 self.instantiate(template, seed, member), companions
             )
+            if not tasks:
+                limits.refuse_large_ensemble(model, count)
             tasks.append(Task(model, own_source or source, own_loss, optimizer))
         ensemble = Ensemble(task.model for task in tasks)
         ensemble.training = tasks[0].model.training

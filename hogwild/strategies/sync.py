@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -11,15 +11,18 @@ from torch import Tensor
 
 from hogwild.config import TrainConfig
 from hogwild.data import batches
+from hogwild.data.generators import generators_in
 from hogwild.distributed import cluster
 from hogwild.errors import WorkerError
 from hogwild.model import losses
+from hogwild.model.fingerprint import PrivateWrites
 from hogwild.pool.dispatcher import Dispatcher, add_up, shrinking_chunks
 from hogwild.pool.service import PoolService
+from hogwild.runtime import randomness
 from hogwild.scheduling.placement import Placement, PlacementPlan
 from hogwild.strategies.base import Strategy, Supervision
 from hogwild.worker.learner import StepFactory
-from hogwild.worker.step import EagerStep
+from hogwild.worker.step import EagerStep, StepContext
 from hogwild.worker.task import Task
 
 
@@ -41,7 +44,7 @@ class Sync(Strategy):
     def start(self, tasks: list[Task], plan: PlacementPlan, supervision: Supervision) -> StepFactory:
         if not plan.processes:
             return super().start(tasks, plan, supervision)
-        model, part_loss = tasks[0].model, PartLoss(tasks[0])
+        model, part_loss = tasks[0].model, PartLoss(tasks[0], reseeds=plan.processes > 1)
         self._dispatcher = Dispatcher(model, plan.processes, self.config.threads, [part_loss], supervision.check)
         self._dispatcher.make_ready()
         return partial(SyncStep, self._dispatcher, part_loss, supervision.may_replace)
@@ -58,13 +61,27 @@ class Sync(Strategy):
 class PartLoss:
     """Runs in a worker: loads one part of a batch, and weighs its loss by what the part counts for."""
 
-    def __init__(self, task: Task) -> None:
-        self._model, self._load, self._loss = task.model, task.source.load, task.loss
+    def __init__(self, task: Task, reseeds: bool) -> None:
+        self._model, self._load, self._loss, self._reseeds = task.model, task.source.load, task.loss, reseeds
+        self._calls = 0
+
+    @cached_property
+    def _generators(self) -> list[randomness.Generator]:
+        return generators_in([self._load, self._model, self._loss]) if self._reseeds else []
+
+    @cached_property
+    def _private_writes(self) -> PrivateWrites:
+        return PrivateWrites({"loss": self._loss})
 
     def __call__(self, part: tuple[Any, int]) -> tuple[Tensor | None, tuple[float, float | None]]:
         item, samples = part
+        for generator in self._generators:  # each worker has a copy of it, and all would draw alike
+            randomness.reseed(generator, randomness.draw_seed())
+        private_writes, self._calls = self._private_writes, self._calls + 1
         batch = self._load(item) if self._load else item
         loss = losses.scalar(self._loss(self._model, batch))
+        if self._calls.bit_count() == 1:  # ever more rarely
+            private_writes.check()
         weight = losses.weight_of_part(self._loss, batch, samples)
         if weight == 0:  # all its targets are ignored, so its mean is NaN and counts for nothing
             return None, (0.0, 0)
@@ -74,10 +91,14 @@ class PartLoss:
 
 class SyncStep(EagerStep):
     def __init__(
-        self, dispatcher: Dispatcher, part_loss: PartLoss, may_replace: Callable[[WorkerError], bool], *rest: Any
+        self,
+        dispatcher: Dispatcher,
+        part_loss: PartLoss,
+        may_replace: Callable[[WorkerError], bool],
+        context: StepContext,
     ) -> None:
         """`part_loss` must be among the dispatcher's extras, so that the data travels only once."""
-        super().__init__(*rest)
+        super().__init__(context)
         self._dispatcher, self._part_loss, self._may_replace = dispatcher, part_loss, may_replace
 
     def load(self, item: Any) -> tuple[Any, int]:
@@ -112,14 +133,15 @@ class SyncStep(EagerStep):
     def _spans(self, item: Any, samples: int) -> list[range]:
         """Samples that are looped over are balanced in small parts; a batched model prefers few."""
         load, workers = self.task.source.load, self._dispatcher.count
-        if load is None and isinstance(item, list) and batches.may_be_columns(item):
+        is_list = load is None and isinstance(item, list) and not isinstance(item, batches.ColumnList)
+        if is_list and batches.may_be_columns(item):
             warnings.warn(
                 "mode='sync' gave a batch to one worker whole: a short list of equally long tensors may be "
                 "columns or samples. Yield columns as a tuple.",
                 stacklevel=2,
             )
             return [range(samples)]
-        if list in (load, getattr(load, "collate", None)) or (load is None and isinstance(item, list)):
+        if list in (load, getattr(load, "collate", None)) or is_list:
             return shrinking_chunks(samples, workers)
         bounds = np.linspace(0, samples, min(workers, samples) + 1).astype(int).tolist()
         return list(map(range, bounds, bounds[1:]))

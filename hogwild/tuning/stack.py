@@ -1,27 +1,17 @@
-"""Several ensemble members trained as one model, through `torch.func.vmap`."""
+"""Several ensemble members as one model, through `torch.func.vmap`."""
 
 import copy
 from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn, optim
 from torch.func import functional_call, vmap
 
-from hogwild.data import batches
-from hogwild.data.cursors import Cursor
-from hogwild.data.sources import Columns
-from hogwild.scheduling.counters import Counter
-from hogwild.scheduling.scheduler import Assignment
-from hogwild.worker.learner import Learner, Trainable
-from hogwild.worker.loop import TrainingLoop
-from hogwild.worker.step import Step, clock
+from hogwild.worker.learner import Learner
 from hogwild.worker.update import Updater
 
-TRIAL_STEPS = 4
 _COUNTERS = ("step", "mu_product")
 
 
@@ -37,110 +27,54 @@ class _LossModule(nn.Module):
         return self.score(batch)
 
 
-def _tensors(module: _LossModule) -> dict[str, Tensor]:
-    return {**dict(module.named_parameters()), **dict(module.named_buffers())}
-
-
-class _StackedCursor(Cursor):
-    """Equal steps give equal batch numbers, so one assignment serves all members."""
+class Stack:
+    """Private stacked copies of the members' weights and optimizer state, as they were when it was built."""
 
     def __init__(self, learners: Sequence[Learner]) -> None:
-        self._cursors = [learner.cursor for learner in learners]
-
-    def take(self, assignment: Assignment, steps: int) -> np.ndarray:
-        return np.stack([cursor.take(assignment, steps) for cursor in self._cursors])
-
-    def mark_trained(self) -> None:
-        """The step count alone tells the position."""
-
-    def fraction(self, steps: float) -> float | None:
-        return self._cursors[0].fraction(steps)
-
-    def close(self) -> None:
-        """The members close their own."""
-
-
-class _UnstackError(Exception):
-    """The members must take this step alone. If it fails there too, the error names one of them."""
-
-
-class Stack(Step, Trainable):
-    """Private stacked weights, written to the members after each turn."""
-
-    def __init__(self, learners: Sequence[Learner], solo_seconds: float) -> None:
-        self._learners, self._first, self._solo_seconds = learners, learners[0], solo_seconds
-        self._modules = [_LossModule(each) for each in learners]
-        self._members = [_tensors(each) for each in self._modules]
-        self._names = {tensor: name for name, tensor in self._members[0].items()}
+        self._learners, first = learners, learners[0]
+        modules = [_LossModule(each) for each in learners]
+        self._module, self._clip = modules[0], first.config.clip_grad_norm
+        self._members = [{**dict(each.named_parameters()), **dict(each.named_buffers())} for each in modules]
+        self._names: dict[Tensor, str] = {tensor: name for name, tensor in self._members[0].items()}
+        self._buffers = dict(self._module.named_buffers()).keys()
         # A batched product gives a linear layer's gradient transposed, and turning it would cost a fifth of a step.
-        layers = [module for module in self._first.task.model.modules() if type(module) is nn.Linear]
+        layers = [module for module in first.task.model.modules() if type(module) is nn.Linear]
         self._transposed = {self._names[each.weight] for each in layers if each.weight in self._names}
         self._tensors = {
             name: self._stacked(name, [member[name] for member in self._members]).requires_grad_(like.requires_grad)
             for name, like in self._members[0].items()
         }
-        self._optimizers = [self._stack_optimizer(place) for place in range(len(self._first.optimizers.all))]
-        self._updater = Updater(self._tensors, self._optimizers, tune=False)
-        columns: Any = self._first.task.source.load
-        device = self._first.config.device
-        on_device = [torch.as_tensor(each).to(device) for each in columns.columns] if device.type != "cpu" else None
-        self._load = Columns(on_device or columns.columns, columns.bundle)
-        self._cursor = _StackedCursor(learners)
-        self._loss_sums = torch.zeros(len(learners), dtype=torch.float64, device=device)
-        self._trials: list[float] = []
-        self.gave_up = False
+        self._optimizers = [self._stack_optimizer(place) for place in range(len(first.optimizers.all))]
+        self._updater = Updater(self._tensors, self._optimizers)
 
-    def matches_members(self, assignment: Assignment) -> bool:
-        """Compare every member's gradient and buffers after one batch, on copies."""
-
-        def outcome(tensors: dict[str, Tensor], loss_of: Any) -> dict[str, Tensor]:
-            copies = {name: each.detach().clone().requires_grad_(each.requires_grad) for name, each in tensors.items()}
-            loss_of(copies).sum().backward()
-            results = {name: each.grad if each.requires_grad else each for name, each in copies.items()}
-            return {name: each for name, each in results.items() if each is not None}
-
-        steps = int(self._first.counters.row[Counter.STEPS])
-        stacked = outcome(
-            self._tensors, lambda copies: self._losses(copies, self.load(self._cursor.take(assignment, steps))[0])
-        )
-        for place, (learner, module) in enumerate(zip(self._learners, self._modules, strict=True)):
-            batch = learner.step.load(learner.cursor.take(assignment, steps))[0]
-            alone = outcome(self._members[place], lambda copies, s=module, b=batch: functional_call(s, copies, (b,)))
-            if alone.keys() != stacked.keys():
-                return False
-            # One scale for all gradients: one that should be 0, as a bias before BatchNorm, is pure rounding.
-            scale = max(float(each.abs().max()) for name, each in alone.items() if self._tensors[name].requires_grad)
-            if not all(
-                torch.allclose(each, self._turned(name, stacked[name][place]), 1e-3, 1e-4 * scale)
-                for name, each in alone.items()
-            ):
-                return False
-        return True
-
-    def run(self, assignment: Assignment, origin: float, until: float) -> None:
-        counters = self._first.counters.private_copy()
-        try:
-            with suppress(_UnstackError):
-                TrainingLoop(self._cursor, counters, self._first.config).run(self, assignment, origin, until)
-        finally:
-            self._publish(counters.row[Counter.STEPS], counters.row[Counter.SAMPLES])
-
-    def load(self, item: np.ndarray) -> tuple[Any, int]:
-        batch = self._load(item.reshape(-1))
-        return batches.map_tensors(batch, lambda each: each.unflatten(0, item.shape)), item.shape[1]
-
-    def __call__(self, batch: Any, rate_scale: float) -> tuple[float, float]:
-        started = clock()
+    def step(self, batch: Any, rate_scale: float) -> Tensor:
+        """Each member's loss. If this raises, the weights and buffers are as they were."""
         self._updater.clear()
-        if self.gave_up or (loss := self._backward(batch)) is None:
-            self.gave_up = True
-            raise _UnstackError
-        if (limit := self._first.config.clip_grad_norm) is not None:
-            self._updater.clip(limit, len(self._learners))
+        tensors = {name: each.clone() if name in self._buffers else each for name, each in self._tensors.items()}
+        turned = {name: self._turned(name, each) for name, each in tensors.items()}
+        losses = vmap(lambda own, part: functional_call(self._module, own, (part,)))(turned, batch)
+        losses.sum().backward()
+        if self._updater.first_non_finite() or not losses.isfinite().all():
+            raise FloatingPointError("a member's loss or gradient is not finite")
+        for name, tensor in self._tensors.items():
+            if name in self._buffers:
+                tensor.copy_(tensors[name])
+            elif tensor.grad is not None:  # a fused optimizer ignores strides
+                tensor.grad = tensor.grad.contiguous()
+        if self._clip is not None:
+            self._updater.clip(self._clip, len(self._learners))
         self._updater.step(rate_scale)
-        self._loss_sums += loss
-        self._judge(clock() - started)
-        return 0.0, 0.0  # each member's loss is published with its weights
+        return losses.detach()
+
+    def unstack_weights(self) -> None:
+        for place, member in enumerate(self._members):
+            for name, tensor in member.items():
+                tensor.data.copy_(self._turned(name, self._tensors[name].data[place]))
+
+    def unstack_gradients(self) -> None:
+        for place, member in enumerate(self._members):
+            for name, stacked in self._tensors.items():
+                member[name].grad = None if stacked.grad is None else self._turned(name, stacked.grad[place])
 
     def unstack_optimizer_state(self) -> None:
         for place, (learner, member) in enumerate(zip(self._learners, self._members, strict=True)):
@@ -156,35 +90,6 @@ class Stack(Step, Trainable):
     def _turned(self, name: str, tensor: Tensor) -> Tensor:
         """From a member's layout to the stack's, or back."""
         return tensor.mT if name in self._transposed else tensor
-
-    def _backward(self, batch: Any) -> Tensor | None:
-        try:
-            loss = self._losses(self._tensors, batch)
-            loss.sum().backward()
-        except Exception:
-            return None
-        return None if self._updater.first_non_finite() or not loss.isfinite().all() else loss.detach()
-
-    def _losses(self, tensors: dict[str, Tensor], batch: Any) -> Tensor:
-        tensors = {name: self._turned(name, each) for name, each in tensors.items()}
-        return vmap(lambda own, part: functional_call(self._modules[0], own, (part,)))(tensors, batch)
-
-    def _judge(self, seconds: float) -> None:
-        if len(self._trials) < TRIAL_STEPS:
-            self._trials.append(seconds)
-            self.gave_up = len(self._trials) == TRIAL_STEPS and min(self._trials) > self._solo_seconds
-
-    def _publish(self, steps: float, samples: float) -> None:
-        """Weights and counts move together, so a replacement of this worker goes on from a whole state."""
-        losses = self._loss_sums.tolist()
-        self._loss_sums.zero_()
-        for place, (learner, member) in enumerate(zip(self._learners, self._members, strict=True)):
-            for name, tensor in member.items():
-                tensor.data.copy_(self._turned(name, self._tensors[name].data[place]))
-            row = learner.counters.row
-            row[Counter.LOSS] += losses[place]
-            row[Counter.SAMPLES] = samples
-            row[Counter.STACKED], row[Counter.HEARTBEAT], row[Counter.STEPS] = not self.gave_up, clock(), steps
 
     def _stack_optimizer(self, place: int) -> optim.Optimizer:
         owners = [learner.optimizers.all[place] for learner in self._learners]

@@ -1,111 +1,109 @@
-"""Decides whether a worker's ensemble members train as one stack: only if that is the same and faster."""
+"""What rules stacking out. A stack runs the first member's code for all, and no trial can see all that this means."""
 
-import dataclasses
-import warnings
-from collections.abc import Sequence
+from collections import OrderedDict
+from collections.abc import Iterator, Sequence
+from types import CellType, FunctionType, MethodType
+from typing import Any
 
+import numpy as np
 import torch
-from torch import optim
+from torch import Tensor, nn, optim
 
 from hogwild.data.sources import Columns, IndexedSource
+from hogwild.model.fingerprint import has_values
 from hogwild.runtime import internals, randomness
-from hogwild.runtime.serialization import cloning
-from hogwild.scheduling.counters import Counter
-from hogwild.scheduling.scheduler import Assignment
-from hogwild.tuning import layout
-from hogwild.tuning.stack import TRIAL_STEPS, Stack
-from hogwild.worker.learner import Learner, Trainable
+from hogwild.runtime.serialization import reachable
+from hogwild.runtime.serialization.reachable import Node
+from hogwild.tuning.chooser import Refusal
+from hogwild.worker.learner import Learner
 
 # Each treats every element on its own, so a stack of members gets each member's own update.
 _ELEMENTWISE = (
     *(optim.SGD, optim.Adam, optim.AdamW, optim.RMSprop, optim.Adagrad),
     *(optim.Adadelta, optim.Adamax, optim.NAdam, optim.RAdam),
 )
-_WARM_UP_STEPS = layout.TRIAL_STEPS + 1
+_MOST_WEIGHTS = 250_000
+_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 
 
-class Stacker:
-    """Decides whose turn it is. Members first train alone, which shows what they do and how fast."""
-
-    def __init__(self, learners: Sequence[Learner]) -> None:
-        self._learners = learners
-        self._possible = (
-            len(learners) > 1
-            and learners[0].config.tune
-            and not torch.are_deterministic_algorithms_enabled()  # a clock's choice would differ between runs
-            and isinstance(learners[0].task.source, IndexedSource)
-            and isinstance(learners[0].task.source.load, Columns)
-        )
-        self._stack: Stack | None = None
-        self._solo_end: int | None = None
-        self._last: tuple[int, float, list[randomness.State]] | None = None
-
-    def turns(self, busy: Sequence[Learner], assignments: dict[int, Assignment]) -> list[tuple[Trainable, Assignment]]:
-        if self._stack is not None and self._stack.gave_up:
-            self.unstack_optimizer_state()
-            self._stack, self._possible = None, False
-        if self._possible and self._stack is None:
-            steps = [int(each.counters.row[Counter.STEPS]) for each in self._learners]
-            self._solo_end = self._solo_end or max(steps) + _WARM_UP_STEPS
-            if min(steps) < self._solo_end:
-                ends = {slot: min(assignment.end, self._solo_end) for slot, assignment in assignments.items()}
-                return [
-                    (each, dataclasses.replace(assignments[each.placement.slot], end=ends[each.placement.slot]))
-                    for each in busy
-                ]
-            self._observe(self._solo_end, assignments[busy[0].placement.slot])
-            return []
-        if self._stack is not None:
-            return [(self._stack, assignments[busy[0].placement.slot])]
-        return [(each, assignments[each.placement.slot]) for each in busy]
-
-    def unstack_optimizer_state(self) -> None:
-        if self._stack is not None:
-            self._stack.unstack_optimizer_state()
-
-    def _observe(self, steps: int, assignment: Assignment) -> None:
-        """Called twice: before and after the timed steps that each member takes alone."""
-        cells = (Counter.DATA_SECONDS, Counter.MODEL_SECONDS, Counter.UPDATE_SECONDS)
-        seconds = sum(each.counters.row[cell] for each in self._learners for cell in cells)
-        draws = [each.random.state for each in self._learners]
-        if self._last is None:
-            self._last, self._solo_end = (steps, seconds, draws), steps + TRIAL_STEPS
-            return
-        steps_before, seconds_before, draws_before = self._last
-        drew = not all(map(randomness.same_state, draws, draws_before))
-        self._possible = not drew and _alike(self._learners)
-        if self._possible:
-            with randomness.PrivateRNG(0).active(), torch.enable_grad(), warnings.catch_warnings():
-                warnings.simplefilter("ignore")  # vmap's notes on slow paths; the clock will tell
-                try:
-                    stack = Stack(self._learners, (seconds - seconds_before) / (steps - steps_before))
-                    self._stack = stack if stack.matches_members(assignment) else None
-                except Exception:  # vmap refuses much that a model may do, such as .item() or `if tensor`
-                    self._stack = None
-            self._possible = self._stack is not None
+def columns_to_stack(learners: Sequence[Learner]) -> Columns:
+    """The members' data. Raises Refusal if a stack would be wrong or slow, whatever their steps do."""
+    first = learners[0]
+    source, model = first.task.source, first.task.model
+    if not (isinstance(source, IndexedSource) and isinstance(source.load, Columns)):
+        raise Refusal("`data` is not tensors or arrays")
+    for optimizer in (each for learner in learners for each in learner.optimizers.all):
+        if type(optimizer) not in _ELEMENTWISE or internals.has_step_hooks(optimizer) or "step" in vars(optimizer):
+            raise Refusal(f"this {type(optimizer).__name__} may not treat each weight on its own")
+    if first.optimizers.sparse:
+        raise Refusal("the model has sparse gradients")
+    large = sum(each.numel() for each in model.parameters()) > _MOST_WEIGHTS
+    if first.config.device.type == "cpu" and (
+        large or any(isinstance(each, _CONVOLUTIONS) for each in model.modules())
+    ):
+        raise Refusal("on the CPU, members that are large or convolutional are faster in turn")
+    return source.load
 
 
-def _alike(learners: Sequence[Learner]) -> bool:
-    def signature(learner: Learner) -> list:
-        model = learner.task.model
-        names = {parameter: name for name, parameter in model.named_parameters()}
-        settings = [
-            (type(each), [{**group, "params": [names[p] for p in group["params"]]} for group in each.param_groups])
-            for each in learner.optimizers.all
-        ]
-        return [repr(model), [each.requires_grad for each in names], repr(settings)]
+def refuse_unlike(learners: Sequence[Learner]) -> None:
+    """Raises Refusal unless the members differ only in the values of their parameters, buffers and optimizer state."""
+    first, *others = (list(_outline(each)) for each in learners)
+    for learner, outline in zip(learners[1:], others, strict=True):
+        for (node, ours), (_, theirs) in zip(first, outline, strict=False):
+            if not _equal(ours, theirs):
+                raise Refusal(
+                    f"`{node.name}` differs between {learners[0].placement.name} and {learner.placement.name}"
+                )
 
-    def is_simple(learner: Learner) -> bool:
-        model = learner.task.model
-        parameters = list(model.parameters())
-        tensors = [each for each in cloning.pieces_of(model) if isinstance(each, torch.Tensor)]
-        return (
-            all(type(each) in _ELEMENTWISE and not internals.has_step_hooks(each) for each in learner.optimizers.all)
-            and not any(any(internals.tensor_hooks(each)) for each in parameters)
-            and not any(each.grad is not None and each.grad.is_sparse for each in parameters)
-            and len(tensors) == len(cloning.storages_of(model))  # stacking would part a view from its base
-            and all(each.is_contiguous() for each in parameters)  # as the optimizer state that a stack hands back
-            and not learner.attributes.changed()
-        )
 
-    return all(is_simple(each) and signature(each) == signature(learners[0]) for each in learners)
+def _outline(learner: Learner) -> Iterator[tuple[Node, Any]]:
+    """All that a member holds, in a fixed order, as values that can be compared."""
+    model = learner.task.model
+    registered = {*model.parameters(), *model.buffers()}
+    storages = {each.untyped_storage().data_ptr() for each in registered if has_values(each) and each.numel()}
+    if len(storages) != sum(each.numel() > 0 for each in registered):
+        raise Refusal("some of the model's tensors are views of each other")
+    tables = {id(table) for module in model.modules() for table in internals.tensor_tables(module)}
+    groups = [(type(each), each.param_groups) for each in learner.optimizers.all]
+    tables |= {id(group["params"]) for _, own in groups for group in own}
+    nodes = list(reachable.walk({"model": model, "loss": learner.task.loss, "optimizer": groups}))
+    places = {id(node.value): place for place, node in enumerate(nodes)}
+    for node in nodes:
+        value, contents = node.value, list(reachable.contents(node.value))
+        yield node, (type(value), len(contents), _essence(node, isinstance(value, Tensor) and value in registered))
+        for key, held in contents:
+            child = Node(held, node, key)
+            if has_values(held) and held.untyped_storage().data_ptr() in storages and id(value) not in tables:
+                raise Refusal(
+                    f"`{child.name}` holds a weight outside the module's own tables, where a stack cannot replace it"
+                )
+            is_hook = isinstance(value, OrderedDict) and type(key) is int  # each hook gets a number of its own
+            yield child, (is_hook or key, held if type(held) in reachable.PLAIN_TYPES else places[id(held)])
+
+
+def _essence(node: Node, is_registered: bool) -> Any:
+    """What there is to an object besides the objects that it holds."""
+    value = node.value
+    if is_registered:
+        if any(internals.tensor_hooks(value)) or not value.is_contiguous():
+            raise Refusal(f"`{node.name}` has a hook or an unusual layout")
+        return value.shape, value.dtype, value.requires_grad, tuple(vars(value).items())
+    if isinstance(value, FunctionType):
+        return value.__code__
+    if randomness.is_own_generator(value):
+        return None  # an observed step drew nothing from it
+    if isinstance(value, Tensor | np.ndarray | np.generic | type):
+        return value
+    if isinstance(value, dict | list | tuple | set | frozenset) or type(value).__dictoffset__:
+        return getattr(value, "__name__", None)
+    return None if isinstance(value, CellType | MethodType) or hasattr(type(value), "__slots__") else value
+
+
+def _equal(first: Any, second: Any) -> bool:
+    if first is second or type(first) is not type(second):
+        return first is second
+    if type(first) is tuple:
+        return len(first) == len(second) and all(map(_equal, first, second))
+    if isinstance(first, Tensor):
+        return has_values(first) and first.dtype == second.dtype and torch.equal(first, second)
+    return bool(np.array_equal(first, second) if isinstance(first, np.ndarray) else first == second)

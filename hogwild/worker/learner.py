@@ -5,20 +5,28 @@ from typing import Protocol
 
 from hogwild.checkpoint.format import LearnerState
 from hogwild.data.cursors import cursor_of
+from hogwild.data.generators import generators_in
 from hogwild.model.attributes import Attributes
 from hogwild.runtime.randomness import PrivateRNG, derive_seed
-from hogwild.scheduling.counters import CounterView, SharedCounters
+from hogwild.scheduling.counters import SharedCounters
 from hogwild.scheduling.placement import Placement
 from hogwild.scheduling.scheduler import Assignment
-from hogwild.tuning.layout import LayoutStep
+from hogwild.tuning import layout
+from hogwild.tuning.chooser import Chooser
+from hogwild.tuning.fast_update import FastUpdater
+from hogwild.tuning.layout_step import LayoutStep
 from hogwild.worker.loop import TrainingLoop
 from hogwild.worker.optimizers import Optimizers
 from hogwild.worker.stabilizer import HARMLESS_STALENESS, Stabilizer
-from hogwild.worker.step import EagerStep
+from hogwild.worker.step import EagerStep, StepContext
 from hogwild.worker.task import Task, WorkerConfig
 from hogwild.worker.update import Updater
 
-StepFactory = Callable[[Task, Updater, WorkerConfig, Placement, CounterView], EagerStep]
+StepFactory = Callable[[StepContext], EagerStep]
+
+
+def default_step(context: StepContext) -> EagerStep:
+    return LayoutStep(context) if context.config.tune and layout.can_tune(context.task.model) else EagerStep(context)
 
 
 class Trainable(Protocol):
@@ -33,17 +41,25 @@ class Learner(Trainable):
         self, task: Task, config: WorkerConfig, counters: SharedCounters, placement: Placement, build_step: StepFactory
     ) -> None:
         self.task, self.config, self.placement = task, config, placement
-        self.counters = counters.view(placement)
+        self.counters, self.chooser = counters.view(placement), Chooser()
         # The steps done keep a replacement from repeating the draws of the worker that it replaces.
         done = int(sum(self.counters.model_steps))
-        self.random = PrivateRNG(derive_seed(config.seed, "learner", placement.member, placement.rank, done))
+        seed = derive_seed(config.seed, "learner", placement.member, placement.rank, done)
+        # Every worker got a copy of the user's generators. Only the first keeps their sequence.
+        in_data = generators_in(task.source.sample_makers())
+        own = [each for each in generators_in([task.model, task.loss]) if not any(each is other for other in in_data)]
+        reseeded = in_data * bool(placement.slot or done) + own * bool(placement.rank or done)
+        self.random = PrivateRNG(seed, in_data + own, reseeded)
         with self.random.active():
-            self.optimizers = Optimizers(task.model, task.optimizer, config.tune)
+            self.optimizers = Optimizers(task.model, task.optimizer)
         self.cursor = cursor_of(task.source, placement, config.seed, config.epochs, self.counters.row)
         writers = len(placement.local_slots)
         stabilizer = Stabilizer(writers) if config.stabilize and writers - 1 > HARMLESS_STALENESS else None
-        updater = Updater(dict(task.model.named_parameters()), self.optimizers.all, config.tune, stabilizer)
-        self.step = build_step(task, updater, config, placement, self.counters)
+        if config.tune:
+            updater: Updater = FastUpdater(self.optimizers, stabilizer, self.chooser, self.counters.row)
+        else:
+            updater = Updater(self.optimizers.parameters, self.optimizers.all, stabilizer)
+        self.step = build_step(StepContext(task, updater, config, placement, self.counters, self.chooser))
         self.attributes = Attributes(task.model)
         self._loop = TrainingLoop(self.cursor, self.counters, config, stabilizer)
 
@@ -56,13 +72,14 @@ class Learner(Trainable):
         return {
             "optimizers": self.optimizers.state_dict(),
             "random": self.random.state,
-            "layout": [self.step.choice, self.step.trials] if isinstance(self.step, LayoutStep) else [None, []],
             "attributes": self.attributes.changed(),
+            "speed_ups": self.chooser.state_dict(),
         }
 
     def load_state_dict(self, state: LearnerState) -> None:
+        self.optimizers.set_training(False)  # as they were when they were saved
         self.optimizers.load_state_dict(state["optimizers"])
         self.random.state = state["random"] or self.random.state
-        if isinstance(self.step, LayoutStep) and self.step.choice is None:
-            self.step.choice, self.step.trials = state["layout"][0], list(state["layout"][1])
         self.attributes.load_changes(state["attributes"], self.config.device)
+        if state["random"]:  # else this is not the learner that saved it, and it counts its steps anew
+            self.chooser.load_state_dict(state.get("speed_ups", {}))

@@ -34,7 +34,7 @@ class TrainingLoop:
                 if self.stabilizer:
                     self.stabilizer.observe(staleness)
                     row[Counter.DAMPING] = self.stabilizer.last_damping
-                cursor.mark_trained()
+                cursor.mark_trained(samples)
                 row[Counter.LOSS] += loss
                 row[Counter.SAMPLES] += samples
                 row[Counter.STALENESS] += staleness

@@ -1,7 +1,10 @@
-"""Builds a learner's optimizers, picks their fastest kernels, and saves their private state."""
+"""Builds a learner's optimizers, and saves and loads their private state."""
 
+import copy
 import inspect
+from collections import defaultdict
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -13,32 +16,47 @@ from hogwild.checkpoint.format import SharedState
 from hogwild.model.sharing import sparse_tables
 from hogwild.optim import rows
 from hogwild.optim.base import Layout, SharedOptimizer
+from hogwild.runtime import internals
 
 StateLayout = dict[str, Layout]
-_FUSABLE = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW)
+_MODES = ("eval", "train")
+
+
+class ResumeError(ValueError):
+    """Says how the run that saved differs from the one that resumes."""
 
 
 class Optimizers:
-    def __init__(self, model: nn.Module, factory: Callable | None, tune: bool) -> None:
-        self._names: dict[Tensor, str] = {parameter: name for name, parameter in model.named_parameters()}
-        self._tune = tune
-        self._sparse = sparse_tables(model)
-        default = optim.Adam if self._sparse else torch.optim.Adam  # torch's own refuses sparse gradients
+    def __init__(self, model: nn.Module, factory: Callable | None) -> None:
+        self.parameters: dict[str, Tensor] = dict(model.named_parameters())
+        self._names = {parameter: name for name, parameter in self.parameters.items()}
+        self.sparse = sparse_tables(model)
+        default = optim.Adam if self.sparse else torch.optim.Adam  # torch's own refuses sparse gradients
         built = (factory or default)(list(self._names))
         self.all: list[Optimizer] = list(built) if isinstance(built, list | tuple) else [built]
         self._check()
-        for optimizer in self.all if tune else []:
-            self._fuse(optimizer)
+        self.with_modes = [each for each in self.all if all(callable(getattr(each, name, None)) for name in _MODES)]
+        """Those that keep other weights for evaluation than for training, as schedule-free optimizers do."""
         self._initial = [[dict(group) for group in optimizer.param_groups] for optimizer in self.all]
         self._shares_state = False
 
-    def warm_up(self) -> None:
+    def note_settings(self) -> None:
+        """Take the groups as they are now for those that the run began with."""
+        self._initial = [[dict(group) for group in optimizer.param_groups] for optimizer in self.all]
+        for optimizer in self.all:
+            _create_momentum(optimizer)
+
+    def set_training(self, training: bool) -> None:
+        for optimizer in self.with_modes:
+            getattr(optimizer, _MODES[training])()
+
+    def warm_up(self, tune: bool) -> None:
         """Load the compiled kernels that a step will need, compiling them if no run has before."""
         for optimizer in self.all:
             for parameter in _parameters(optimizer):
                 if isinstance(optimizer, SharedOptimizer):
                     optimizer.warm_up(parameter)
-                elif self._tune and type(optimizer) is torch.optim.SGD and parameter in self._sparse:
+                elif tune and type(optimizer) is torch.optim.SGD and parameter in self.sparse:
                     rows.warm_up_descent(parameter)
 
     def shared_layout(self) -> StateLayout:
@@ -79,7 +97,7 @@ class Optimizers:
                 {key: value for key, value in group.items() if key not in initial or value is not initial[key]}
                 for group, initial in zip(optimizer.param_groups, initial_groups, strict=False)
             ]
-            states.append({**optimizer.state_dict(), "param_groups": drift})
+            states.append({**optimizer.state_dict(), "param_groups": drift, "names": self._names_in(optimizer)})
         return states
 
     def load_state_dict(self, states: list[dict[str, Any] | None]) -> None:
@@ -88,12 +106,39 @@ class Optimizers:
                 continue
             fresh = optimizer.state_dict()["param_groups"]
             groups = [{**group, **drift} for group, drift in zip(fresh, state["param_groups"], strict=True)]
-            optimizer.load_state_dict({**state, "param_groups": groups})
+            names, saved_names = self._names_in(optimizer), state.get("names") or self._names_in(optimizer)
+            if odd := sorted(set(names) ^ set(saved_names)):
+                difference = "did not train" if odd[0] in names else "also trained"
+                raise ResumeError(f"its {type(optimizer).__name__} {difference} `{odd[0]}`")
+            places = {name: place for place, name in enumerate(names)}
+            by_place = {
+                places[saved_names[key]] if isinstance(key, int) else key: value
+                for key, value in state["state"].items()
+            }
+            own = {key: value for key, value in state.items() if key != "names"}
+            optimizer.load_state_dict({**own, "state": by_place, "param_groups": groups})
+            self._complete_state(optimizer)
             self._initial[place] = [
                 {key: value for key, value in group.items() if key not in drift}
                 for group, drift in zip(optimizer.param_groups, state["param_groups"], strict=True)
             ]
             _create_momentum(optimizer)
+
+    def _names_in(self, optimizer: Optimizer) -> list[str]:
+        return [self._names[parameter] for parameter in _parameters(optimizer)]
+
+    def _complete_state(self, optimizer: Optimizer) -> None:
+        """Add the state that new settings need, such as a momentum. It starts at zero, as in a new optimizer."""
+        if not type(optimizer).__module__.startswith("torch.optim."):
+            return
+        for group in optimizer.param_groups:
+            for parameter in filter(optimizer.state.get, group["params"]):
+                state, (shape, needed) = optimizer.state[parameter], _state_after_a_step(optimizer, group, parameter)
+                for key in (key for key, value in needed.items() if isinstance(value, Tensor) and value.shape == shape):
+                    if key != "step" and _state(state, key, parameter).shape != parameter.shape:
+                        raise ResumeError(
+                            f"its optimizer had other parameters in the place of `{self._names[parameter]}`"
+                        )
 
     def _check(self) -> None:
         if not self.all or not all(isinstance(optimizer, Optimizer) for optimizer in self.all):
@@ -111,19 +156,6 @@ class Optimizers:
                         "model, so its training would be lost. Make it one, or use the `params` that are passed in."
                     )
 
-    def _fuse(self, optimizer: Optimizer) -> None:
-        if type(optimizer) not in _FUSABLE:
-            return
-        for group in optimizer.param_groups:
-            chosen = group["fused"] is not None or group["foreach"] is not None
-            special = group["differentiable"] or group.get("capturable") or group.get("dampening")
-            if not (chosen or special) and all(
-                each.dtype in (torch.float32, torch.float64) and each.is_contiguous() and each not in self._sparse
-                for each in group["params"]
-            ):
-                group["fused"] = True
-        _create_momentum(optimizer)
-
 
 def _create_momentum(optimizer: Optimizer) -> None:
     """Fused SGD fails if only some parameters have had a gradient. A zero buffer gives the same first step."""
@@ -132,6 +164,22 @@ def _create_momentum(optimizer: Optimizer) -> None:
             for parameter in group["params"]:
                 if parameter.requires_grad and "momentum_buffer" not in optimizer.state[parameter]:
                     optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+
+
+def _state(state: dict[str, Any], key: str, parameter: Tensor) -> Tensor:
+    if state.get(key) is None:
+        state[key] = torch.zeros_like(parameter)
+    return state[key]
+
+
+def _state_after_a_step(optimizer: Optimizer, group: dict[str, Any], like: Tensor) -> tuple[torch.Size, dict]:
+    """The shape of a tiny stand-in for a parameter, and the state that these settings give it."""
+    stand_in, trial = like.detach().new_ones([3] * like.dim()), copy.copy(optimizer)
+    stand_in.grad = stand_in.clone()
+    trial.state, trial.param_groups = defaultdict(dict), [{**group, "params": [stand_in]}]
+    with suppress(Exception):  # some, such as SparseAdam, take no such step. Their state never depends on settings.
+        internals.step_without_hooks(trial)
+    return stand_in.shape, trial.state[stand_in] if like.dim() else {}
 
 
 def _parameters(optimizer: Optimizer) -> list[Tensor]:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from hogwild.optim import Adagrad, Adam, RMSprop, RowAdagrad, rows
+from hogwild.optim import Adagrad, Adam, RMSprop, RowAdagrad
 from hogwild.optim.base import SharedOptimizer
 from hogwild.runtime import internals
 from hogwild.worker.stabilizer import Stabilizer
@@ -22,15 +22,11 @@ _OWN_RATE = (
 
 class Updater:
     def __init__(
-        self,
-        parameters: Mapping[str, Tensor],
-        optimizers: Sequence[Optimizer],
-        tune: bool,
-        stabilizer: Stabilizer | None = None,
+        self, parameters: Mapping[str, Tensor], optimizers: Sequence[Optimizer], stabilizer: Stabilizer | None = None
     ) -> None:
-        self._named, self._parameters = parameters, list(parameters.values())
-        self._optimizers, self._tune, self._stabilizer = optimizers, tune, stabilizer
-        self._any_sparse = False
+        self.named, self._parameters = parameters, list(parameters.values())
+        self.optimizers, self.stabilizer = optimizers, stabilizer
+        self.any_sparse = False
 
     def clear(self) -> None:
         for parameter in self._parameters:
@@ -41,15 +37,15 @@ class Updater:
 
     def first_non_finite(self) -> str | None:
         """The name of a parameter whose gradient holds NaN or infinity."""
-        total, self._any_sparse = 0.0, False
+        total, self.any_sparse = 0.0, False
         for parameter in self._parameters:
             if (gradient := parameter.grad) is not None:
-                self._any_sparse |= gradient.is_sparse
+                self.any_sparse |= gradient.is_sparse
                 total += _values(gradient).sum().item()
         if cmath.isfinite(total):
             return None
         # A sum is the cheapest test, but it may also just have overflowed.
-        gradients = {name: each.grad for name, each in self._named.items() if each.grad is not None}
+        gradients = {name: each.grad for name, each in self.named.items() if each.grad is not None}
         return next((name for name, each in gradients.items() if not _values(each).isfinite().all()), None)
 
     def clip(self, limit: float, members: int = 1) -> None:
@@ -68,13 +64,14 @@ class Updater:
 
     def step(self, rate_scale: float) -> None:
         """Call `first_non_finite` before. Learning rates are scaled for this step only."""
-        for optimizer in self._optimizers:
-            if self._any_sparse and type(optimizer) is torch.optim.SGD and not self._descend(optimizer, rate_scale):
-                continue
-            if rate_scale == 1 and self._stabilizer is None:
-                _step(optimizer)
-            else:
-                self._scaled_step(optimizer, rate_scale)
+        for optimizer in self.optimizers:
+            self.step_one(optimizer, rate_scale)
+
+    def step_one(self, optimizer: Optimizer, rate_scale: float) -> None:
+        if rate_scale == 1 and self.stabilizer is None:
+            _step(optimizer)
+        else:
+            self._scaled_step(optimizer, rate_scale)
 
     def _scaled_step(self, optimizer: Optimizer, rate_scale: float) -> None:
         groups = optimizer.param_groups
@@ -94,33 +91,19 @@ class Updater:
 
     def _scale(self, group: dict[str, Any], rate_scale: float) -> list[dict[str, Any]]:
         group["lr"] = group["lr"] * rate_scale
-        if self._stabilizer is None:
+        if self.stabilizer is None:
             return [group]
         # Sparse updates seldom collide, so they keep their full step.
         dense = [each for each in group["params"] if each.grad is not None and not each.grad.is_sparse]
         sparse = [each for each in group["params"] if each.grad is not None and each.grad.is_sparse]
         if not dense:
             return [group]
-        damping = self._stabilizer.damping(group)
-        self._stabilizer.extrapolate(dense, damping)
+        damping = self.stabilizer.damping(group)
+        self.stabilizer.extrapolate(dense, damping)
         if sparse:
             return [{**group, "params": sparse}, {**group, "params": dense, "lr": group["lr"] * damping}]
         group["lr"] = group["lr"] * damping
         return [group]
-
-    def _descend(self, optimizer: Optimizer, rate_scale: float) -> bool:
-        """Apply plain SGD's sparse gradients with the row kernel. True if the optimizer has work left."""
-        work_left = hooked = internals.has_step_hooks(optimizer)
-        for group in optimizer.param_groups:
-            plain = self._tune and not (hooked or group["momentum"] or group["weight_decay"] or group["maximize"])
-            for parameter in group["params"]:
-                if parameter.grad is not None and parameter.grad.is_sparse:
-                    group["fused"] = None  # no fused kernel takes it
-                    if plain:
-                        rows.descend(parameter, float(group["lr"]) * rate_scale)
-                        parameter.grad = None
-                work_left |= parameter.grad is not None
-        return work_left
 
 
 def _step(optimizer: Optimizer) -> None:

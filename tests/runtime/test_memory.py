@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from hogwild.runtime import memory
+from hogwild.runtime import shared_storages
 from hogwild.runtime.serialization.payload import pack
 
 MEGABYTE = 1 << 20
@@ -14,11 +14,11 @@ MEGABYTE = 1 << 20
 def test_every_byte_survives_a_move_and_so_do_its_neighbours(size):
     tensors = [torch.randint(1, 256, (each,), dtype=torch.uint8) for each in (100, size, 100)]
     expected = [each.clone() for each in tensors]
-    moved = memory.share(each.untyped_storage() for each in tensors)
+    moved = shared_storages.share(each.untyped_storage() for each in tensors)
     assert all(map(torch.equal, tensors, expected))
     for received, right in zip(pack(tensors).open(), expected, strict=True):
         received[-1] = right[-1] = 0
-    memory.unshare(moved)
+    shared_storages.unshare(moved)
     assert all(map(torch.equal, tensors, expected))
 
 

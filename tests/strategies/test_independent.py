@@ -8,7 +8,6 @@ from torch import nn
 from toys import Notes, assert_same, blobs, classify, in_order, mlp, serial, sgd, train
 
 import hogwild
-from hogwild.tuning.stack import Stack
 
 
 def ensemble(model, *arguments, **options):
@@ -17,12 +16,6 @@ def ensemble(model, *arguments, **options):
 
 def normed():
     return mlp(nn.BatchNorm1d(16))
-
-
-@pytest.fixture
-def always_stack(monkeypatch):
-    """With workers=0: whatever the clock says."""
-    monkeypatch.setattr(Stack, "_judge", lambda self, seconds: None)
 
 
 def test_each_member_equals_its_own_serial_run(tmp_path):
@@ -99,7 +92,7 @@ def test_closures_get_their_own_member():
         {"optimizer": lambda params: [torch.optim.NAdam(params[:2], eps=1e-4), torch.optim.Adagrad(params[2:])]},
     ],
 )
-def test_stacked_equals_unstacked(options, always_stack, capsys, tmp_path):
+def test_stacked_equals_unstacked(options, capsys, tmp_path):
     options = {"data": blobs(100, dtype=torch.float64), "members": 3, "batch_size": 8, "workers": 0, **options}
     alone = ensemble(lambda: normed().double(), epochs=3, tune=False, progress=True, **options)
     assert "stacked" not in capsys.readouterr().out
@@ -129,14 +122,14 @@ def scaled_differently():
         {"optimizer": lambda params: torch.optim.SGD(params, torch.rand(()).item() / 10)},
     ],
 )
-def test_what_cannot_be_stacked_trains_alone(options, always_stack, capsys):
+def test_what_cannot_be_stacked_trains_alone(options, capsys):
     options = {"model": mlp, "members": 3, "batch_size": 8, "workers": 0, "epochs": 2, **options}
     tuned = ensemble(progress=True, **options)
     assert "stacked" not in capsys.readouterr().out
     assert_same(tuned.model, ensemble(tune=False, **options).model, 1e-4)
 
 
-def test_a_nan_in_a_stack_names_its_member(always_stack):
+def test_a_nan_in_a_stack_names_its_member():
     inputs, labels = blobs(160)
     inputs[155] = float("nan")
     with pytest.raises(FloatingPointError, match="member 0 at step 20"):

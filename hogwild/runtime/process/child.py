@@ -8,6 +8,7 @@ import signal
 import socket
 import sys
 import time
+import traceback
 from contextlib import suppress
 from types import GeneratorType
 
@@ -18,9 +19,28 @@ from hogwild.runtime.serialization.payload import Payload, pack
 STACK_SIGNAL = "SIGUSR2"
 _PR_SET_PDEATHSIG = 1
 _AWAKE_SECONDS = 0.002
+_caller: socket.socket | None = None
+
+
+def notify_caller(notice: object) -> None:
+    """A `Warning` is issued in the caller. Outside a child, nothing happens."""
+    if _caller is not None and os.getpgrp() == os.getpid():  # a DataLoader's process inherits the socket
+        pack(notice).send(_caller, channel.NOTICE)
+
+
+def refuse_nested_run() -> None:
+    """A child that imports the user's script would otherwise start children that import it too."""
+    frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())] if _caller else []
+    if scripts := [each for each in frames if each.f_code.co_name == "<module>" and each.f_globals.get("__spec__")]:
+        raise RuntimeError(
+            f"a worker imported {scripts[0].f_code.co_filename}, whose top level starts a run again. "
+            'Put that call under a main guard: if __name__ == "__main__":'
+        )
 
 
 def main(connection: socket.socket, log: channel.Descriptor, server: int) -> int:
+    global _caller
+    _caller = connection
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != server:  # it died before the line above took effect
@@ -45,8 +65,9 @@ def main(connection: socket.socket, log: channel.Descriptor, server: int) -> int
 def _answer_calls(connection: socket.socket) -> None:
     settings, startup = Payload.receive(connection).open()
     settings.apply()
-    constructor, module_globals = startup.open()
+    constructor, module_globals, named_values = startup.open()
     module_globals.apply()
+    named_values.apply()
     service = constructor.build()
     pack(None).send(connection)
     while True:

@@ -1,8 +1,12 @@
-"""How many CPUs this process may use."""
+"""How many CPUs and how much memory this process may use."""
 
 import math
 import os
+from collections.abc import Iterator
 from pathlib import Path
+
+_CGROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+_MEMORY_LIMITS = ("memory.max", "memory.limit_in_bytes")
 
 
 def available_cpus() -> int:
@@ -11,20 +15,34 @@ def available_cpus() -> int:
     return max(1, math.ceil(min(count, cgroup_quota())))
 
 
-def cgroup_quota(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> float:
+def available_memory(root: Path = _CGROUPS, membership: Path = _MEMBERSHIP) -> float:
+    """Bytes that could still be had, swap included. Infinity where the system does not say."""
+    fields = dict(line.split()[:2] for line in _read(Path("/proc/meminfo")).splitlines())
+    free = 1024 * (float(fields.get("MemAvailable:", math.inf)) + float(fields.get("SwapFree:", 0)))
+    files = [folder / name for folder in _cgroups("memory", root, membership) for name in _MEMORY_LIMITS]
+    return min([free, *(int(text) for text in map(_read, files) if text.strip().isdigit())])
+
+
+def cgroup_quota(root: Path = _CGROUPS, membership: Path = _MEMBERSHIP) -> float:
     """The tightest quota, in CPUs, on this process's cgroup or an ancestor; infinity if there is none."""
     quota = math.inf
+    for folder in _cgroups("cpu", root, membership):
+        version_1 = _read(folder / "cpu.cfs_quota_us") + " " + _read(folder / "cpu.cfs_period_us")
+        fields = (_read(folder / "cpu.max") or version_1).split()
+        if len(fields) == 2 and fields[0].isdigit():
+            quota = min(quota, int(fields[0]) / int(fields[1]))
+    return quota
+
+
+def _cgroups(controller: str, root: Path, membership: Path) -> Iterator[Path]:
     for line in _read(membership).splitlines():
         _, controllers, group = line.split(":", 2)
-        if controllers and "cpu" not in controllers.split(","):
+        if controllers and controller not in controllers.split(","):
             continue
+        # Version 1 may mount its controllers in another order than it lists them, as in cpu,cpuacct.
+        mounts = [each for each in root.glob("*") if controller in each.name.split(",")] if controllers else [root]
         leaf = Path(group.lstrip("/"))
-        for folder in (root / controllers / part for part in (leaf, *leaf.parents)):
-            version_1 = _read(folder / "cpu.cfs_quota_us") + " " + _read(folder / "cpu.cfs_period_us")
-            fields = (_read(folder / "cpu.max") or version_1).split()
-            if len(fields) == 2 and fields[0].isdigit():
-                quota = min(quota, int(fields[0]) / int(fields[1]))
-    return quota
+        yield from (mount / part for mount in mounts for part in (leaf, *leaf.parents))
 
 
 def _read(path: Path) -> str:

@@ -11,6 +11,11 @@ _LIKELY_CAUSES: dict[str, str] = {
     "SIGBUS": "A mapped file was cut short, or a DataLoader filled /dev/shm (Docker: raise --shm-size).",
     "SIGTERM": "Another program asked it to end.",
 }
+_CURES = {
+    "that is not resizable": "A shared tensor cannot change its size. Run the model on one batch before training.",
+    "on <module '__main__'": "An object of the script travels by name. Define it in a module that you import.",
+    "module '__main__' has no": "An object of the script travels by name. Define it in a module that you import.",
+}
 
 
 def describe_exception(error: BaseException) -> str:
@@ -20,7 +25,8 @@ def describe_exception(error: BaseException) -> str:
         half = _LONGEST_TRACEBACK // 2
         text = f"{text[:half]}\n[{len(text) - 2 * half:,} characters left out]\n{text[-half:]}"
     first_line = str(error).partition("\n")[0][:500]
-    return f"{type(error).__name__}: {first_line}\n\n{text}"
+    cure = "".join(f"\n{cure}" for symptom, cure in _CURES.items() if symptom in first_line)
+    return f"{type(error).__name__}: {first_line}{cure}\n\n{text}"
 
 
 def describe_exit(exitcode: int | None) -> str:

@@ -3,7 +3,6 @@
 import os
 import signal
 import socket
-import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -12,6 +11,7 @@ from typing import Generic
 
 from hogwild.errors import WorkerError
 from hogwild.runtime import channel
+from hogwild.runtime.console import tell
 from hogwild.runtime.process.child import STACK_SIGNAL
 from hogwild.runtime.process.failures import describe_exit
 from hogwild.runtime.process.service import Future, R, Request, S
@@ -49,12 +49,16 @@ class InlineChild(Child[S]):
     def __init__(self, name: str, rank: int | None, service: S) -> None:
         super().__init__(name, rank)
         self.busy = False
-        self._service = service
+        self._service: S | None = service
         self._work: Iterator[None] = iter(())
 
     def call(self, request: Request[S, R], future: Future[R] | None = None) -> Future[R]:
         self.busy, self._future, self._work = True, future or Future(), self._answer(request)
         return self._future
+
+    def kill(self) -> None:
+        super().kill()
+        self._service, self._work = None, iter(())  # its views of the model would keep shared memory alive
 
     def advance(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds
@@ -74,14 +78,21 @@ class InlineChild(Child[S]):
 
 
 class Process(Child[S]):
-    def __init__(self, name: str, rank: int | None, connection: socket.socket, log: channel.Descriptor) -> None:
+    def __init__(
+        self,
+        name: str,
+        rank: int | None,
+        connection: socket.socket,
+        log: channel.Descriptor,
+        on_notice: Callable[[object], None],
+    ) -> None:
         super().__init__(name, rank)
         self.connection = connection
         self.pid: int | None = None
         self.reaped = False
         self.closing = False
         self._reported = self._longest_stall = 0.0
-        self._log = log
+        self._log, self._on_notice = log, on_notice
 
     def call(self, request: Request[S, R], future: Future[R] | None = None) -> Future[R]:
         self._future = future or Future()
@@ -105,7 +116,7 @@ class Process(Child[S]):
         elif waited > max(STALL_SECONDS, 2 * self._longest_stall):
             self._reported = since
             headline = f"hogwild: {self.name} has made no progress for {waited:.0f} s. It is at:"
-            print(f"\n{headline}\n{self.stack()}", file=sys.stderr, flush=True)
+            tell(f"\n{headline}\n{self.stack()}")
 
     def stack(self) -> str:
         """Where it is now. A signal handler in C writes this, so it works inside native code too."""
@@ -134,6 +145,8 @@ class Process(Child[S]):
                 self.kill()
         elif kind == channel.EXITED:
             return self._exited(int(content) if content else None)
+        elif kind == channel.NOTICE:
+            self._on_notice(Payload(content, files).open())
         elif self.alive and kind == channel.MESSAGE:
             self._future.set(Payload(content, files).open())
             self.busy = False

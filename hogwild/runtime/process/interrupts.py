@@ -1,4 +1,4 @@
-"""Holds Ctrl-C and SIGTERM back until the caller has reached a point where it can save."""
+"""Holds Ctrl-C, SIGTERM and SIGHUP back until the caller has reached a point where it can save."""
 
 import signal
 import threading
@@ -16,7 +16,7 @@ class Interrupts:
 
     def __enter__(self) -> "Interrupts":
         if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
+            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
                 if signal.getsignal(number) not in (signal.SIG_IGN, None):
                     self._previous[number] = signal.signal(number, self._note)
         return self
@@ -46,6 +46,8 @@ class Interrupts:
             self._impatient = False
 
     def _note(self, number: int, frame: object) -> None:
+        if number == signal.SIGHUP and self.received:  # a closing terminal and its shell each send one
+            return
         self.received.append(number)
         if self._impatient and len(self.received) > 1:
             raise Interrupted

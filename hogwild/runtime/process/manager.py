@@ -8,6 +8,7 @@ from contextlib import ExitStack
 
 from hogwild.errors import WorkerError
 from hogwild.runtime import channel
+from hogwild.runtime.process.child import refuse_nested_run
 from hogwild.runtime.process.handles import TICK, Child, InlineChild, Process
 from hogwild.runtime.process.launcher import ForkServer, fork_server
 from hogwild.runtime.process.service import Request, S, Service, Startup
@@ -22,6 +23,7 @@ class ProcessManager:
 
     def __init__(self, threads: int, preload: Sequence[str], check: Callable[[], None] = lambda: None) -> None:
         """`check` is called during long waits, and may raise to end them."""
+        refuse_nested_run()
         self._threads, self._preload, self.check = threads, preload, check
         self._inline: list[InlineChild] = []
         self._processes: list[Process] = []
@@ -29,6 +31,9 @@ class ProcessManager:
         self._stack = ExitStack()
         self._server: ForkServer | None = None
         self._settings: Settings | None = None
+        self._warned: set[str] = set()
+        self.notices: list[object] = []
+        """What children have sent unasked, besides warnings. Whoever reads them clears the list."""
 
     def __enter__(self) -> "ProcessManager":
         return self
@@ -49,7 +54,7 @@ class ProcessManager:
         server = self.warm_up()
         self._settings = self._settings or Settings(self._threads)
         log = channel.Descriptor.anonymous()
-        process: Process[S] = Process(name, rank, server.fork(log), log)
+        process: Process[S] = Process(name, rank, server.fork(log), log, self._take_notice)
         self._processes.append(process)
         self._selector.register(process.connection, selectors.EVENT_READ, process)
         with selectors.PollSelector() as own:
@@ -110,8 +115,8 @@ class ProcessManager:
     def kill(self) -> None:
         """SIGKILL, since children hold nothing that needs saving, and may ignore anything gentler."""
         try:
-            for process in self._processes:
-                process.kill()
+            for child in [*self._inline, *self._processes]:
+                child.kill()
             deadline = time.monotonic() + _EXIT_SECONDS
             while any(process.pid for process in self._processes) and time.monotonic() < deadline:
                 for key, _ in self._selector.select(TICK):
@@ -122,6 +127,13 @@ class ProcessManager:
             self._inline.clear()
             self._server = self._settings = None
             self._stack.close()
+
+    def _take_notice(self, notice: object) -> None:
+        if not isinstance(notice, Warning):
+            self.notices.append(notice)
+        elif str(notice) not in self._warned:  # once, however many children have the same to say
+            self._warned.add(str(notice))
+            warnings.warn(notice, stacklevel=2)
 
     def _read(self, process: Process) -> WorkerError | None:
         failure = process.read()

@@ -3,6 +3,7 @@
 import gc
 import importlib
 import os
+import resource
 import select
 import signal
 import socket
@@ -19,8 +20,11 @@ _PATIENCE = 0.2
 def main() -> None:
     control, caller = socket.socket(fileno=int(sys.argv[2])), int(sys.argv[3])
     # A scheduler may signal every process of a job; the caller still needs the exit codes to save.
-    signal.signal(signal.SIGTERM, lambda *_: None)
-    signal.signal(signal.SIGINT, lambda *_: None)
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, lambda *_: None)
+    with suppress(ValueError, OSError):  # a child holds each shared tensor's file twice while it unpacks them
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65536)), hard))
     _import_while_caller_lives(["hogwild.runtime.process.child", *sys.argv[4:]], caller)
     children: dict[int, socket.socket] = {}
     try:
@@ -28,6 +32,7 @@ def main() -> None:
     finally:
         for pid in children:
             _kill_group(pid)
+        for pid in children:
             os.waitpid(pid, 0)
     os._exit(0)
 

@@ -3,10 +3,8 @@
 from collections.abc import Callable
 from typing import Concatenate, Generic, ParamSpec, TypeVar
 
-from torch import nn
-
+from hogwild.runtime.serialization.module_state import ModuleGlobals, NamedValues
 from hogwild.runtime.serialization.payload import CopyOnWriteArena, Payload, pack
-from hogwild.runtime.serialization.usercode import ModuleGlobals
 
 
 class Service:
@@ -34,12 +32,11 @@ class Constructor(Generic[S]):
         build, args, kwargs = self._call
         return build(*args, **kwargs)
 
-    def pack(self, model: nn.Module | None = None, arena: CopyOnWriteArena | None = None) -> "Payload[Startup[S]]":
-        """A global of the user's modules that names `model` will name the child's model."""
-        return pack((self, ModuleGlobals.capture(model)), arena)
+    def pack(self, arena: CopyOnWriteArena | None = None) -> "Payload[Startup[S]]":
+        return pack((self, ModuleGlobals.capture(), NamedValues([])), arena)
 
 
-Startup = tuple[Constructor[S], ModuleGlobals]
+Startup = tuple[Constructor[S], ModuleGlobals, NamedValues]
 
 
 class Request(Generic[S, R]):

@@ -28,8 +28,10 @@ class _Cloner(ModelPickler):
         if isinstance(obj, UntypedStorage):
             return self.attach(obj.clone() if self.copy_memory else obj)
         if isinstance(obj, np.ndarray):
-            return self.attach(obj.copy() if self.copy_memory else obj)
-        if isinstance(obj, type | types.ModuleType):  # loading a class by value would rewrite the original
+            return self.attach(obj.copy() if self.copy_memory and obj.flags.writeable else obj)
+        if isinstance(
+            obj, type | types.ModuleType | types.CodeType
+        ):  # loading a class by value would rewrite the original
             return self.attach(obj)
         reduced = super().reducer_override(obj)
         if reduced is not NotImplemented or type(obj) in self.dispatch_table or isinstance(obj, types.FunctionType):

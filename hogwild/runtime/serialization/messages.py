@@ -13,12 +13,15 @@ import torch
 from torch import Tensor, nn
 
 from hogwild.runtime import internals, memory
+from hogwild.runtime.serialization.functions import fill_cell, fill_function, new_cell, new_function
 from hogwild.runtime.serialization.payload import CodePickler
 from hogwild.runtime.serialization.reducers import Unpickler, attachment, is_plain_tensor
 
 _SMALLEST_BUFFER = 1 << 20
 # Nearly every message names these, so it pays not to ask each time whether they can be imported.
-_IMPORTABLE = set(map(id, (*internals.FUNCTION_BUILDERS, attachment, functools.partial, marshal.loads)))
+_IMPORTABLE = set(
+    map(id, (new_function, fill_function, new_cell, fill_cell, attachment, functools.partial, marshal.loads))
+)
 
 
 class DenseHandle(NamedTuple):

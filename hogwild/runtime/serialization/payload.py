@@ -6,6 +6,7 @@ import os
 import pickle
 import socket
 import sys
+import threading
 import types
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,13 +20,15 @@ from torch import Tensor, UntypedStorage
 from torch.multiprocessing.reductions import reduce_tensor
 
 from hogwild.runtime import channel, internals, memory
-from hogwild.runtime.channel import Descriptor
-from hogwild.runtime.serialization import usercode
+from hogwild.runtime.channel import BorrowedDescriptor, Descriptor
+from hogwild.runtime.serialization import arrays, functions, usercode
+from hogwild.runtime.serialization.module_state import NamedValues
 from hogwild.runtime.serialization.reducers import ModelPickler, Unpickler, attachment
 
 T = TypeVar("T")
 _LARGEST_INLINE = 256
-_MOST_USER_FILES = 64
+_BLOCK = 1 << 16
+_registry_lock = threading.RLock()
 
 
 class CopyOnWriteArena:
@@ -37,15 +40,21 @@ class CopyOnWriteArena:
     def __init__(self) -> None:
         self._file: Descriptor | None = None
         self._end = 0
-        self._placed: dict[int, tuple[object, int]] = {}
+        self._placed: dict[int, tuple[object, int, set[int]]] = {}
 
-    def place(self, owner: object, content: memoryview) -> int:
+    def place(self, owner: object, content: memoryview, used: range | None = None) -> int:
+        """Where the content starts. With `used`, only the blocks around those bytes are written and take memory."""
+        self._file = self._file or Descriptor.anonymous()
         if id(owner) not in self._placed:
-            self._file = self._file or Descriptor.anonymous()
-            self._file.write_at(self._end, content)
-            self._placed[id(owner)] = owner, self._end  # holding the owner keeps its id unique
+            self._placed[id(owner)] = owner, self._end, set()  # holding the owner keeps its id unique
             self._end += memory.aligned(len(content))
-        return self._placed[id(owner)][1]
+        _, offset, written = self._placed[id(owner)]
+        used = used or range(len(content))
+        for start in range(used.start - used.start % _BLOCK, used.stop, _BLOCK):
+            if start not in written:
+                written.add(start)
+                self._file.write_at(offset + start, content[start : start + _BLOCK])
+        return offset
 
     def __reduce__(self) -> tuple:
         return _map_privately, (self._file,)
@@ -77,17 +86,20 @@ class CodePickler(ModelPickler):
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
         self._by_value: list[types.ModuleType] = []
+        self.code: list[Any] = []
 
     @contextmanager
     def dumping(self) -> Iterator[None]:
-        try:
-            yield
-        finally:
-            while self._by_value:
-                cloudpickle.unregister_pickle_by_value(self._by_value.pop())
+        with _registry_lock:  # cloudpickle's registry is one for all threads
+            try:
+                yield
+            finally:
+                while self._by_value:
+                    cloudpickle.unregister_pickle_by_value(self._by_value.pop())
 
     def reducer_override(self, obj: Any) -> Any:
-        if isinstance(obj, types.FunctionType | type | types.ModuleType):
+        if isinstance(obj, types.FunctionType | functions.CachedFunction | type | types.ModuleType):
+            self.code.append(obj)
             module = obj if isinstance(obj, types.ModuleType) else sys.modules.get(obj.__module__)
             if (
                 type(module) is types.ModuleType
@@ -103,11 +115,30 @@ class CodePickler(ModelPickler):
         return super().reducer_override(obj)
 
 
+class _Probe(CodePickler):
+    """Tells whether a value can travel, and which code it holds, without copying its memory."""
+
+    def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, UntypedStorage) or (isinstance(obj, np.ndarray) and not obj.dtype.hasobject):
+            return self.attach(obj)
+        return super().reducer_override(obj)
+
+
+def _code_in(value: object) -> list[Any] | None:
+    probe = _Probe(io.BytesIO())
+    try:
+        with probe.dumping():
+            probe.dump(value)
+    except Exception:
+        return None
+    return probe.code
+
+
 class _Packer(CodePickler):
     def __init__(self, file: io.BytesIO, arena: CopyOnWriteArena) -> None:
         super().__init__(file)
         self._arena = arena
-        self._user_files = 0
+        self._mappings = arrays.FileMappings()
 
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, Descriptor):
@@ -116,25 +147,46 @@ class _Packer(CodePickler):
             return reduce_tensor(obj if obj.is_leaf else obj.detach())
         if isinstance(obj, UntypedStorage):
             return self._reduce_storage(obj)
+        if isinstance(obj, NamedValues):  # it comes last, when all of the job's code has been met
+            return NamedValues, (NamedValues.capture(self.code, _code_in).values,)
         if _maps_a_file(obj):
             order, mode = "C" if obj.flags.c_contiguous else "F", "r" if obj.mode == "r" else "r+"
             return np.memmap, (obj.filename, obj.dtype, mode, obj.offset, obj.shape, order)
         if type(obj) in (np.ndarray, np.memmap) and obj.nbytes > _LARGEST_INLINE and not obj.dtype.hasobject:
-            content = np.ascontiguousarray(obj).reshape(-1).view(np.uint8).data
-            return np.ndarray, (obj.shape, obj.dtype, self._arena, self._arena.place(obj, content))
+            return np.ndarray, (obj.shape, obj.dtype, *self._place_array(obj))
         return super().reducer_override(obj)
 
+    def _place_array(self, array: np.ndarray) -> tuple:
+        """The buffer, offset and strides of the array that arrives."""
+        (start, end), address, root = arrays.bounds(array), array.ctypes.data, arrays.root_of(array)
+        if not root.flags.owndata and (mapping := self._mappings.find(start, end)):
+            return mapping, address - mapping.start, array.strides
+        if end - start > 2 * array.nbytes:  # a few columns of a wide table
+            content = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+            return self._arena, self._arena.place(array, content)
+        first, last = arrays.bounds(root)
+        if not first <= start <= end <= last:
+            root, first, last = array, start, end
+        offset = self._arena.place(root, arrays.bytes_between(first, last), range(start - first, end - first))
+        return self._arena, offset + address - first, array.strides
+
     def _reduce_storage(self, storage: UntypedStorage) -> tuple:
-        size = storage.nbytes()
+        size, address = storage.nbytes(), storage.data_ptr()
         if storage.device.type != "cpu":
             raise TypeError(f"a tensor on {storage.device} cannot be shared; move it to the CPU")
         if place := memory.locate(storage):
             return memory.storage_in, (*place, size)
-        if self._user_files < _MOST_USER_FILES and (number := internals.shared_file(storage)) is not None:
-            self._user_files += 1
-            return _storage_from_file, (Descriptor(os.dup(number)), size)
+        if size and storage.is_shared():
+            if (number := internals.shared_file(storage)) is not None:
+                return _storage_from_file, (BorrowedDescriptor(number, storage), size)
+            if storage.filename is not None:
+                return _storage_from_path, (storage.filename, size)
+            if internals.is_shared_by_name(storage):
+                return internals.storage_from_name, internals.shared_name(storage)
         if size <= _LARGEST_INLINE:
             return _storage_from_bytes, (bytes(memory.bytes_of(storage)) if size else b"",)
+        if not storage.resizable() and (mapping := self._mappings.find(address, address + size)):
+            return memory.storage_in, (mapping, address - mapping.start, size)
         return memory.storage_in, (self._arena, self._arena.place(storage, memory.bytes_of(storage)), size)
 
 
@@ -205,7 +257,13 @@ def _map_privately(file: Descriptor) -> mmap.mmap:
 
 
 def _storage_from_file(file: Descriptor, size: int) -> UntypedStorage:
-    return memory.storage_in(memory.Segment.attach(file), 0, size)
+    storage = internals.storage_from_file(file.number, size)
+    memory.populate(storage)
+    return storage
+
+
+def _storage_from_path(path: str, size: int) -> UntypedStorage:
+    return UntypedStorage.from_file(path, True, size)  # type: ignore[return-value]
 
 
 def _storage_from_bytes(content: bytes) -> UntypedStorage:

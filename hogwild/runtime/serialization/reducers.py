@@ -1,10 +1,13 @@
 """What every pickler here has in common: functions by value, and models with all that they carry."""
 
+import functools
 import io
 import marshal
 import pickle
 import types
-from collections.abc import Callable, Sequence
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable
 from typing import Any
 
 import cloudpickle
@@ -12,8 +15,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from hogwild.runtime import internals
-from hogwild.runtime.serialization import usercode
+from hogwild.runtime import internals, randomness
+from hogwild.runtime.serialization import functions, usercode
 
 
 class ModelPickler(cloudpickle.Pickler):
@@ -22,6 +25,7 @@ class ModelPickler(cloudpickle.Pickler):
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file, protocol=5)
         self.attachments: list[Any] = []
+        self._namespaces: dict[int, dict] = {}
 
     def attach(self, value: Any) -> tuple:
         self.attachments.append(value)
@@ -34,8 +38,24 @@ class ModelPickler(cloudpickle.Pickler):
             return internals.typed, (internals.untyped(obj), obj.dtype)
         if isinstance(obj, types.CodeType):  # cloudpickle drops the file name, which tracebacks need
             return marshal.loads, (marshal.dumps(obj),)
-        if type(obj) is types.FunctionType and (internals.goes_by_value(obj) or usercode.reads_global_tensors(obj)):
-            return internals.reduce_by_value(self, obj)
+        if type(obj) is types.FunctionType:
+            if not _goes_by_value(obj):
+                return NotImplemented
+            if hasattr(obj, "registry") and obj.__code__.co_filename == functools.__file__:
+                return _new_single_dispatch, (dict(obj.registry),)
+            return functions.reduce_function(obj, self._namespaces)
+        if isinstance(obj, randomness.Generator) and randomness.is_global_generator(
+            obj
+        ):  # as `from random import choice` holds
+            return randomness.global_generator, (type(obj),)
+        if type(obj) is types.CellType:
+            return functions.reduce_cell(obj)
+        if type(obj) is functions.CachedFunction and _goes_by_value(obj):
+            return functions.reduce_cached(obj)
+        if type(obj) is functools.cached_property:  # until Python 3.12 it holds a lock
+            return functools.cached_property, (obj.func,), {"attrname": obj.attrname}
+        if isinstance(obj, weakref.WeakKeyDictionary | weakref.WeakValueDictionary):
+            return type(obj), (dict(obj),)
         if isinstance(obj, torch.jit.ScriptModule):
             raise TypeError("a TorchScript module cannot be shared; pass the nn.Module that it was made from")
         if isinstance(obj, nn.Module) and parametrize.is_parametrized(obj):  # its __getstate__ only raises
@@ -60,44 +80,64 @@ def attachment(*key: Any) -> Any:
 
 
 def is_plain_tensor(tensor: Tensor) -> bool:
+    return type(tensor) in (Tensor, nn.Parameter) and _is_strided(tensor)
+
+
+def _is_strided(tensor: Tensor) -> bool:
     special = tensor.is_quantized or tensor.is_nested or tensor.is_conj() or tensor.is_neg() or tensor.is_meta
-    return type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided and not special
+    return tensor.layout == torch.strided and not special
+
+
+def _goes_by_value(function: Any) -> bool:
+    inner = function.__wrapped__ if type(function) is functions.CachedFunction else function
+    reads_tensors = type(inner) is types.FunctionType and usercode.reads_global_tensors(inner)
+    return reads_tensors or not functions.is_importable(function)
+
+
+def _new_single_dispatch(registry: dict[type, Callable]) -> Callable:
+    function = functools.singledispatch(registry[object])
+    for kind, implementation in registry.items():
+        function.register(kind, implementation)
+    return function
 
 
 def _reduce_tensor(tensor: Tensor) -> Any:
-    if not is_plain_tensor(tensor):
+    """Torch's own pickling drops hooks, and turns a subclass of `nn.Parameter` into a plain one."""
+    if nn.parameter.is_lazy(tensor) or internals.is_wrapper_subclass(tensor):
         return NotImplemented
-    view = (tensor.untyped_storage(), tensor.dtype, tensor.storage_offset(), tuple(tensor.shape), tensor.stride())
-    arguments = (*view, tensor.requires_grad, isinstance(tensor, nn.Parameter))
-    before, after = internals.tensor_hooks(tensor)
-    if not tensor.is_leaf:
-        before = [_refuse_stale_graph]
+    with internals.without_subclass_code():
+        if not _is_strided(tensor):
+            return NotImplemented
+        view = tensor.untyped_storage(), tensor.dtype, tensor.storage_offset(), tuple(tensor.shape), tensor.stride()
+        arguments = (type(tensor), *view, tensor.requires_grad)
+        before, after = internals.tensor_hooks(tensor)
+        if not tensor.is_leaf:
+            before = OrderedDict({-1: _refuse_stale_graph})
     if not (before or after or vars(tensor)):
         return _build_tensor, arguments
     return _build_tensor, arguments, (vars(tensor), before, after), None, None, _restore_extras
 
 
 def _build_tensor(
+    kind: type[Tensor],
     storage: torch.UntypedStorage,
     dtype: torch.dtype,
     offset: int,
     shape: tuple[int, ...],
     stride: tuple[int, ...],
     requires_grad: bool,
-    is_parameter: bool,
 ) -> Tensor:
     tensor = torch.empty(0, dtype=dtype, device=storage.device).set_(storage, offset, shape, stride)
-    return nn.Parameter(tensor, requires_grad) if is_parameter else tensor.requires_grad_(requires_grad)
+    with internals.without_subclass_code():
+        return (tensor if kind is Tensor else tensor.as_subclass(kind)).requires_grad_(requires_grad)
 
 
-def _restore_extras(tensor: Tensor, extras: tuple[dict, Sequence[Callable], Sequence[Callable]]) -> None:
+def _restore_extras(tensor: Tensor, extras: tuple[dict, dict | None, dict | None]) -> None:
     attributes, before, after = extras
     vars(tensor).update(attributes)
-    if tensor.requires_grad:
-        for hook in before:
-            tensor.register_hook(hook)
-        for hook in after:
-            tensor.register_post_accumulate_grad_hook(hook)
+    with internals.without_subclass_code():
+        if tensor.requires_grad:
+            internals.set_tensor_hooks(tensor, before, after)
 
 
 def _refuse_stale_graph(gradient: Tensor) -> None:

@@ -1,6 +1,5 @@
 """Keeps the user's own modules the same in a child as they are in the caller."""
 
-import argparse
 import functools
 import os
 import site
@@ -8,16 +7,11 @@ import sys
 import sysconfig
 import types
 import warnings
-from collections.abc import Iterable
-from dataclasses import dataclass
-from pathlib import PurePath
 from typing import Any
 
 from torch import Tensor, nn
 
-from hogwild.runtime import internals
-
-_LARGEST_SETTING = 10_000
+from hogwild.runtime.serialization import functions
 
 
 @functools.cache
@@ -33,15 +27,56 @@ def is_users_file(path: Any) -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def cannot_be_imported(module: types.ModuleType) -> bool:
-    """True for a module that was loaded from a path, which a child would not find under its name."""
+    """True for a module that was generated, or loaded from a path, which a child would not find under its name."""
     path = vars(module).get("__file__")
-    if module.__name__ == "__main__" or not is_users_file(path):
+    if module.__name__ == "__main__" or not (path is None or is_users_file(path)):
         return False
     top_name = module.__name__.partition(".")[0]
     top = sys.modules.get(top_name)
     specs = (finder.find_spec(top_name, None) for finder in sys.meta_path if hasattr(finder, "find_spec"))
     found = next(filter(None, specs), None)
-    return found is None or found.origin != getattr(top, "__file__", None)
+    return found is None or (path is not None and found.origin != getattr(top, "__file__", None))
+
+
+def is_users_module(module: object) -> bool:
+    if type(module) is not types.ModuleType:
+        return False
+    return module.__name__ == "__main__" or is_users_file(vars(module).get("__file__")) or cannot_be_imported(module)
+
+
+def is_users_class(cls: type) -> bool:
+    return is_users_module(sys.modules.get(cls.__module__))
+
+
+def named_globals(function: types.FunctionType) -> dict[str, Any]:
+    """Of a user's function. A library's function keeps its globals to itself."""
+    names = functions.global_names(function.__code__) if is_users_file(function.__code__.co_filename) else ()
+    return {name: function.__globals__[name] for name in names if name in function.__globals__}
+
+
+def module_attributes(function: types.FunctionType) -> list[tuple[types.ModuleType, str]]:
+    """What it may read from the user's other modules, as in `config.SCALE`."""
+    cells = [content for cell in function.__closure__ or () for content in functions.cell_contents(cell)]
+    modules = [each for each in [*named_globals(function).values(), *cells] if is_users_module(each)]
+    found = []
+    for module in modules:
+        for name in functions.all_names(function.__code__):
+            if name in vars(module) and not name.startswith("__"):
+                found.append((module, name))
+                if is_users_module(value := vars(module)[name]) and value not in modules:
+                    modules.append(value)
+    return found
+
+
+def class_attributes(cls: type) -> dict[str, Any]:
+    """The methods and values of a user's class, without those that Python itself puts there."""
+    if not is_users_class(cls):
+        return {}
+    return {
+        name: value
+        for name, value in vars(cls).items()
+        if isinstance(value, types.FunctionType) or not name.startswith(("__", "_abc_"))
+    }
 
 
 def reads_global_tensors(function: types.FunctionType) -> bool:
@@ -53,7 +88,7 @@ def reads_global_tensors(function: types.FunctionType) -> bool:
     while pending:
         current = pending.pop()
         if is_users_file(current.__code__.co_filename):
-            for value in map(current.__globals__.get, internals.global_names(current.__code__)):
+            for value in map(current.__globals__.get, functions.global_names(current.__code__)):
                 if isinstance(value, Tensor | nn.Module):
                     return True
                 if type(value) is types.FunctionType and value not in seen:
@@ -71,48 +106,3 @@ def warn_of_salted_hash(code: types.CodeType) -> None:
             "workers. Use zlib.crc32, or set PYTHONHASHSEED before Python starts.",
             stacklevel=2,
         )
-
-
-@dataclass
-class ModuleGlobals:
-    """Settings in the user's modules. A child imports those afresh, and would miss `config.SCALE = 3`."""
-
-    values: dict[str, dict[str, Any]]
-
-    @classmethod
-    def capture(cls, model: nn.Module | None = None, names: Iterable[str] | None = None) -> "ModuleGlobals":
-        values = {}
-        for name in list(sys.modules if names is None else names):
-            module = sys.modules.get(name)
-            if type(module) is not types.ModuleType or name in ("__main__", "__mp_main__"):
-                continue
-            if is_users_file(vars(module).get("__file__")) and not cannot_be_imported(module):
-                values[name] = {
-                    key: value
-                    for key, value in vars(module).items()
-                    if not key.startswith("__") and ((value is model and model is not None) or _is_setting(value))
-                }
-        return cls(values)
-
-    def apply(self) -> None:
-        """Only modules that the job has imported are touched."""
-        for name in self.values.keys() & sys.modules.keys():
-            namespace = vars(sys.modules[name])
-            namespace.update(self.values[name])
-
-
-def _is_setting(value: Any) -> bool:
-    """Plain values and small containers of them."""
-    pending, seen = [value], 0
-    while pending:
-        item = pending.pop()
-        if type(item) in (argparse.Namespace, types.SimpleNamespace):
-            item = vars(item)
-        if type(item) in (dict, list, tuple, set, frozenset):
-            seen += len(item)
-            if seen > _LARGEST_SETTING:
-                return False
-            pending.extend([*item, *item.values()] if isinstance(item, dict) else item)
-        elif type(item) not in (type(None), bool, int, float, str) and not isinstance(item, PurePath):
-            return False
-    return True

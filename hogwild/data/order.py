@@ -1,0 +1,95 @@
+"""Checks that workers which each keep a part of one sequence all see the same sequence."""
+
+import zlib
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from hogwild.model.fingerprint import has_values
+from hogwild.results import Worker
+from hogwild.runtime.process.child import notify_caller
+
+_FIRST_ITEMS = 256
+_LATER_STRIDE = 31
+_MOST_ITEMS = 4096
+
+
+@dataclass
+class OrderSample:
+    """What one worker has read of an epoch: a checksum for each field of some of the items."""
+
+    epoch: int
+    items: list[tuple[int, ...]]
+    length: int | None
+    """None if the epoch has not ended."""
+
+
+def reporting_order(items: Iterable, worker: Worker) -> Iterator:
+    """The same items. Samples of them go to the caller, in the first epochs and ever more rarely after them."""
+    if worker.count == 1 or worker.epoch & (worker.epoch - 1):
+        yield from items
+        return
+    checksums: list[tuple[int, ...]] = []
+    length = 0
+    for length, item in enumerate(items, 1):
+        if length <= _FIRST_ITEMS or (length % _LATER_STRIDE == 0 and len(checksums) < _MOST_ITEMS):
+            checksums.append(tuple(_checksums(item)))
+            if len(checksums) in (_FIRST_ITEMS, _MOST_ITEMS):
+                notify_caller(OrderSample(worker.epoch, checksums, None))
+        yield item
+    notify_caller(OrderSample(worker.epoch, checksums, length))
+
+
+class OrderCheck:
+    """In the caller. It compares each sample with the first of its kind."""
+
+    def __init__(self) -> None:
+        self.samples: dict[tuple[int, int | None], OrderSample] = {}
+
+    def add(self, sample: OrderSample) -> None:
+        first = self.samples.setdefault((sample.epoch, len(sample.items) if sample.length is None else None), sample)
+        if first.length != sample.length or not _same_order(first.items, sample.items, sample.length is not None):
+            raise ValueError(
+                f"`data` came in another order in each worker in epoch {sample.epoch}, so some samples would be "
+                "trained twice and others never. Shuffle with the global generators of torch, NumPy or `random`, or "
+                "with a fixed seed; or pass a function data(worker) that gives each worker its own part."
+            )
+
+
+def _same_order(first: list[tuple[int, ...]], second: list[tuple[int, ...]], ended: bool) -> bool:
+    """Items that only differ, as after an unseeded augmentation or in an endless synthetic stream, are no fault."""
+    if first == second:
+        return True
+    distinct = [{item for item, count in Counter(each).items() if count == 1} for each in (first, second)]
+    moved = sum(
+        ours != theirs and ours in distinct[0] and ours in distinct[1]
+        for ours, theirs in zip(first, second, strict=True)
+    )
+    if moved and (ended or len(distinct[0]) == len(first)):
+        return False
+    fields = zip(zip(*first, strict=False), zip(*second, strict=False), strict=False)
+    return not ended or any(ours == theirs and len(set(ours)) > 1 for ours, theirs in fields)
+
+
+def _checksums(item: Any) -> Iterator[int]:
+    if isinstance(item, Tensor) and has_values(item):
+        item = item.detach().reshape(-1)[:: item.numel() // 1024 | 1].cpu().tolist()
+    elif isinstance(item, np.ndarray | np.generic) and not item.dtype.hasobject:
+        item = np.asarray(item).flat[:: item.size // 1024 | 1].tobytes()
+    if isinstance(item, bytes):
+        yield zlib.crc32(item)
+    elif isinstance(item, int | float | str) or (
+        type(item) is list and all(type(each) in (int, float) for each in item)
+    ):
+        yield zlib.crc32(ascii(item).encode())
+    elif isinstance(item, tuple | list | Mapping):
+        for part in item.values() if isinstance(item, Mapping) else item:
+            yield from _checksums(part)
+    elif hasattr(item, "__dict__"):
+        yield from _checksums(
+            [each for each in vars(item).values() if not hasattr(each, "__dict__") or isinstance(each, Tensor)]
+        )

@@ -1,0 +1,26 @@
+"""The caller's own number of threads during a run."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+_lock = threading.Lock()
+_originals: list[int] = []
+
+
+@contextmanager
+def torch_threads(count: int) -> Iterator[None]:
+    """A new thread inherits the count that was last set, so overlapping runs all restore what the first one found."""
+    with _lock:
+        _originals.append(original := _originals[0] if _originals else torch.get_num_threads())
+        if changes := count != original or len(_originals) > 1:
+            torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        with _lock:
+            _originals.pop()
+            if changes:
+                torch.set_num_threads(original)

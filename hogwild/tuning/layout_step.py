@@ -1,0 +1,83 @@
+"""The step of a convolutional model: channels-last, with our kernels, once that has matched the eager gradient."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hogwild.data import batches
+from hogwild.model import losses
+from hogwild.runtime import randomness
+from hogwild.scheduling.counters import Counter
+from hogwild.tuning import convolution
+from hogwild.tuning.chooser import Choice, Refusal
+from hogwild.tuning.layout import ChannelsLast
+from hogwild.tuning.observation import Observation
+from hogwild.tuning.trial import Sandbox, compare
+from hogwild.worker.step import EagerStep, StepContext
+
+CHANNELS_LAST, OWN_KERNELS = "channels-last", "convolution kernels"
+
+
+class LayoutStep(EagerStep):
+    """The update is the eager step's own, so an equal gradient and equal buffers are the whole effect."""
+
+    def __init__(self, context: StepContext) -> None:
+        super().__init__(context)
+        self._layout, self._kernels = context.chooser[CHANNELS_LAST], context.chooser[OWN_KERNELS]
+        self._may_use_kernels = convolution.may_help(self.task.model)
+        self._buffers = list(self.task.model.buffers()) if len(self.placement.local_slots) == 1 else []
+
+    def backward(self, batch: Any) -> float:
+        shape = batches.signature(batch)
+        choice = self._layout.choose(self.steps, shape)
+        if choice is Choice.EAGER:
+            return super().backward(batch)
+        if choice is Choice.CHECK:
+            seen = Observation(self, batch)
+            passed = self._layout.check(self.steps, shape, partial(self._check, seen, shape))
+            self.counters.row[Counter.CHANNELS_LAST] = passed
+            # Undone, so that the result is the same wherever the checks fall, as they do elsewhere after a resume.
+            if not (passed and seen.undo()):
+                return seen.loss
+            self.updater.clear()
+            batch = seen.batch()
+        return self._backward_or_fall_back(batch)
+
+    def _backward_or_fall_back(self, batch: Any) -> float:
+        buffers, draws = [each.clone() for each in self._buffers if each.numel() < 1 << 16], torch.get_rng_state()
+        try:
+            return self._backward(batch, ChannelsLast(self._may_use_kernels and not self._kernels.reason)).item()
+        except Exception as error:  # on a path through the model that no check has taken
+            self._layout.refuse(error)
+            self.counters.row[Counter.CHANNELS_LAST] = False
+        for buffer, old in zip((each for each in self._buffers if each.numel() < 1 << 16), buffers, strict=True):
+            buffer.data.copy_(old)
+        torch.set_rng_state(draws)
+        self.updater.clear()
+        return super().backward(batch)
+
+    def _backward(self, batch: Any, mode: ChannelsLast) -> Tensor:
+        with mode:
+            loss = losses.scalar(self.task.loss(self.task.model, batch))
+        loss.backward()
+        return loss
+
+    def _check(self, seen: Observation, shape: tuple) -> None:
+        seen.refuse_side_effects()
+        sandbox = Sandbox({"": self.task.model}, leaves=seen.leaves)
+
+        def outcome(mode: ChannelsLast | None) -> dict[str, Tensor]:
+            loss = self._backward(seen.batch(), mode).item() if mode else EagerStep.backward(self, seen.batch())
+            return {"the loss": torch.tensor(loss), "the random state": randomness.get_state()["torch"]}
+
+        def trial(mode: ChannelsLast) -> None:
+            compare(sandbox.experiment(partial(outcome, None)), sandbox.experiment(partial(outcome, mode)))
+
+        mode = ChannelsLast(own_kernels=True)
+        with_kernels = self._may_use_kernels and not self._kernels.reason
+        if not (with_kernels and self._kernels.check(self.steps, shape, partial(trial, mode))):
+            trial(mode := ChannelsLast())
+        if 2 * mode.restored >= mode.convolved:
+            raise Refusal("most of what the convolutions give is needed in the usual layout")
