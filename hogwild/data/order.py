@@ -72,7 +72,8 @@ def _same_order(first: list[tuple[int, ...]], second: list[tuple[int, ...]], end
     if moved and (ended or len(distinct[0]) == len(first)):
         return False
     fields = zip(zip(*first, strict=False), zip(*second, strict=False), strict=False)
-    return not ended or any(ours == theirs and len(set(ours)) > 1 for ours, theirs in fields)
+    # A field that agrees shows the order to be the same, unless it is constant but for a shorter last batch.
+    return not ended or any(ours == theirs and len(set(ours[:-1])) > 1 for ours, theirs in fields)
 
 
 def _checksums(item: Any) -> Iterator[int]:

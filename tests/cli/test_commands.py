@@ -236,3 +236,10 @@ def test_plot_leaves_out_the_rate_of_a_moment():
 def test_plot_without_matplotlib_names_the_extra(command, monkeypatch):
     monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
     assert "[plot]" in command("plot toy", 1)
+
+
+def test_plot_of_a_huge_metric(command, tmp_path):
+    (tmp_path / "metrics.jsonl").write_text(
+        '{"step": 1, "samples": 1, "seconds": 1, "metrics": {"perplexity": 1e308}}\n'
+    )
+    assert "Wrote" in command("plot .")

@@ -7,8 +7,10 @@ import random
 import signal
 import threading
 import time
+import types
 import weakref
 
+import numpy
 import pytest
 import torch
 from torch import nn
@@ -184,3 +186,21 @@ def test_a_dead_worker_raises_and_the_next_call_starts_afresh():
         with pytest.raises(hogwild.WorkerError, match="SIGKILL") as caught:
             pool.map(lambda die: os.kill(os.getpid(), signal.SIGKILL) if die else time.sleep(99), [False, True])
         assert caught.value.rank == 1 and pool.map(abs, [-1, -2, -3]) == [1, 2, 3]
+
+
+def test_workers_follow_changes_deep_inside_the_model():
+    model = nn.Linear(1, 1)
+    model.config = types.SimpleNamespace(scales=[1], table={"mask": numpy.ones(2)})
+
+    def read(_):
+        return [*model.config.scales, model.config.table["mask"].sum(), getattr(model.config, "new", 0)]
+
+    with hogwild.Pool(model, workers=1) as pool:
+        for change in (
+            lambda: None,
+            lambda: model.config.scales.append(2),
+            lambda: model.config.table["mask"].fill(3),
+            lambda: setattr(model.config, "new", 5),
+        ):
+            change()
+            assert pool.map(read, [0]) == [read(0)]

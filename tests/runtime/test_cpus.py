@@ -11,6 +11,7 @@ from hogwild.runtime.process import cpus
         ("0::/", {"cpu.max": "200000 100000"}, 2),
         ("0::/a/b", {"a/cpu.max": "150000 100000", "a/b/cpu.max": "max 100000"}, 1.5),
         ("3:cpu,cpuacct:/x", {"cpu,cpuacct/cpu.cfs_quota_us": "300", "cpu,cpuacct/cpu.cfs_period_us": "100"}, 3),
+        ("3:cpuacct,cpu:/", {"cpu,cpuacct/cpu.cfs_quota_us": "200", "cpu,cpuacct/cpu.cfs_period_us": "100"}, 2),
         ("3:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100"}, float("inf")),
     ],
 )
@@ -19,3 +20,9 @@ def test_a_containers_quota(membership, files, quota, tmp_path):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert cpus.cgroup_quota(tmp_path, tmp_path / "membership") == quota
+
+
+def test_a_containers_memory(tmp_path):
+    (tmp_path / "membership").write_text("0::/")
+    (tmp_path / "memory.max").write_text("1000000\n")
+    assert cpus.available_memory(tmp_path, tmp_path / "membership") == 1_000_000

@@ -30,6 +30,7 @@ def main() -> None:
     try:
         _serve(control, caller, children)
     finally:
+        signal.set_wakeup_fd(-1)  # its socket has closed, and each child's end would print an error
         for pid in children:
             _kill_group(pid)
         for pid in children:

@@ -1,9 +1,11 @@
 """What every pickler here has in common: functions by value, and models with all that they carry."""
 
 import functools
+import importlib
 import io
 import marshal
 import pickle
+import sys
 import types
 import weakref
 from collections import OrderedDict
@@ -48,6 +50,8 @@ class ModelPickler(cloudpickle.Pickler):
             obj
         ):  # as `from random import choice` holds
             return randomness.global_generator, (type(obj),)
+        if isinstance(obj, types.ModuleType) and type(obj) is not types.ModuleType:  # such as `torch.backends.cudnn`
+            return (importlib.import_module, (obj.__name__,)) if obj.__name__ in sys.modules else NotImplemented
         if type(obj) is types.CellType:
             return functions.reduce_cell(obj)
         if type(obj) is functions.CachedFunction and _goes_by_value(obj):
