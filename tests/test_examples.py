@@ -3,6 +3,7 @@
 import gzip
 import importlib
 import random
+import re
 import struct
 import sys
 import types
@@ -46,7 +47,8 @@ def test_mnist_learns_with_the_old_examples_flags(tmp_path, monkeypatch, capsys)
     assert train_example("mnist", tmp_path, flags) == 0
     (run_dir,) = (tmp_path / "runs").iterdir()
     last = metrics_lines(run_dir)[-1]
-    assert last["step"] == 160 and last["metrics"]["accuracy"] > 0.7 and "3 workers" in capsys.readouterr().out
+    assert last["step"] == 160 and last["metrics"]["accuracy"] > 0.7
+    assert re.search("3 workers.*, channels-last", capsys.readouterr().out)
     assert torch.cuda.is_available() or train_example("mnist", tmp_path, "--cuda") == 2
 
 

@@ -83,7 +83,8 @@ def per_worker(dataset):
     [{}, {"mode": "sync"}, {"mode": "independent"}, {"data": per_worker(Augmented())}],
     ids=["shared", "sync", "independent", "function"],
 )
-def test_a_datasets_generators_differ_between_workers_and_repeat_between_runs(options, tmp_path):
+def test_a_datasets_generators_differ_between_workers_and_repeat_between_runs(options, tmp_path, monkeypatch):
+    monkeypatch.setattr("hogwild.driver.supervisor._WORTH_REASSIGNING_SECONDS", 1e9)  # each keeps its own batches
     first = draws(tmp_path, **options)
     assert len(set(first)) == len(first) >= 96 and sorted(first) == sorted(draws(tmp_path, **options))
 

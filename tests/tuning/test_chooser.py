@@ -32,7 +32,7 @@ def test_checks_grow_rarer_and_new_shapes_wait_until_they_are_paid_for():
         if (choice := speed_up.choose(steps, shape)) is Choice.CHECK:
             assert speed_up.check(steps, shape, lambda steps=steps: checks.append(steps))
         eager |= {steps} if choice is Choice.EAGER else set()
-    assert checks == [0, 32, 101, 103, 104, 400, 512, 803, 2048, 4096, 8192] and max(eager) < 803
+    assert checks == [0, 32, 101, 103, 104, 400, 512, 801, 2048, 4096, 8192] and max(eager) < 801
 
 
 def test_the_tolerance_follows_each_tensors_own_change():

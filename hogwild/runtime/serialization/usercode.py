@@ -11,12 +11,13 @@ from typing import Any
 
 from torch import Tensor, nn
 
+import hogwild
 from hogwild.runtime.serialization import functions
 
 
 @functools.cache
 def _library_folders() -> tuple[str, ...]:
-    package = os.path.dirname(os.path.dirname(__file__))
+    package = os.path.dirname(hogwild.__file__)  # it lies outside site-packages when it is installed as editable
     folders = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages(), package]
     return tuple(os.path.join(folder, "") for folder in folders)
 
