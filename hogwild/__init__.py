@@ -8,15 +8,27 @@ from hogwild import compat
 
 if TYPE_CHECKING:
     from hogwild import optim
+    from hogwild.context import Worker, current_worker
     from hogwild.ensemble import Ensemble
     from hogwild.errors import WorkerError
     from hogwild.evaluation.accuracy import accuracy
     from hogwild.pool.pool import Pool
-    from hogwild.results import Evaluation, Result, Worker
+    from hogwild.results import Evaluation, Result
     from hogwild.trainer import train
 
 __version__ = "0.1.0"
-__all__ = ["Ensemble", "Evaluation", "Pool", "Result", "Worker", "WorkerError", "accuracy", "optim", "train"]
+__all__ = [
+    "Ensemble",
+    "Evaluation",
+    "Pool",
+    "Result",
+    "Worker",
+    "WorkerError",
+    "accuracy",
+    "current_worker",
+    "optim",
+    "train",
+]
 
 # Names load on first use, so that the command line can answer before torch is imported.
 _HOMES = {
@@ -24,7 +36,8 @@ _HOMES = {
     "Evaluation": "results",
     "Pool": "pool.pool",
     "Result": "results",
-    "Worker": "results",
+    "Worker": "context",
+    "current_worker": "context",
     "WorkerError": "errors",
     "accuracy": "evaluation.accuracy",
     "train": "trainer",

@@ -6,7 +6,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 _MOVED: dict[str, dict[str, str]] = {
-    "hogwild.records": {name: f"results.{name}" for name in ("Evaluation", "Result", "Worker")},
+    "hogwild.records": {"Evaluation": "results.Evaluation", "Result": "results.Result", "Worker": "context.Worker"},
     "hogwild.runtime.errors": {"WorkerError": "errors.WorkerError"},
     "hogwild.modes": {},
     "hogwild.modes.ensemble": {"Ensemble": "ensemble.Ensemble"},

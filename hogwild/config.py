@@ -44,12 +44,16 @@ class TrainConfig:
     seed: int | None
     device: torch.device
     progress: bool
+    compile: bool | None
+    keep_warm: bool
 
     def __post_init__(self) -> None:
         self._check_numbers()
         self._check_functions()
         self._check_combinations()
         self.device = usable_device(self.device)
+        if self.compile and self.device.type != "cpu":
+            raise ValueError("the step is compiled for the CPU only. On a GPU, leave `compile` out.")
         if self.epochs is None and self.steps is None and self.seconds is None:
             self.epochs = 1
 
@@ -74,9 +78,12 @@ class TrainConfig:
             if not (float(value) > 0 or (value == 0 and name.endswith("_every"))):
                 raise ValueError(f"`{name}` must be above 0, not {value}.")
             setattr(self, name, float(value))
-        for name in ("shuffle", "stabilize", "tune", "resume", "tensorboard", "progress"):
+        for name in ("shuffle", "stabilize", "tune", "resume", "tensorboard", "progress", "keep_warm"):
             if getattr(self, name) not in (True, False):
                 raise TypeError(f"`{name}` must be True or False, not {getattr(self, name)!r}.")
+
+        if self.compile not in (None, True, False):
+            raise TypeError(f"`compile` must be True, False or None, not {self.compile!r}.")
 
     def _check_functions(self) -> None:
         if isinstance(self.optimizer, torch.optim.Optimizer):

@@ -10,18 +10,6 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Worker:
-    """Tells `data(worker)` which share of one model's data to produce."""
-
-    rank: int
-    count: int
-    member: int = 0
-    epoch: int = 0
-    seed: int = 0
-    """Differs between workers, members and epochs, and repeats in a seeded run."""
-
-
-@dataclass(frozen=True)
 class Evaluation:
     """The scores of one snapshot, and how far the run had come when it was taken."""
 

@@ -45,6 +45,8 @@ def train(
     seed: int | None = None,
     device: str | torch.device = "cpu",
     progress: bool = True,
+    compile: bool | None = None,
+    keep_warm: bool = False,
 ) -> Result:
     """Train a model on all the cores of this machine, or of all machines under torchrun.
 
@@ -79,6 +81,8 @@ def train(
         seed: Covers torch, NumPy, `random` and the data order. Default: one draw from torch's generator.
         device: "cpu" or a CUDA device.
         progress: Show a bar and a summary.
+        compile: Runs the whole step as compiled code. None: when that pays. True: from the start, or an error.
+        keep_warm: Leaves the fork server idle after the run, so that the next `train` or `Pool` starts at once.
     """
     options: dict[str, Any] = {name: value for name, value in locals().items() if name not in ("model", "data", "loss")}
     return Training(model, data, loss, TrainConfig(**options)).run()

@@ -18,7 +18,7 @@ PAGES = [
     *sorted(REPOSITORY.glob("examples/*/*.md")),
 ]
 LAYERS = [
-    "results errors ensemble compat __version__",
+    "results context errors ensemble compat __version__",
     "runtime",
     "config optim checkpoint model",
     "scheduling",

@@ -42,6 +42,8 @@ _FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
     "clip-grad-norm": ("clip each gradient to this norm", {"type": number, "metavar": "X"}),
     "stabilize": ("keep many workers from diverging (default: on)", _SWITCH),
     "tune": ("pick faster layouts and kernels (default: on)", _SWITCH),
+    "compile": ("run the whole step as compiled code (default: when that pays)", _SWITCH),
+    "keep-warm": ("leave the fork server idle for the job's next run (default: off)", _SWITCH),
     "eval-every": ("seconds between evaluations (default: 5%% of CPU time)", {"type": number, "metavar": "S"}),
     "maximize": ("best.pt is the snapshot with the highest of this metric", {"metavar": "METRIC"}),
     "minimize": ("best.pt is the snapshot with the lowest of this metric", {"metavar": "METRIC"}),

@@ -23,6 +23,7 @@ from hogwild.scheduling.counters import Counter, SharedCounters
 from hogwild.scheduling.placement import Placement
 from hogwild.scheduling.scheduler import Assignment
 from hogwild.strategies import STRATEGIES
+from hogwild.worker.context import LearnerContext
 from hogwild.worker.loop import TrainingLoop
 from hogwild.worker.optimizers import Optimizers
 from hogwild.worker.step import Step, clock, load_batch
@@ -121,7 +122,8 @@ def _plain_loop(arguments: dict[str, Any], threads: int, seconds: float) -> Tria
     step = _PlainStep(Task(model, source, losses.loss_of(given["loss"]), given["optimizer"]))
     counters, placement = SharedCounters(bytearray(SharedCounters.size(1))), Placement.alone()
     view, threads_before = counters.view(placement), torch.get_num_threads()
-    loop = TrainingLoop(cursor_of(source, placement, 0, None, view.row), view, WorkerConfig())
+    cursor = cursor_of(source, placement, 0, None, view.row)
+    loop = TrainingLoop(cursor, view, WorkerConfig(), LearnerContext(placement, WorkerConfig(), view, cursor))
     torch.set_num_threads(threads)
     loop.run(step, Assignment(0, 1), 0, math.inf)  # the first step loads libraries
     first = counters.table[0].copy()

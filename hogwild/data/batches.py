@@ -57,6 +57,13 @@ def map_tensors(batch: Any, function: Callable[[Any], Any]) -> Any:
     return batch
 
 
+def leaves(batch: Any) -> list[Any]:
+    """What a batch holds inside its tuples, lists and dicts."""
+    if not isinstance(batch, tuple | list | Mapping):
+        return [batch]
+    return [leaf for part in (batch.values() if isinstance(batch, Mapping) else batch) for leaf in leaves(part)]
+
+
 def signature(batch: Any) -> tuple:
     """The shape, strides and type of each tensor in a batch."""
     if isinstance(batch, Tensor):

@@ -7,9 +7,9 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from hogwild.context import Worker
 from hogwild.data.batches import count_samples
-from hogwild.data.sources import IndexedSource, IterableSource, Source
-from hogwild.results import Worker
+from hogwild.data.sources import IndexedSource, IterableSource, PerWorkerSource, Source
 from hogwild.runtime import randomness
 from hogwild.scheduling.counters import Counter, Doubles
 from hogwild.scheduling.placement import Placement
@@ -20,6 +20,13 @@ _ORDER_ENTRIES = 1 << 24
 
 
 class Cursor(Protocol):
+    may_use_model: bool = False
+    """Whether making an item may read the weights, as a rollout in reinforcement learning does."""
+
+    @property
+    def epoch(self) -> int:
+        """That of the last item."""
+
     def take(self, assignment: Assignment, steps: int) -> Any:
         """The item for a learner that has taken this many steps, or END."""
 
@@ -44,6 +51,10 @@ class IndexedCursor(Cursor):
             else source.length
         )
         self._held, self._order = (-1, 0), np.empty(0)
+
+    @property
+    def epoch(self) -> int:
+        return max(0, self._held[0])
 
     def take(self, assignment: Assignment, steps: int) -> np.ndarray:
         epoch, index = divmod(assignment.batch_number(steps), self._source.length)
@@ -71,7 +82,12 @@ class IterableCursor(Cursor):
     ) -> None:
         self._source, self._placement, self._seed, self._epochs, self._row = source, placement, seed, epochs, row
         self._items: Iterator | None = None
+        self.may_use_model = isinstance(source, PerWorkerSource)
         self.length: int | None = None
+
+    @property
+    def epoch(self) -> int:
+        return int(self._row[Counter.EPOCH])
 
     def take(self, assignment: Assignment, steps: int) -> Any:
         row = self._row

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from hogwild.context import Worker
 from hogwild.model.fingerprint import has_values
-from hogwild.results import Worker
 from hogwild.runtime.process.child import notify_caller
 
 _FIRST_ITEMS = 256

@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 from torch.utils import data as torchdata
 
+from hogwild.context import Worker
 from hogwild.data import batches
 from hogwild.data.generators import map_style_datasets_in
 from hogwild.data.order import reporting_order
-from hogwild.results import Worker
 from hogwild.runtime.randomness import PrivateRNG, derive_seed
 
 DEFAULT_BATCH_SIZE = 64
@@ -140,9 +140,9 @@ class StridedSource(IterableSource):
 
     def _stride(self, worker: Worker, seed: int) -> Iterator:
         # A sequence that shuffles must shuffle alike in all workers, or they would repeat and miss samples.
-        common = PrivateRNG(derive_seed(seed, "order", worker.member, worker.epoch))
+        common = PrivateRNG(derive_seed(seed, "order", worker.member or 0, worker.epoch))
         for generator, own_seed in self._generators:
-            generator.manual_seed(derive_seed(own_seed, worker.member, worker.epoch))
+            generator.manual_seed(derive_seed(own_seed, worker.member or 0, worker.epoch))
         with common.active():
             for shuffler in self._shufflers:
                 if hasattr(shuffler, "set_epoch"):

@@ -6,6 +6,7 @@ be assigned again. With several nodes every node runs this loop, and they take e
 
 import math
 import time
+from dataclasses import replace
 from enum import IntEnum
 
 import numpy as np
@@ -16,7 +17,7 @@ from hogwild.errors import WorkerError
 from hogwild.runtime.console import tell
 from hogwild.runtime.process.handles import TICK
 from hogwild.runtime.process.interrupts import Interrupted, Interrupts
-from hogwild.scheduling.counters import Counter
+from hogwild.scheduling.counters import PAUSE, RUN, STOP, Counter
 from hogwild.scheduling.scheduler import Assignment
 
 FIRST_CHECKPOINT_SECONDS = 5.0
@@ -50,13 +51,15 @@ class _StepOverdue(Exception):
 class Supervisor:
     def __init__(self, run: Run, interrupts: Interrupts, seconds: float) -> None:
         self._run, self._interrupts = run, interrupts
-        self.seconds = seconds
+        self.seconds = self._first_seconds = seconds
         """The run's clock. It stands still before the first step and after the last."""
         self._config, self._nodes, self._workers, self._reporter = run.config, run.nodes, run.workers, run.reporter
         self._progress, self._counters, self._schedulers = run.progress, run.progress.counters, run.progress.schedulers
         self._evaluations, self._merger = run.evaluations, run.merger
         self._mine = np.array(run.plan.owners) == run.nodes.rank
         self._callback_stopped = False
+        self._warming_up = bool(run.config.compile)
+        """With compile=True the clock starts once the step is compiled."""
         self._overdue_since = 0.0
         self._failure: BaseException | None = None
         self._no_pause_until, self._patience = 0.0, PAUSE_PATIENCE_SECONDS
@@ -72,7 +75,7 @@ class Supervisor:
                 self._checkpoint()
             if self._run.scores_at_rest and self._evaluation_is_due():
                 self._take_snapshot()
-            votes = self._round()
+            votes, self._warming_up = self._round(), False
         trained = self._counters.table[:, Counter.STEPS].sum() > first_steps
         self.seconds = max(self._nodes.gather(self._seconds_at_last_step(stopped)))
         self._synchronize()
@@ -99,12 +102,17 @@ class Supervisor:
         assignments: dict[int, Assignment] = {
             slot: assignment for scheduler in self._schedulers for slot, assignment in scheduler.assign().items()
         }
-        self._counters.halted, assigned_at, halted_at, stopped_at = False, clock(), 0.0, 0.0
-        self._workers.train(assignments, self._origin)
+        if self._warming_up:  # the first step is eager, and the second waits for the compiler
+            assignments = {slot: replace(each, end=min(each.end, each.start + 2)) for slot, each in assignments.items()}
+        assigned_at, halted_at, stopped_at = clock(), 0.0, 0.0
+        self._counters.halt(RUN)
+        self._workers.train(assignments, self._workers_origin())
         while True:
             self._watch(0.002 if self._counters.halted and self._merger else self._tick())
             if not self._counters.halted and not self._out_of_time():
-                self._workers.train(assignments, self._origin)  # a replacement, or after a pause was called off
+                self._workers.train(
+                    assignments, self._workers_origin()
+                )  # a replacement, or after a pause was called off
             votes = self._vote(clock() - assigned_at)
             if not votes[Vote.BUSY]:
                 return votes
@@ -112,7 +120,7 @@ class Supervisor:
                 self._merge()
             stop = votes[Vote.INTERRUPTED] or votes[Vote.CALLBACK] or votes[Vote.SECONDS]
             halted_at = halted_at if self._counters.halted else clock()
-            self._counters.halted = stop or votes[Vote.SAVE] or votes[Vote.REASSIGN]
+            self._counters.halt(STOP if stop else PAUSE if votes[Vote.SAVE] or votes[Vote.REASSIGN] else RUN)
             if stop:
                 stopped_at = stopped_at or clock()
                 if clock() - stopped_at > self._grace(votes[Vote.INTERRUPTED]):
@@ -120,6 +128,9 @@ class Supervisor:
             elif self._counters.halted and clock() - halted_at > self._patience:
                 # One worker is stuck, or in a very long step. The others must not wait for it for ever.
                 self._no_pause_until, self._patience = clock() + 4 * self._patience, 2 * self._patience
+
+    def _workers_origin(self) -> float:
+        return math.inf if self._warming_up else self._origin
 
     def _poll(self, seconds: float) -> None:
         """Wait for news. A failure that leaves the model whole stops the run as a signal does."""
@@ -145,6 +156,8 @@ class Supervisor:
 
     def _watch(self, seconds: float) -> None:
         self._poll(seconds)
+        if self._warming_up:
+            self._origin, self._save_due = clock() - self.seconds, clock() + FIRST_CHECKPOINT_SECONDS
         self.seconds = clock() - self._origin
         try:
             self._score()
@@ -209,7 +222,7 @@ class Supervisor:
         return max(0.005, min(waits))
 
     def _out_of_time(self) -> bool:
-        return clock() - self._origin >= (self._config.seconds or math.inf)
+        return (self.seconds if self._warming_up else clock() - self._origin) >= (self._config.seconds or math.inf)
 
     def _grace(self, interrupted: bool) -> float:
         """How long a worker may take to end its step."""
@@ -221,7 +234,7 @@ class Supervisor:
 
     def _seconds_at_last_step(self, stopped: str) -> float:
         last = self._counters.table[self._mine, Counter.HEARTBEAT].max(initial=self._started) - self._origin
-        return float(max(last, self._config.seconds or 0) if stopped == "seconds" else last)
+        return float(max(last, (self._config.seconds or 0) if stopped == "seconds" else self._first_seconds))
 
     def _merge(self) -> None:
         assert self._merger is not None

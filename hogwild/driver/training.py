@@ -168,6 +168,7 @@ class Training:
         config = self._config
         if not plan.learners_in_caller:  # the fork server loads compiled kernels once, for all workers
             self._manager.warm_up(*["hogwild.optim.kernels"] * bool(sharing.sparse_tables(model)))
+            self._manager.warm_up(*["hogwild.tuning.compiled.runner"] * bool(config.compile))
             self._manager.warm_up(*layout.kernel_modules(model) if config.tune and config.device.type == "cpu" else [])
         # From here on a signal waits its turn: it must not cut short the moving of weights.
         stack.enter_context(self._interrupts)

@@ -1,12 +1,13 @@
 """The two forms of `loss`, and the checks on what it returns."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 
-Loss = Callable[[Any, Any], Tensor]
+Loss = Callable[[Any, Any], Any]
 
 
 class Supervised:
@@ -41,6 +42,22 @@ def loss_of(loss: Any) -> Loss:
     if not callable(loss):
         raise TypeError(f"`loss` must be a loss module or a function loss(model, batch), not {loss!r}.")
     return loss
+
+
+def split(value: Any) -> tuple[Tensor | None, Mapping[str, Any]]:
+    """What a loss function returned, as the loss to train on and the values to log. No loss means no update."""
+    if not isinstance(value, Mapping):
+        return None if value is None else scalar(value), {}
+    if "loss" not in value:
+        raise TypeError(f"`loss` returned a dict without the key 'loss', which is trained on. It has {list(value)}.")
+    scalars = {name: each for name, each in value.items() if name != "loss" and is_number(each)}
+    return None if value["loss"] is None else scalar(value["loss"]), scalars
+
+
+def is_number(value: Any) -> bool:
+    if isinstance(value, Tensor):
+        return value.numel() == 1
+    return isinstance(value, int | float | np.number | np.bool_) or (isinstance(value, np.ndarray) and value.size == 1)
 
 
 def scalar(value: Any) -> Tensor:

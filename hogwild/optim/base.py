@@ -20,7 +20,9 @@ class SharedOptimizer(torch.optim.Optimizer):
 
     def __init__(self, params: Any, **defaults: Any) -> None:
         for name, value in defaults.items():
-            if name != "betas" and not value >= 0:
+            if name == "max_norm" and value is not None and not value > 0:
+                raise ValueError(f"`max_norm` must be above 0 or None, not {value}.")
+            if name not in ("betas", "max_norm") and not value >= 0:
                 raise ValueError(f"`{name}` must be at least 0, not {value}.")
         super().__init__(params, defaults)
 
@@ -28,7 +30,7 @@ class SharedOptimizer(torch.optim.Optimizer):
         """The shape and first value of each state tensor, in the order in which the kernel takes them."""
         raise NotImplementedError
 
-    def settings(self, group: dict[str, Any], step: float, sparse: bool) -> tuple[float, ...]:
+    def settings(self, group: dict[str, Any], rate: float, step: float, sparse: bool) -> tuple[float, ...]:
         """The kernel's numbers for this step."""
         raise NotImplementedError
 
@@ -64,8 +66,18 @@ class SharedOptimizer(torch.optim.Optimizer):
                     self._update(parameter, group, self.state[parameter])
 
     def _update(self, parameter: Tensor, group: dict[str, Any], state: dict[str, Tensor]) -> None:
-        gradient = parameter.grad
+        gradient, table = parameter.grad, self.table_of(parameter, group, state)
         assert gradient is not None
+        settings = self.next_settings(table, group, group["lr"], gradient.is_sparse)
+        table.update(self.kernel, gradient, settings, group.get("max_norm"))  # older pickles have no such key
+
+    def next_settings(self, table: rows.Table, group: dict[str, Any], rate: float, sparse: bool) -> tuple[float, ...]:
+        """Count a step, and return the kernel's numbers for it."""
+        table.counters[self._writer if self._writer and len(table.counters) > 1 else 0] += 1
+        return self.settings(group, rate, sum(table.counters), sparse)
+
+    def table_of(self, parameter: Tensor, group: dict[str, Any], state: dict[str, Tensor]) -> rows.Table:
+        """Creates the state if there is none."""
         accumulators = self.accumulators(parameter, group)
         for key, (shape, value) in accumulators.items():
             if key not in state:
@@ -77,5 +89,4 @@ class SharedOptimizer(torch.optim.Optimizer):
         table = tables.get(parameter)
         if table is None or not table.is_over(tensors):
             table = tables[parameter] = rows.Table(tensors)
-        table.counters[self._writer if self._writer and len(table.counters) > 1 else 0] += 1
-        table.update(self.kernel, gradient, self.settings(group, sum(table.counters), gradient.is_sparse))
+        return table

@@ -1,7 +1,7 @@
 """The update rules of `reference`, compiled by Numba and cached on disk.
 
-All but `descent` take the weights, two state arrays, row numbers (none for a dense gradient), a gradient for each and
-the settings. Each reads a state value once and divides by its own sum, so a racing write cannot shrink
+All rules but `descent` take the weights, two state arrays, row numbers (none for a dense gradient), a gradient
+for each and the settings. Each reads a state value once and divides by its own sum, so a racing write cannot shrink
 the divisor.
 """
 
@@ -93,6 +93,31 @@ def descent(weights: ndarray, rows: ndarray, gradients: ndarray, settings: ndarr
         target, gradient = weights[rows[entry]], gradients[entry]
         for column in range(len(target)):
             target[column] -= rate * gradient[column]
+
+
+@compiled
+def project(weights: ndarray, rows: ndarray, max_norm: float) -> None:
+    """Scale each of these rows down to at most that length."""
+    for row in rows:
+        target, squares = weights[row], weights.dtype.type(0)
+        for column in range(len(target)):
+            squares += target[column] * target[column]
+        if squares > max_norm * max_norm:
+            factor = weights.dtype.type(max_norm / np.sqrt(squares))
+            for column in range(len(target)):
+                target[column] *= factor
+
+
+@compiled
+def sum_of_row_squares(rows: ndarray, gradients: ndarray, height: int) -> float:
+    """The squared norm of a sparse gradient, in which a row may come more than once."""
+    firsts, later = _chain(rows, gradients, height)
+    total, squares = np.empty(gradients.shape[1], gradients.dtype), 0.0
+    for entry in firsts:
+        _gather(total, gradients, entry, gradients, later, entry, gradients.dtype.type(0))
+        for column in range(len(total)):
+            squares += total[column] * total[column]
+    return squares
 
 
 @compiled

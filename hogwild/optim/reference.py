@@ -10,7 +10,14 @@ import torch
 from torch import Tensor
 
 
-def update(rule: str, weights: Tensor, gradient: Tensor, states: Sequence[Tensor], settings: Sequence[float]) -> None:
+def update(
+    rule: str,
+    weights: Tensor,
+    gradient: Tensor,
+    states: Sequence[Tensor],
+    settings: Sequence[float],
+    max_norm: float | None = None,
+) -> None:
     rows: Tensor | None = None
     if gradient.is_sparse:
         gradient = gradient.coalesce()
@@ -26,6 +33,11 @@ def update(rule: str, weights: Tensor, gradient: Tensor, states: Sequence[Tensor
         weights.add_(change, alpha=-rate)
     else:
         weights.index_add_(0, rows, change, alpha=-rate)
+    if max_norm:
+        table, changes = (each.reshape(len(each) if each.dim() else 1, -1) for each in (weights, change))
+        moved = (rate * changes).any(1).nonzero()[:, 0] if rows is None else rows
+        factors = (max_norm / table[moved].norm(dim=1)).clamp(max=1)
+        torch.atleast_1d(weights)[moved] *= factors.view(-1, *[1] * (weights.dim() - 1))
 
 
 def _adagrad(gradient: Tensor, states: list[Tensor], eps: float) -> Tensor:

@@ -26,47 +26,61 @@ class Table:
         self.counters: Any = steps.numpy().reshape(-1).data
         self._arrays: list[np.ndarray] = []
         if _compiled_can_take([self._parameter, *self._states]):
-            weights, *states = map(_as_rows, [self._parameter, *self._states])
+            weights, *states = map(as_rows, [self._parameter, *self._states])
             self._arrays = [weights, states[0], states[-1]]
 
     def is_over(self, tensors: Sequence[Tensor]) -> bool:
         """False once a tensor has moved, as into shared memory, or been replaced."""
         return self._addresses == [each.data_ptr() for each in tensors]
 
-    def update(self, rule: str, gradient: Tensor, settings: Sequence[float]) -> None:
+    def update(self, rule: str, gradient: Tensor, settings: Sequence[float], max_norm: float | None) -> None:
         if gradient.is_sparse and gradient.sparse_dim() != 1:
             raise ValueError("a sparse gradient must name whole rows, as that of nn.Embedding does.")
-        if not (arrays := self._arrays):
-            reference.update(rule, self._parameter.detach(), gradient.detach(), self._states, settings)
+        if self._arrays:
+            self.update_arrays(rule, *_as_arrays(gradient), settings, max_norm)
+            torch.autograd.graph.increment_version(self._parameter)  # autograd cannot see a write through NumPy
+        else:
+            reference.update(rule, self._parameter.detach(), gradient.detach(), self._states, settings, max_norm)
+
+    def update_arrays(
+        self, rule: str, rows: np.ndarray | None, values: np.ndarray, settings: Sequence[float], max_norm: float | None
+    ) -> None:
+        """`rows` is None for a dense gradient."""
+        arrays, weights = self._arrays, self._arrays[0]
+        if rows is not None and not len(rows):
             return
-        if not gradient.is_sparse and rule != "row_adagrad" and arrays[0].shape[1] < _SHORTEST_DENSE_ROW:
+        if rows is None and rule != "row_adagrad" and weights.shape[1] < _SHORTEST_DENSE_ROW:
             arrays = [each.reshape(1, -1) for each in arrays]
-        _run(rule, self._parameter, arrays, gradient, settings)
+        before = weights.copy() if max_norm and rows is None else None
+        named, values = _EVERY_ROW if rows is None else rows, values.reshape(-1, arrays[0].shape[1])
+        getattr(_kernels(), rule)(*arrays, named, values, np.array(settings, weights.dtype))
+        if max_norm:
+            _kernels().project(
+                weights, named if before is None else np.flatnonzero((weights != before).any(1)), max_norm
+            )
 
 
 def descend(parameter: Tensor, rate: float) -> None:
     """A step of plain SGD for a sparse gradient."""
     assert parameter.grad is not None
     if parameter.grad.sparse_dim() == 1 and _compiled_can_take([parameter]):
-        _run("descent", parameter, [_as_rows(parameter)], parameter.grad, [rate])
+        weights, (rows, values) = as_rows(parameter), _as_arrays(parameter.grad)
+        _kernels().descent(weights, rows, values.reshape(-1, weights.shape[1]), np.array([rate], weights.dtype))
+        torch.autograd.graph.increment_version(parameter)
     else:
         parameter.detach().add_(parameter.grad, alpha=-rate)
 
 
-def _as_rows(tensor: Tensor) -> np.ndarray:
+def as_rows(tensor: Tensor) -> np.ndarray:
     return tensor.detach().numpy().reshape(len(tensor) if tensor.dim() else 1, -1)
 
 
-def _run(rule: str, parameter: Tensor, arrays: list[np.ndarray], gradient: Tensor, settings: Sequence[float]) -> None:
-    rows, weights = _EVERY_ROW, arrays[0]
+def _as_arrays(gradient: Tensor) -> tuple[np.ndarray | None, np.ndarray]:
+    rows = None
     if gradient.is_sparse:
         indices, gradient = internals.sparse_parts(gradient)
-        if not len(rows := np.ascontiguousarray(indices.numpy()[0])):
-            return
-    values = (gradient.detach() if gradient.requires_grad else gradient).numpy()
-    values = np.ascontiguousarray(values).reshape(-1, weights.shape[1])
-    getattr(_kernels(), rule)(*arrays, rows, values, np.array(settings, weights.dtype))
-    torch.autograd.graph.increment_version(parameter)  # autograd cannot see a write through NumPy
+        rows = np.ascontiguousarray(indices.numpy()[0])
+    return rows, np.ascontiguousarray((gradient.detach() if gradient.requires_grad else gradient).numpy())
 
 
 def warm_up_descent(parameter: Tensor) -> None:

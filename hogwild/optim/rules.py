@@ -1,4 +1,7 @@
-"""The public optimizers. Their arguments mean what those of `torch.optim` do."""
+"""The public optimizers. Their arguments mean what those of `torch.optim` do.
+
+With `max_norm`, each row that an update has moved is then scaled down to at most that length.
+"""
 
 import math
 from typing import Any
@@ -23,6 +26,7 @@ class Adagrad(SharedOptimizer):
         weight_decay: float = 0,
         initial_accumulator_value: float = 0,
         eps: float = 1e-10,
+        max_norm: float | None = None,
     ) -> None:
         super().__init__(
             params,
@@ -31,13 +35,14 @@ class Adagrad(SharedOptimizer):
             weight_decay=weight_decay,
             initial_accumulator_value=initial_accumulator_value,
             eps=eps,
+            max_norm=max_norm,
         )
 
     def accumulators(self, parameter: Tensor, group: dict[str, Any]) -> _Accumulators:
         return {"sum": (tuple(parameter.shape), group["initial_accumulator_value"])}
 
-    def settings(self, group: dict[str, Any], step: float, sparse: bool) -> tuple[float, ...]:
-        return group["lr"] / (1 + (step - 1) * group["lr_decay"]), group["weight_decay"], group["eps"]
+    def settings(self, group: dict[str, Any], rate: float, step: float, sparse: bool) -> tuple[float, ...]:
+        return rate / (1 + (step - 1) * group["lr_decay"]), group["weight_decay"], group["eps"]
 
 
 class RowAdagrad(Adagrad):
@@ -62,15 +67,18 @@ class RMSprop(SharedOptimizer):
         eps: float = 1e-8,
         weight_decay: float = 0,
         momentum: float = 0,
+        max_norm: float | None = None,
     ) -> None:
-        super().__init__(params, lr=lr, alpha=alpha, eps=eps, weight_decay=weight_decay, momentum=momentum)
+        super().__init__(
+            params, lr=lr, alpha=alpha, eps=eps, weight_decay=weight_decay, momentum=momentum, max_norm=max_norm
+        )
 
     def accumulators(self, parameter: Tensor, group: dict[str, Any]) -> _Accumulators:
         keys = ["square_avg", "momentum_buffer"] if group["momentum"] else ["square_avg"]
         return dict.fromkeys(keys, (tuple(parameter.shape), 0.0))
 
-    def settings(self, group: dict[str, Any], step: float, sparse: bool) -> tuple[float, ...]:
-        return (group["lr"], group["weight_decay"], group["eps"], group["alpha"], 1 - group["alpha"], group["momentum"])
+    def settings(self, group: dict[str, Any], rate: float, step: float, sparse: bool) -> tuple[float, ...]:
+        return (rate, group["weight_decay"], group["eps"], group["alpha"], 1 - group["alpha"], group["momentum"])
 
 
 class Adam(SharedOptimizer):
@@ -85,18 +93,19 @@ class Adam(SharedOptimizer):
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
         weight_decay: float = 0,
+        max_norm: float | None = None,
     ) -> None:
         if len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
             raise ValueError(f"`betas` must be two numbers from 0 to below 1, not {betas}.")
-        super().__init__(params, lr=lr, betas=betas, eps=eps, weight_decay=weight_decay)
+        super().__init__(params, lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, max_norm=max_norm)
 
     def accumulators(self, parameter: Tensor, group: dict[str, Any]) -> _Accumulators:
         return dict.fromkeys(["exp_avg", "exp_avg_sq"], (tuple(parameter.shape), 0.0))
 
-    def settings(self, group: dict[str, Any], step: float, sparse: bool) -> tuple[float, ...]:
+    def settings(self, group: dict[str, Any], rate: float, step: float, sparse: bool) -> tuple[float, ...]:
         first, second = group["betas"]
         correction = math.sqrt(1 - second**step)
-        rate = group["lr"] * correction / (1 - first**step)
+        rate = rate * correction / (1 - first**step)
         # Without races sqrt(v) >= floor * |m| (Cauchy-Schwarz). A race can pair a new m with an old v.
         floor = math.sqrt((1 - second) * (1 - first**2 / second)) / (1 - first) if first**2 < second else 0.0
         eps = group["eps"] * (1 if sparse else correction)

@@ -1,16 +1,20 @@
 """Every call of a private interface of torch, cloudpickle or CPython."""
 
 import atexit
+import os
 import sys
 import weakref
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from cloudpickle import cloudpickle
 from torch import Tensor, nn
+from torch._dispatch.python import enable_python_dispatcher
 from torch.multiprocessing import reductions
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
 
 def swap_memory(first: torch.UntypedStorage, second: torch.UntypedStorage) -> None:
@@ -146,7 +150,8 @@ def module_tables(module: nn.Module) -> list[dict]:
 
 
 def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
-    everywhere = _global_optimizer_pre_hooks or _global_optimizer_post_hooks
+    """A wrapper around `step` counts as one."""
+    everywhere = _global_optimizer_pre_hooks or _global_optimizer_post_hooks or "step" in vars(optimizer)
     return bool(everywhere or optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
 
 
@@ -157,6 +162,62 @@ def in_functorch() -> bool:
 def is_compiled(module: nn.Module) -> bool:
     wrapped = "_orig_mod" in module._modules or module._compiled_call_impl is not None
     return wrapped or isinstance(module, torch.jit.ScriptModule)
+
+
+def strict_dynamo() -> AbstractContextManager:
+    """Settings under which Dynamo guards hooks and plain numbers, and traces recurrent layers."""
+    limits = dict.fromkeys(["recompile_limit", "accumulated_recompile_limit"], 100_000)  # each learner keeps its own
+    return torch._dynamo.config.patch(
+        {"skip_nnmodule_hook_guards": False, "specialize_float": True, "allow_rnn": True} | limits
+    )
+
+
+def run_if_guards_hold(function: Callable) -> Callable:
+    """It uses the graphs that `function` has, and never traces a new one."""
+    return torch._dynamo.run(function)
+
+
+def drop_dynamo_graphs(function: Callable) -> None:
+    torch._dynamo.reset_code(function.__code__)
+
+
+def mark_length_dynamic(tensor: Tensor) -> None:
+    torch._dynamo.maybe_mark_dynamic(tensor, 0)
+
+
+def depends_on_data(traced: object) -> bool:
+    """Whether a traced value is a number, or has a shape, that only the values in a tensor can tell."""
+    from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+
+    return isinstance(traced, Tensor | torch.SymInt | torch.SymFloat | torch.SymBool) and bool(
+        free_unbacked_symbols(traced)
+    )
+
+
+def python_dispatcher() -> AbstractContextManager:
+    """Under it, composite operations are taken apart as `torch.compile` takes them apart."""
+    return enable_python_dispatcher()
+
+
+def inductor_cache() -> str:
+    from torch._inductor.runtime.cache_dir_utils import default_cache_dir
+
+    return os.path.abspath(os.environ.get("TORCHINDUCTOR_CACHE_DIR") or default_cache_dir())
+
+
+def compile_ahead_of_time(function: Callable, inputs: list[Tensor]) -> str:
+    """The path of a shared library, from AOTInductor."""
+    from torch._inductor import aot_compile
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    # The cache is new for each graph, so trial programs and precompiled headers would never pay.
+    options = {"cpp.vec_isa_ok": True, "aot_inductor.precompile_headers": False, "compile_threads": 1}
+    with torch.no_grad():
+        return str(aot_compile(make_fx(function, tracing_mode="fake")(*inputs), tuple(inputs), options=options))
+
+
+def load_compiled(path: str) -> Callable[[list[Tensor]], list[Tensor]]:
+    return torch._C._aoti.AOTIModelContainerRunnerCpu(path, 1).run  # type: ignore[attr-defined, call-arg]
 
 
 def class_id(cls: type) -> str | None:

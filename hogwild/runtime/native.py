@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
-from numba import njit, types
+from numba import carray, njit, types
 from numba.extending import intrinsic
 
 LANES = 16
@@ -54,3 +54,17 @@ def add_lanes(typing_context: Any, target: Any, at: Any, scale: Any, source: Any
         builder.store(total, pointer(0, 1), align=4)
 
     return types.void(target, types.intp, types.float32, source, types.intp), generate
+
+
+@intrinsic
+def _pointer(typing_context: Any, address: Any, like: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.inttoptr(arguments[0], context.get_value_type(signature.return_type))
+
+    return types.CPointer(like.dtype)(types.intp, like), generate
+
+
+@njit(inline="always")
+def array_at(address: int, size: int, like: Any) -> Any:
+    """A flat view of the memory at an address, with the type of the array `like`. Unchecked."""
+    return carray(_pointer(address, like), size)

@@ -11,6 +11,7 @@ from hogwild.scheduling.placement import Placement
 
 Doubles: TypeAlias = "memoryview[float]"
 """Live counters. Python reads a memoryview much faster than it reads a NumPy array."""
+RUN, PAUSE, STOP = range(3)
 _WIDTH = 16  # 128 bytes: processors fetch cache lines in pairs
 
 
@@ -35,6 +36,7 @@ class Counter(IntEnum):
     """The factor by which stabilizing shortened the last step."""
     EPOCH_SAMPLES = 14
     """The samples in those INDEX batches."""
+    STEPS_WITHOUT_LOSS = 15
 
 
 @dataclass(frozen=True)
@@ -84,6 +86,6 @@ class SharedCounters:
         """Set by the caller: workers return after the step that they are in."""
         return bool(self._cells[-1])
 
-    @halted.setter
-    def halted(self, value: bool) -> None:
-        self._cells[-1] = float(value)
+    def halt(self, how: int) -> None:
+        """RUN, PAUSE or STOP."""
+        self._cells[-1] = float(how)

@@ -17,10 +17,12 @@ class Placement:
     """Those of them that write this node's copy of it."""
     in_worker: int = 1
     """How many learners its worker has."""
+    members: int = 1
+    """How many models the run has."""
 
     @classmethod
-    def alone(cls, name: str = "worker 0", slot: int = 0, in_worker: int = 1) -> "Placement":
-        return cls(name, slot, slot, range(slot, slot + 1), range(slot, slot + 1), in_worker)
+    def alone(cls, name: str = "worker 0", slot: int = 0, in_worker: int = 1, members: int = 1) -> "Placement":
+        return cls(name, slot, slot, range(slot, slot + 1), range(slot, slot + 1), in_worker, members)
 
     @property
     def rank(self) -> int:

@@ -29,7 +29,7 @@ class Independent(Strategy):
         hosts = [node for turn in range(max(counts)) for node, count in enumerate(counts) if turn < count][:members]
         workers = {
             rank: [
-                Placement.alone(f"member {member}", member, -(-members // len(hosts)))
+                Placement.alone(f"member {member}", member, -(-members // len(hosts)), members)
                 for member in range(rank, members, len(hosts))
             ]
             for rank, node in enumerate(hosts)

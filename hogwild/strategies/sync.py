@@ -22,7 +22,7 @@ from hogwild.runtime import randomness
 from hogwild.scheduling.placement import Placement, PlacementPlan
 from hogwild.strategies.base import Strategy, Supervision
 from hogwild.worker.learner import StepFactory
-from hogwild.worker.step import EagerStep, StepContext
+from hogwild.worker.step import EagerStep, StepParts
 from hogwild.worker.task import Task
 
 
@@ -32,6 +32,8 @@ class Sync(Strategy):
         self._dispatcher: Dispatcher | None = None
         if config.device.type != "cpu":
             raise ValueError("mode='sync' works on the CPU only. On a GPU use a plain loop, or another mode.")
+        if config.compile:
+            raise ValueError("mode='sync' has no compiled step. Leave `compile` out, or use another mode.")
         if cluster.is_launched():
             raise ValueError(
                 "mode='sync' works on one node only. Under torchrun use mode='shared', or DistributedDataParallel."
@@ -91,19 +93,18 @@ class PartLoss:
 
 class SyncStep(EagerStep):
     def __init__(
-        self,
-        dispatcher: Dispatcher,
-        part_loss: PartLoss,
-        may_replace: Callable[[WorkerError], bool],
-        context: StepContext,
+        self, dispatcher: Dispatcher, part_loss: PartLoss, may_replace: Callable[[WorkerError], bool], parts: StepParts
     ) -> None:
         """`part_loss` must be among the dispatcher's extras, so that the data travels only once."""
-        super().__init__(context)
+        super().__init__(parts)
         self._dispatcher, self._part_loss, self._may_replace = dispatcher, part_loss, may_replace
 
     def load(self, item: Any) -> tuple[Any, int]:
         samples = len(item) if self.task.source.load else batches.count_samples(item)
         return (item, samples), samples  # each worker loads its own part
+
+    def why_not_compiled(self) -> str:
+        return "sync mode splits each batch over the workers"
 
     def backward(self, batch: tuple[Any, int]) -> float:
         item, samples = batch

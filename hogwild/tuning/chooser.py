@@ -51,8 +51,7 @@ class SpeedUp:
 
     def check(self, steps: int, shape: Hashable, trial: Callable[[], object]) -> bool:
         """Whether the trial passes. It fails by raising."""
-        if steps >= self.next_check:
-            self.next_check = next((each for each in _EARLY_CHECKS if each > steps), steps + min(steps, _LONGEST_GAP))
+        self.schedule_next(steps)
         try:
             trial()
         except Exception as error:
@@ -65,8 +64,13 @@ class SpeedUp:
         self.shapes += [repr(shape)] * (repr(shape) not in self.shapes)
         return True
 
+    def schedule_next(self, steps: int) -> None:
+        """If a check is due, count it as done."""
+        if steps >= self.next_check:
+            self.next_check = next((each for each in _EARLY_CHECKS if each > steps), steps + min(steps, _LONGEST_GAP))
+
     def refuse(self, error: Exception) -> None:
-        headline = str(error).strip().partition("\n")[0][:200].rstrip(".")
+        headline = str(error).strip().partition("\n")[0][:400].rstrip(".")
         self.reason = headline if isinstance(error, Refusal) else f"it raised {type(error).__name__}: {headline}"
         self.final = not isinstance(error, Refusal) or error.final
 

@@ -41,8 +41,11 @@ class Observation:
         except Exception:
             self._side_effect = "a batch cannot be copied"
         step.updater.clear()
+        self._context, step.context.was_asked = step.context, False
+        self._logged_before = len(step.context.pending)
         with self._watching_output():
             self.loss = EagerStep.backward(step, batch)
+        self.uses_worker = step.context.was_asked
         self.draws = randomness.drawn_from(self._random, randomness.get_state())
         if name := fingerprint.changed():
             self._side_effect = f"a step changes `{name}`"
@@ -63,6 +66,7 @@ class Observation:
                     if not torch.equal(buffer, old):  # a constant one may lie in memory that cannot be written
                         buffer.copy_(old)
             randomness.set_state(self._random)
+            del self._context.pending[self._logged_before :]
         return self._sole_writer
 
     def _hidden_state(self) -> str | None:

@@ -18,10 +18,12 @@ from hogwild.scheduling.counters import Counter
 from hogwild.scheduling.scheduler import Assignment
 from hogwild.tuning import stacking
 from hogwild.tuning.chooser import Choice, Refusal
+from hogwild.tuning.compiled import COMPILED
 from hogwild.tuning.fast_update import FastUpdater
 from hogwild.tuning.observation import Observation
 from hogwild.tuning.stack import Stack
 from hogwild.tuning.trial import Sandbox, compare
+from hogwild.worker.context import LearnerContext
 from hogwild.worker.learner import Learner, Trainable
 from hogwild.worker.loop import TrainingLoop
 from hogwild.worker.step import EagerStep, Step
@@ -35,6 +37,10 @@ class _StackedCursor(Cursor):
 
     def __init__(self, learners: Sequence[Learner]) -> None:
         self._cursors = [learner.cursor for learner in learners]
+
+    @property
+    def epoch(self) -> int:
+        return self._cursors[0].epoch
 
     def take(self, assignment: Assignment, steps: int) -> np.ndarray:
         return np.stack([cursor.take(assignment, steps) for cursor in self._cursors])
@@ -61,7 +67,9 @@ class StackedStep(Step, Trainable):
         on_device = [torch.as_tensor(each).to(device) for each in columns.columns] if device.type != "cpu" else None
         self._columns = Columns(on_device or columns.columns, columns.bundle)
         self._counters = self._first.counters.private_copy()
-        self._loop = TrainingLoop(_StackedCursor(learners), self._counters, self._first.config)
+        cursor, config = _StackedCursor(learners), self._first.config
+        context = LearnerContext(self._first.placement, config, self._counters, cursor)
+        self._loop = TrainingLoop(cursor, self._counters, config, context)
         self._loss_sums = torch.zeros(len(learners), dtype=torch.float64, device=device)
         self._stack: Stack | None = None
         self.alone_until = 0
@@ -109,18 +117,25 @@ class StackedStep(Step, Trainable):
         self.unstack()
         self._publish()
         first, *others = self._learners
-        with first.random.active():
+        with first.random.active(), first.context.active():
             seen = Observation(first.step, first.step.load(rows[0])[0])
             if self.speed_up.check(steps, rows.shape[1], partial(self._compare, seen, rows)):
                 return seen.undo()
-            self._loss_sums[0] += first.step.finish(seen.loss, rate_scale)[0]
+            self._note_alone(0, first.step.finish(seen.loss, rate_scale)[0])
         for place, learner in enumerate(others, 1):
-            with learner.random.active():
-                self._loss_sums[place] += learner.step(learner.step.load(rows[place])[0], rate_scale)[0]
+            with learner.random.active(), learner.context.active():
+                self._note_alone(place, learner.step(learner.step.load(rows[place])[0], rate_scale)[0])
         return False
+
+    def _note_alone(self, place: int, loss: float | None) -> None:
+        self._learners[place].context.commit()
+        self._learners[place].counters.row[Counter.STEPS_WITHOUT_LOSS] += loss is None
+        self._loss_sums[place] += loss or 0.0
 
     def _compare(self, seen: Observation, rows: np.ndarray) -> None:
         seen.refuse_side_effects()
+        if seen.uses_worker:
+            raise Refusal("a step logs values or calls current_worker()")
         if seen.draws:
             raise Refusal("a step draws random numbers, as dropout does")
         stacking.refuse_unlike(self._learners)
@@ -133,7 +148,7 @@ class StackedStep(Step, Trainable):
                 if isinstance(step.updater, FastUpdater):
                     step.updater.unfuse_copies()
                 loss = EagerStep.backward(step, step.load(own_rows)[0])
-                step.update(Updater(learner.optimizers.parameters, learner.optimizers.all), loss, 1.0)
+                step.update(Updater(learner.optimizers.parameters, learner.optimizers.all), loss or 0.0, 1.0)
             return {}
 
         def together() -> dict[str, Tensor]:
@@ -167,7 +182,7 @@ class Turns:
     def __init__(self, learners: Sequence[Learner]) -> None:
         self._learners = learners
         self._stacked: StackedStep | None = None
-        if len(learners) > 1 and learners[0].config.tune:
+        if len(learners) > 1 and learners[0].config.tune and not learners[0].config.compile:
             try:
                 self._stacked = StackedStep(learners, stacking.columns_to_stack(learners))
             except Refusal as refusal:
@@ -181,6 +196,8 @@ class Turns:
         # Members that are alone all stop at the same step, from which the stack tries again.
         alone_until = max(*counts, speed_up.next_check if speed_up.reason else self._stacked.alone_until)
         if min(counts) >= alone_until:
+            if self._learners[0].config.compile is None and not speed_up.reason:
+                self._learners[0].chooser[COMPILED].reason = "the members are stacked instead"
             return [(self._stacked, own[0][1])]
         return [(each, replace(work, end=min(work.end, alone_until))) for each, work in own]
 

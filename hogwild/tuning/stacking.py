@@ -33,7 +33,7 @@ def columns_to_stack(learners: Sequence[Learner]) -> Columns:
     if not (isinstance(source, IndexedSource) and isinstance(source.load, Columns)):
         raise Refusal("`data` is not tensors or arrays")
     for optimizer in (each for learner in learners for each in learner.optimizers.all):
-        if type(optimizer) not in _ELEMENTWISE or internals.has_step_hooks(optimizer) or "step" in vars(optimizer):
+        if type(optimizer) not in _ELEMENTWISE or internals.has_step_hooks(optimizer):
             raise Refusal(f"this {type(optimizer).__name__} may not treat each weight on its own")
     if first.optimizers.sparse:
         raise Refusal("the model has sparse gradients")

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from hogwild.context import active_context
 from hogwild.model.fingerprint import has_values
 from hogwild.runtime import internals, memory, randomness
 from hogwild.tuning.chooser import Refusal
@@ -109,13 +110,13 @@ class Sandbox:
             {parameter: self._copy_of(parameter, state) for parameter, state in each.state.items()}
             for each in optimizers
         ]
-        self._random = randomness.get_state()
+        self._random, self._context = randomness.get_state(), active_context().frozen()
 
     def experiment(self, step: Callable[[], Mapping[str, Tensor]], gradients: bool = True) -> Experiment:
         """`step` may return further results to compare, by name."""
 
         def run(seed: int) -> Effect:
-            with self._copies(seed):
+            with self._copies(seed), self._context.active():
                 before = {name: each.clone() for name, each in self._values().items()}
                 results = {**step(), **(self._gradients() if gradients else {})}
                 return {name: (before.get(name), each.detach()) for name, each in (self._values() | results).items()}

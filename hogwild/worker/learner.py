@@ -1,7 +1,9 @@
 """A learner is everything that is private to one worker's training of one model."""
 
+import time
 from collections.abc import Callable
-from typing import Protocol
+from dataclasses import replace
+from typing import TYPE_CHECKING, Protocol
 
 from hogwild.checkpoint.format import LearnerState
 from hogwild.data.cursors import cursor_of
@@ -12,21 +14,28 @@ from hogwild.scheduling.counters import SharedCounters
 from hogwild.scheduling.placement import Placement
 from hogwild.scheduling.scheduler import Assignment
 from hogwild.tuning import layout
-from hogwild.tuning.chooser import Chooser
+from hogwild.tuning.chooser import Chooser, Refusal
+from hogwild.tuning.compiled import COMPILED
+from hogwild.tuning.compiled.step import CompiledStep
 from hogwild.tuning.fast_update import FastUpdater
 from hogwild.tuning.layout_step import LayoutStep
+from hogwild.worker.context import LearnerContext
 from hogwild.worker.loop import TrainingLoop
 from hogwild.worker.optimizers import Optimizers
 from hogwild.worker.stabilizer import HARMLESS_STALENESS, Stabilizer
-from hogwild.worker.step import EagerStep, StepContext
+from hogwild.worker.step import EagerStep, StepParts
 from hogwild.worker.task import Task, WorkerConfig
 from hogwild.worker.update import Updater
 
-StepFactory = Callable[[StepContext], EagerStep]
+if TYPE_CHECKING:
+    from hogwild.tuning.compiled.program import Programs
+
+_WAITING_SECONDS = 0.02
+StepFactory = Callable[[StepParts], EagerStep]
 
 
-def default_step(context: StepContext) -> EagerStep:
-    return LayoutStep(context) if context.config.tune and layout.can_tune(context.task.model) else EagerStep(context)
+def default_step(parts: StepParts) -> EagerStep:
+    return LayoutStep(parts) if parts.config.tune and layout.can_tune(parts.task.model) else EagerStep(parts)
 
 
 class Trainable(Protocol):
@@ -38,7 +47,13 @@ class Trainable(Protocol):
 
 class Learner(Trainable):
     def __init__(
-        self, task: Task, config: WorkerConfig, counters: SharedCounters, placement: Placement, build_step: StepFactory
+        self,
+        task: Task,
+        config: WorkerConfig,
+        counters: SharedCounters,
+        placement: Placement,
+        build_step: StepFactory,
+        programs: Callable[[], "Programs"],
     ) -> None:
         self.task, self.config, self.placement = task, config, placement
         self.counters, self.chooser = counters.view(placement), Chooser()
@@ -50,22 +65,33 @@ class Learner(Trainable):
         own = [each for each in generators_in([task.model, task.loss]) if not any(each is other for other in in_data)]
         reseeded = in_data * bool(placement.slot or done) + own * bool(placement.rank or done)
         self.random = PrivateRNG(seed, in_data + own, reseeded)
-        with self.random.active():
-            self.optimizers = Optimizers(task.model, task.optimizer)
         self.cursor = cursor_of(task.source, placement, config.seed, config.epochs, self.counters.row)
+        self.context = LearnerContext(placement, config, self.counters, self.cursor)
+        with self.random.active(), self.context.active():
+            self.optimizers = Optimizers(task.model, task.optimizer)
         writers = len(placement.local_slots)
         stabilizer = Stabilizer(writers) if config.stabilize and writers - 1 > HARMLESS_STALENESS else None
         if config.tune:
             updater: Updater = FastUpdater(self.optimizers, stabilizer, self.chooser, self.counters.row)
         else:
             updater = Updater(self.optimizers.parameters, self.optimizers.all, stabilizer)
-        self.step = build_step(StepContext(task, updater, config, placement, self.counters, self.chooser))
+        self.step = build_step(StepParts(task, updater, config, placement, self.counters, self.chooser, self.context))
+        self._compiled: CompiledStep | None = None
+        if config.compile or (config.compile is None and config.tune):
+            if reason := self.step.why_not_compiled():
+                self.chooser[COMPILED].refuse(Refusal(reason))
+            else:
+                self._compiled = CompiledStep(self.step, self.chooser[COMPILED], programs)
         self.attributes = Attributes(task.model)
-        self._loop = TrainingLoop(self.cursor, self.counters, config, stabilizer)
+        self._loop = TrainingLoop(self.cursor, self.counters, config, self.context, stabilizer)
 
     def run(self, assignment: Assignment, origin: float, until: float) -> None:
+        step = self._compiled or self.step
+        if not step.is_ready():
+            time.sleep(_WAITING_SECONDS)
+            return
         with self.random.active():
-            self._loop.run(self.step, assignment, origin, until)
+            self._loop.run(step, assignment, origin, until)
         self.step.bindings.refuse_new_tensors()
 
     def state_dict(self) -> LearnerState:
@@ -82,4 +108,10 @@ class Learner(Trainable):
         self.random.state = state["random"] or self.random.state
         self.attributes.load_changes(state["attributes"], self.config.device)
         if state["random"]:  # else this is not the learner that saved it, and it counts its steps anew
-            self.chooser.load_state_dict(state.get("speed_ups", {}))
+            saved = {
+                name: each for name, each in state.get("speed_ups", {}).items() if self._compiled or name != COMPILED
+            }
+            fresh = replace(self.chooser[COMPILED])
+            self.chooser.load_state_dict(saved)
+            if self._compiled:
+                self._compiled.resume(fresh)

@@ -8,9 +8,14 @@ import torch
 from hogwild.data.cursors import END, Cursor
 from hogwild.scheduling.counters import Counter, CounterView
 from hogwild.scheduling.scheduler import Assignment
+from hogwild.worker.context import LearnerContext
 from hogwild.worker.stabilizer import Stabilizer
 from hogwild.worker.step import Step, clock
 from hogwild.worker.task import WorkerConfig
+
+# Plain numbers, since looking up the members of an enum would be a tenth of a small compiled step.
+STEPS, SAMPLES, LOSS, STALENESS = map(int, (Counter.STEPS, Counter.SAMPLES, Counter.LOSS, Counter.STALENESS))
+DATA_SECONDS, MODEL_SECONDS, UPDATE_SECONDS, HEARTBEAT = range(Counter.DATA_SECONDS, Counter.HEARTBEAT + 1)
 
 
 @dataclass
@@ -18,42 +23,41 @@ class TrainingLoop:
     cursor: Cursor
     counters: CounterView
     config: WorkerConfig
+    context: LearnerContext
     stabilizer: Stabilizer | None = None
 
     def run(self, step: Step, assignment: Assignment, origin: float, until: float) -> None:
-        """Train until the assignment is done, the caller halts, or the clock reads `until`."""
+        """Train until the assignment is done, the caller halts, the step must wait, or the clock reads `until`."""
         cursor, row, local_steps, halt = self.cursor, self.counters.row, self.counters.local_steps, self.counters.halt
-        with torch.enable_grad():
-            while assignment.is_open(row) and not halt[0] and (started := clock()) < until:
-                if (item := cursor.take(assignment, int(row[Counter.STEPS]))) is END:
+        context, context.origin = self.context, origin
+        step.begin_turn()
+        with torch.enable_grad(), context.active():
+            while row[STEPS] < assignment.end and not halt[0] and (started := clock()) < until and step.is_ready():
+                read_at = sum(local_steps)  # before the data, since a generator may use the model to make it
+                if (item := cursor.take(assignment, int(row[STEPS]))) is END:
                     break
                 batch, samples = step.load(item)
-                loaded, read_at = clock(), sum(local_steps)
-                loss, update_seconds = step(batch, self.rate_scale(loaded - origin))
+                loaded, read_at = clock(), read_at if cursor.may_use_model else sum(local_steps)
+                loss, update_seconds = step(batch, self.rate_scale() if self.config.schedule else 1.0)
                 ended, staleness = clock(), sum(local_steps) - read_at
                 if self.stabilizer:
                     self.stabilizer.observe(staleness)
                     row[Counter.DAMPING] = self.stabilizer.last_damping
+                if context.pending:
+                    context.commit()
                 cursor.mark_trained(samples)
-                row[Counter.LOSS] += loss
-                row[Counter.SAMPLES] += samples
-                row[Counter.STALENESS] += staleness
-                row[Counter.DATA_SECONDS] += loaded - started
-                row[Counter.MODEL_SECONDS] += ended - loaded - update_seconds
-                row[Counter.UPDATE_SECONDS] += update_seconds
-                row[Counter.HEARTBEAT] = ended
-                row[Counter.STEPS] += 1  # last: a step that a kill cuts short is trained again, never skipped
+                row[Counter.STEPS_WITHOUT_LOSS if loss is None else LOSS] += 1 if loss is None else loss
+                row[SAMPLES] += samples
+                row[STALENESS] += staleness
+                row[DATA_SECONDS] += loaded - started
+                row[MODEL_SECONDS] += ended - loaded - update_seconds
+                row[UPDATE_SECONDS] += update_seconds
+                row[HEARTBEAT] = ended
+                row[STEPS] += 1  # last: a step that a kill cuts short is trained again, never skipped
 
-    def rate_scale(self, seconds: float) -> float:
-        """The value of `schedule`. The nearest limit sets the progress."""
-        config = self.config
-        if config.schedule is None:
-            return 1.0
-        steps = sum(self.counters.model_steps)
-        if (of_epochs := self.cursor.fraction(steps)) is None and not (config.steps or config.seconds):
-            raise ValueError("`schedule` cannot tell the progress of one epoch of data without len(). Pass `steps`.")
-        progress = max(of_epochs or 0.0, steps / (config.steps or math.inf), seconds / (config.seconds or math.inf))
-        scale = float(config.schedule(min(progress, 1.0)))
-        if not 0 <= scale < math.inf:
+    def rate_scale(self) -> float:
+        assert self.config.schedule is not None
+        progress = self.context.progress
+        if not 0 <= (scale := float(self.config.schedule(progress))) < math.inf:
             raise ValueError(f"schedule({progress}) returned {scale}; it must be finite and at least 0.")
         return scale

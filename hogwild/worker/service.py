@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -18,6 +19,9 @@ from hogwild.worker.learner import Learner, StepFactory
 from hogwild.worker.optimizers import ResumeError, StateLayout
 from hogwild.worker.step import clock
 from hogwild.worker.task import Task, WorkerConfig
+
+if TYPE_CHECKING:  # it loads Numba, which most short runs never need
+    from hogwild.tuning.compiled.program import Programs
 
 _TURN_SECONDS = 0.1
 _SHORTEST_TURN_SECONDS = 0.005
@@ -45,13 +49,14 @@ class WorkerService(Service):
             {"loss": first.loss, "optimizer": first.optimizer, "schedule": config.schedule}
         )
         self._turns_taken = 0
+        self._programs: Programs | None = None
         if config.device.type == "cuda":
             torch.cuda.set_device(config.device)
 
     def build(self, placements: Sequence[Placement]) -> OptimizerOutline:
         """Build the learners."""
         self._learners = [
-            Learner(task, self._config, self._counters, placement, self._build_step)
+            Learner(task, self._config, self._counters, placement, self._build_step, self._compiled_programs)
             for task, placement in zip(self._tasks, placements, strict=True)
         ]
         self._turns = Turns(self._learners)
@@ -103,3 +108,15 @@ class WorkerService(Service):
     def close(self) -> None:
         for learner in self._learners:
             learner.cursor.close()
+        self.release()
+
+    def release(self) -> None:
+        if self._programs:
+            self._programs.close()
+
+    def _compiled_programs(self) -> "Programs":
+        if self._programs is None:
+            from hogwild.tuning.compiled.program import Programs
+
+            self._programs = Programs()
+        return self._programs

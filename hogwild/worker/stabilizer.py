@@ -16,7 +16,7 @@ class Stabilizer:
         # Until there are measurements, assume that every other worker gets an update in.
         self._steps, self._staleness = _PRIOR_STEPS, _PRIOR_STEPS * (writers - 1.0)
         self.last_damping = 1.0
-        self._previous: dict[Tensor, Tensor] = {}
+        self.previous: dict[Tensor, Tensor] = {}
 
     def observe(self, staleness: float) -> None:
         self._steps += 1
@@ -32,9 +32,9 @@ class Stabilizer:
     def extrapolate(self, parameters: Iterable[Tensor], damping: float) -> None:
         """Turn each gradient g into g + (1 - damping) * (g - this worker's previous g)."""
         for parameter in parameters:
-            gradient, previous = parameter.grad, self._previous.get(parameter)
+            gradient, previous = parameter.grad, self.previous.get(parameter)
             if gradient is not None:
-                self._previous[parameter] = gradient
+                self.previous[parameter] = gradient
                 parameter.grad = gradient.clone() if previous is None else previous.lerp_(gradient, 2 - damping)
 
 

@@ -5,28 +5,41 @@ import time
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from hogwild.context import active_context
 from hogwild.data import batches
 from hogwild.model import losses
 from hogwild.model.bindings import Bindings
 from hogwild.scheduling.counters import Counter, CounterView
 from hogwild.scheduling.placement import Placement
 from hogwild.tuning.chooser import Chooser
+from hogwild.worker.context import LearnerContext
 from hogwild.worker.task import Task, WorkerConfig
 from hogwild.worker.update import Updater
 
 clock = time.monotonic
+_STEPS = int(Counter.STEPS)
+Outcome = tuple[float | None, float]
+"""A step's loss, if it has one, and the seconds of its update alone."""
 
 
 class Step(Protocol):
     def load(self, item: Any) -> tuple[Any, int]:
         """The batch for an item of the data, and its number of samples."""
 
-    def __call__(self, batch: Any, rate_scale: float) -> tuple[float, float]:
-        """Update the weights, with learning rates scaled. Returns the loss, and the seconds of the update alone."""
+    def __call__(self, batch: Any, rate_scale: float) -> Outcome:
+        """Update the weights, with learning rates scaled."""
+
+    def is_ready(self) -> bool:
+        """False while it waits for something, such as the compiler."""
+        return True
+
+    def begin_turn(self) -> None:
+        """Other code may have run since its last step."""
+        return
 
 
 @dataclass(frozen=True)
-class StepContext:
+class StepParts:
     """What a learner builds its step from."""
 
     task: Task
@@ -35,35 +48,43 @@ class StepContext:
     placement: Placement
     counters: CounterView
     chooser: Chooser
+    context: LearnerContext
 
 
 class EagerStep(Step):
     """Plain PyTorch, with a check that no NaN reaches the weights. Subclasses get the gradient in other ways."""
 
-    def __init__(self, context: StepContext) -> None:
-        self.task, self.updater, self.config = context.task, context.updater, context.config
-        self.placement, self.counters = context.placement, context.counters
+    def __init__(self, parts: StepParts) -> None:
+        self.task, self.updater, self.config = parts.task, parts.updater, parts.config
+        self.placement, self.counters, self.context = parts.placement, parts.counters, parts.context
         self.bindings = Bindings(self.task.model)
 
     @property
     def steps(self) -> int:
         """Those that this learner has taken."""
-        return int(self.counters.row[Counter.STEPS])
+        return int(self.counters.row[_STEPS])
 
     def load(self, item: Any) -> tuple[Any, int]:
         batch, samples = load_batch(self.task, item)
         return batch if self.config.device.type == "cpu" else batches.move(batch, self.config.device), samples
 
-    def __call__(self, batch: Any, rate_scale: float) -> tuple[float, float]:
+    def __call__(self, batch: Any, rate_scale: float) -> Outcome:
         self.updater.clear()
         return self.finish(self.backward(batch), rate_scale)
 
-    def finish(self, loss: float, rate_scale: float) -> tuple[float, float]:
+    def finish(self, loss: float | None, rate_scale: float) -> Outcome:
         """The rest of a step whose gradient is in `.grad`."""
         computed = clock()
-        self.update(self.updater, loss, rate_scale)
-        self.bindings.keep_shared(sole_writer=len(self.placement.local_slots) == 1)
+        if loss is not None:
+            self.update(self.updater, loss, rate_scale)
+        self.keep_shared()
         return loss, clock() - computed
+
+    def why_not_compiled(self) -> str | None:
+        return None if self.config.device.type == "cpu" else "it is compiled for the CPU only"
+
+    def keep_shared(self) -> None:
+        self.bindings.keep_shared(sole_writer=len(self.placement.local_slots) == 1)
 
     def update(self, updater: Updater, loss: float, rate_scale: float) -> None:
         self._check_gradient(updater, loss)
@@ -71,9 +92,16 @@ class EagerStep(Step):
             updater.clip(self.config.clip_grad_norm)
         updater.step(rate_scale)
 
-    def backward(self, batch: Any) -> float:
+    def backward(self, batch: Any) -> float | None:
         """Leave the gradient in `.grad`, and return the loss."""
-        loss = losses.scalar(self.task.loss(self.task.model, batch))
+        return self.differentiate(self.task.loss(self.task.model, batch))
+
+    def differentiate(self, returned: Any) -> float | None:
+        loss, extras = losses.split(returned)
+        if extras:
+            active_context().log(extras)
+        if loss is None:
+            return None
         loss.backward()
         return loss.item()
 

@@ -19,6 +19,7 @@ class Task:
     source: Source
     loss: Loss
     optimizer: Callable | None
+    scheduler: Callable | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +33,7 @@ class WorkerConfig:
     clip_grad_norm: float | None = None
     stabilize: bool = False
     tune: bool = False
+    compile: bool | None = False
     seed: int = 0
     device: torch.device = torch.device("cpu")
 

@@ -13,7 +13,7 @@ from hogwild.optim.base import SharedOptimizer
 from hogwild.runtime import internals
 from hogwild.worker.stabilizer import Stabilizer
 
-_OWN_OPTIMIZERS = (Adagrad, Adam, RMSprop, RowAdagrad)
+OWN_OPTIMIZERS = (Adagrad, Adam, RMSprop, RowAdagrad)
 _OWN_RATE = (
     "{} sets its own learning rate, which `schedule` and stabilizing must scale. "
     "Leave the rate to `schedule`, or drop that and pass stabilize=False."
@@ -107,8 +107,8 @@ class Updater:
 
 
 def _step(optimizer: Optimizer) -> None:
-    own = type(optimizer) in _OWN_OPTIMIZERS  # a subclass may wrap `step`
-    if own and not internals.has_step_hooks(optimizer) and "step" not in vars(optimizer):
+    own = type(optimizer) in OWN_OPTIMIZERS  # a subclass may wrap `step`
+    if own and not internals.has_step_hooks(optimizer):
         SharedOptimizer.bare_step(cast(SharedOptimizer, optimizer))
     else:
         optimizer.step()

@@ -116,6 +116,8 @@ FLAGS = {
     "clip_grad_norm": ("--clip-grad-norm 0.25", 0.25),
     "stabilize": ("--no-stabilize", False),
     "tune": ("--no-tune", False),
+    "compile": ("--no-compile", False),
+    "keep_warm": ("--keep-warm", True),
     "eval_every": ("--eval-every 2.5", 2.5),
     "maximize": ("--maximize f1", "f1"),
     "minimize": ("--minimize error", "error"),

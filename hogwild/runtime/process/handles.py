@@ -58,6 +58,8 @@ class InlineChild(Child[S]):
 
     def kill(self) -> None:
         super().kill()
+        if self._service:
+            self._service.release()
         self._service, self._work = None, iter(())  # its views of the model would keep shared memory alive
 
     def advance(self, seconds: float) -> None:

@@ -16,6 +16,9 @@ class Service:
     def close(self) -> None:
         """The last call before the child exits."""
 
+    def release(self) -> None:
+        """For one that runs in the caller, in place of a kill: end whatever processes it has started."""
+
 
 S = TypeVar("S", bound=Service)
 R = TypeVar("R")

@@ -44,8 +44,9 @@ class ModelPickler(cloudpickle.Pickler):
             if not _goes_by_value(obj):
                 return NotImplemented
             home = sys.modules.get(obj.__module__)
-            if home and getattr(home, obj.__name__, None) is obj and not usercode.is_users_module(home):
-                return getattr, (home, obj.__name__)  # a library's generated function, such as `F.max_pool2d`
+            name = getattr(obj, "__name__", "")
+            if getattr(home, name, None) is obj and not usercode.is_users_module(home):
+                return getattr, (home, name)  # a library's generated function, such as `F.max_pool2d`
             if hasattr(obj, "registry") and obj.__code__.co_filename == functools.__file__:
                 return _new_single_dispatch, (dict(obj.registry),)
             return functions.reduce_function(obj, self._namespaces)

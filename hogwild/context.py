@@ -1,0 +1,86 @@
+"""`current_worker`: what the user's functions can learn about the run that calls them."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Worker:
+    """Tells a function which worker calls it, and how far the run has come."""
+
+    rank: int
+    count: int
+    member: int | None = 0
+    """None only while an ensemble is evaluated as a whole."""
+    epoch: int = 0
+    seed: int = 0
+    """Differs between workers, members and epochs, and repeats in a seeded run."""
+
+    @property
+    def step(self) -> int:
+        """The steps that this model has taken, over all its workers."""
+        return _active.step
+
+    @property
+    def progress(self) -> float:
+        """From 0 to 1, as `schedule` sees it."""
+        return _active.progress
+
+    def log(self, **values: Any) -> None:
+        """Numbers to average, for the bar, the metrics and `Evaluation.train`."""
+        _active.log(values)
+
+
+class Context:
+    """Answers for `current_worker`. This one stands still; a learner's follows its counters."""
+
+    def __init__(self, worker: Worker, step: Any = 0, progress: Any = 0.0) -> None:
+        self._worker, self._step, self._progress = worker, step, progress
+
+    @property
+    def worker(self) -> Worker:
+        return self._worker
+
+    @property
+    def step(self) -> int:
+        return self._step
+
+    @property
+    def progress(self) -> float:
+        return self._progress
+
+    def log(self, values: Mapping[str, Any]) -> None:
+        """Nothing is being trained, so there is nothing to log to."""
+
+    def frozen(self) -> "Context":
+        """For a trial step, which sees the run stand still and whose logs are dropped."""
+        return self
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        outer = activate(self)
+        try:
+            yield
+        finally:
+            activate(outer)
+
+
+_active = Context(Worker(0, 1))
+
+
+def active_context() -> Context:
+    return _active
+
+
+def activate(context: Context) -> Context:
+    """Returns the one that was active."""
+    global _active
+    outer, _active = _active, context
+    return outer
+
+
+def current_worker() -> Worker:
+    """The worker that runs this code. Outside a run it is rank 0 of 1, and its `log` does nothing."""
+    return _active.worker
