@@ -26,6 +26,11 @@ def ratio(numerators, denominators):
     return f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
 
 
+def faster(*rates):
+    """The rounds of the contender with the highest median."""
+    return max(rates, key=median)
+
+
 def column(results, key):
     return [result[key] for result in results]
 

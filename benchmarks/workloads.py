@@ -29,6 +29,43 @@ def mlp(data):
     return {**cnn(data), "model": model, "loss": nn.CrossEntropyLoss(), "optimizer": torch.optim.Adam}
 
 
+def generated(model, *shape):
+    """Two classes that depend on a few inputs, with noise. The last 10,000 samples are held out."""
+    draws = torch.Generator().manual_seed(0)
+    x = torch.randn(74_000, *shape, generator=draws)
+    flat = x.flatten(1)
+    y = (flat[:, -1] * flat[:, -2] + flat[:, -3] + 0.3 * torch.randn(len(x), generator=draws) > 0).long()
+    job = {"model": model, "data": (x[:64_000], y[:64_000]), "loss": nn.CrossEntropyLoss()}
+    return {**job, "optimizer": torch.optim.Adam, "evaluate": hogwild.accuracy((x[64_000:], y[64_000:]))}
+
+
+def small_mlp(data=None):
+    return generated(
+        lambda: nn.Sequential(nn.Linear(20, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 2)), 20
+    )
+
+
+def tabular(data=None):
+    def model():
+        first = [nn.Linear(30, 128), nn.BatchNorm1d(128), nn.ReLU(), nn.Dropout(0.1)]
+        return nn.Sequential(*first, nn.Linear(128, 64), nn.LayerNorm(64), nn.GELU(), nn.Dropout(0.1), nn.Linear(64, 2))
+
+    return generated(model, 30)
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gru, self.head = nn.GRU(8, 32, batch_first=True), nn.Linear(32, 2)
+
+    def forward(self, sequences):
+        return self.head(self.gru(sequences)[0][:, -1])
+
+
+def gru(data=None):
+    return generated(Recurrent, 12, 8)
+
+
 def train(job, **options):
     """With two workers and, unless it is asked for, no evaluator, as the baselines have none."""
     quiet = {"workers": 2, "progress": False, "evaluate": None, "maximize": None, "minimize": None, "epochs": None}

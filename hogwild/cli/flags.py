@@ -90,6 +90,7 @@ def parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
     scale = job_command("scale", "measure how many workers help a job", "", ["members", "batch-size", "tune", "seed"])
     scale.add_argument("--workers", type=_whole(1), metavar="N", help="the most workers to try (default: one a CPU)")
     scale.add_argument("--seconds", type=number, metavar="S", help="time for all trials together (default: 40)")
+    scale.add_argument("--compile", help="also try the compiled step, after compiling it (default: on)", **_SWITCH)
     plot = commands.add_parser("plot", help="draw runs", description="Draw the loss, metrics and throughput of runs.")
     plot.add_argument("run_dirs", nargs="+", type=Path, metavar="RUN_DIR")
     plot.add_argument("--out", type=Path, metavar="FILE", help="default: plot.png, inside RUN_DIR if there is one only")

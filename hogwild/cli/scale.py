@@ -4,7 +4,7 @@ import math
 import os
 import sys
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,12 +17,14 @@ from hogwild.cli import jobs
 from hogwild.data.cursors import cursor_of
 from hogwild.data.sources import source_of
 from hogwild.driver.training import Training
+from hogwild.errors import WorkerError
 from hogwild.model import losses
 from hogwild.runtime.process.cpus import available_cpus
 from hogwild.scheduling.counters import Counter, SharedCounters
 from hogwild.scheduling.placement import Placement
 from hogwild.scheduling.scheduler import Assignment
 from hogwild.strategies import STRATEGIES
+from hogwild.tuning.compiled import CANNOT_COMPILE
 from hogwild.worker.context import LearnerContext
 from hogwild.worker.loop import TrainingLoop
 from hogwild.worker.optimizers import Optimizers
@@ -45,16 +47,19 @@ class Trial:
     """Spent on data, model and optimizer."""
     memory: int
     staleness: float | None = None
+    compiled: bool = False
 
     @property
     def name(self) -> str:
         count, noun = (self.workers, "worker") if self.workers else (self.threads, "thread")
-        return f"{'' if self.workers else 'plain loop, '}{count} {noun}{'s' * (count > 1)}"
+        return (
+            f"{'' if self.workers else 'plain loop, '}{count} {noun}{'s' * (count > 1)}{', compiled' * self.compiled}"
+        )
 
 
 def run(job: Path | str, flags: list[str], options: dict[str, Any]) -> None:
     cpus, budget = available_cpus(), options.pop("seconds", _SECONDS)
-    most = options.pop("workers", cpus)
+    most, with_compiled = options.pop("workers", cpus), options.pop("compile", True)
     arguments = {key: value for key, value in jobs.call(job, flags, options).items() if key in _KEPT.split()}
     counts = sorted({most, *(2**power for power in range(most.bit_length()))})
     threads = sorted({cpus, 1}, reverse=True)
@@ -65,10 +70,27 @@ def run(job: Path | str, flags: list[str], options: dict[str, Any]) -> None:
     print(_ROW.format("", "samples/s", "speed-up", "staleness", "memory", "data", "model", "optimizer"))
     trials: list[Trial] = []
     with jobs.explained(started=lambda: True):
-        for measure, count in [*((_plain_loop, each) for each in threads), *((_workers, each) for each in counts)]:
+        measures: list[tuple[Callable[..., Trial], int]] = [(_plain_loop, each) for each in threads]
+        for measure, count in [*measures, *((_workers, each) for each in counts)]:
             trials.append(measure(arguments, count, seconds))
             print(_row(trials[-1], trials[0]), flush=True)
-    print("\n" + recommend(trials))
+        gain = _compiling_gain(arguments, trials, seconds) if with_compiled else ""
+    print(f"\n{gain}{recommend(trials)}")
+
+
+def _compiling_gain(arguments: dict[str, Any], trials: list[Trial], seconds: float) -> str:
+    """Tries the fastest number of workers again, compiled."""
+    eager = max((each for each in trials if each.workers), key=lambda each: each.rate)
+    try:
+        trial = _workers(arguments, eager.workers, seconds, compiled=True)
+    except (ValueError, WorkerError) as error:
+        return f"Not compiled: {str(error).splitlines()[0].split(CANNOT_COMPILE)[-1].strip()}\n"
+    print(_row(trial, trials[0]))
+    if trial.rate < eager.rate * _NOISE:
+        return "Compiling gains nothing here.\n"
+    return (
+        f"Compiling gains {trial.rate / eager.rate:.1f} times. Long runs do it anyway, and --compile does it at once.\n"
+    )
 
 
 def recommend(trials: list[Trial]) -> str:
@@ -136,8 +158,9 @@ def _plain_loop(arguments: dict[str, Any], threads: int, seconds: float) -> Tria
     return Trial(0, threads, totals[Counter.SAMPLES] / sum(spent), spent, memory_of([os.getpid()]))
 
 
-def _workers(arguments: dict[str, Any], workers: int, seconds: float) -> Trial:
-    training = trainer.prepare({**arguments, "workers": workers, "seconds": seconds, "progress": False})
+def _workers(arguments: dict[str, Any], workers: int, seconds: float, compiled: bool = False) -> Trial:
+    options = {"workers": workers, "seconds": seconds, "progress": False, "compile": compiled}
+    training = trainer.prepare({**arguments, **options})
     memory, done = [0], threading.Event()
     sampler = threading.Thread(target=_sample_memory, args=(training, seconds / 3, done, memory))
     sampler.start()
@@ -151,7 +174,7 @@ def _workers(arguments: dict[str, Any], workers: int, seconds: float) -> Trial:
     stale = STRATEGIES[arguments.get("mode", "shared")].shares_updates
     staleness = totals[Counter.STALENESS] / max(1, totals[Counter.STEPS]) if stale else None
     spent = totals[Counter.DATA_SECONDS : Counter.UPDATE_SECONDS + 1].tolist()
-    return Trial(workers, 1, totals[Counter.SAMPLES] / result.seconds, spent, max(memory), staleness)
+    return Trial(workers, 1, totals[Counter.SAMPLES] / result.seconds, spent, max(memory), staleness, compiled)
 
 
 def _sample_memory(training: Training, every: float, done: threading.Event, samples: list[int]) -> None:

@@ -16,6 +16,7 @@ from hogwild.driver.worker_group import WorkerGroup
 from hogwild.evaluation.scheduler import EvalScheduler
 from hogwild.model.attributes import set_attributes
 from hogwild.reporting.reporter import Reporter
+from hogwild.results import Result
 from hogwild.scheduling.placement import PlacementPlan
 from hogwild.scheduling.scheduler import RunProgress
 from hogwild.strategies import Strategy
@@ -38,6 +39,16 @@ class Run:
     folder: RunFolder | None
     scores_at_rest: bool
     """Whether the weights are fit for a snapshot only while the workers rest."""
+
+    def summarize(self, result: Result, avoidable_start_up: float | None) -> None:
+        self.reporter.summarize(
+            result,
+            self.plan.all_processes,
+            self.strategy.trains_ensemble,
+            self.strategy.shares_updates,
+            self.speed_ups(),
+            avoidable_start_up,
+        )
 
     def speed_ups(self) -> list[tuple[int, dict[str, SpeedUpState]]]:
         """For each worker: how many learners it has, and the speed-ups that the first of them has tried."""

@@ -1,5 +1,6 @@
 """Puts a run together, and takes it apart again however it ends."""
 
+import time
 from contextlib import ExitStack, closing
 from typing import Any
 
@@ -49,7 +50,7 @@ class Training:
         self._loss = loss_of(loss)
         self._arguments = {"model": model, "data": data, "loss": loss}
         self._arguments |= {name: getattr(config, name) for name in ("optimizer", "collate", "schedule", "evaluate")}
-        self._interrupts = Interrupts()
+        self._interrupts, self._started_again = Interrupts(), False
         self._supervisor: Supervisor | None = None
         self._manager = ProcessManager(config.threads, WORKER_MODULES, self._interrupts.check)
         self.counters: SharedCounters | None = None
@@ -57,7 +58,9 @@ class Training:
 
     def run(self) -> Result:
         with ExitStack() as stack:
+            called = time.monotonic()
             run, seconds = self._start(stack)
+            start_up = time.monotonic() - called
             self.counters = run.progress.counters
             supervisor = self._supervisor = Supervisor(run, self._interrupts, seconds)
             try:
@@ -69,10 +72,8 @@ class Training:
             self._manager.close()
             history = run.nodes.from_leader(run.reporter.history)
             result = Result(run.model, run.progress.steps, run.progress.samples, supervisor.seconds, history, stopped)
-            strategy = self._strategy
-            run.reporter.summarize(
-                result, run.plan.all_processes, strategy.trains_ensemble, strategy.shares_updates, run.speed_ups()
-            )
+            avoidable = self._started_again and not self._config.keep_warm and 2 * start_up > time.monotonic() - called
+            run.summarize(result, start_up if avoidable else None)
         return result
 
     def pids(self) -> list[int]:
@@ -85,7 +86,9 @@ class Training:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(self._manager)
         if config.workers != 0:
-            self._manager.warm_up()
+            server = self._manager.warm_up()
+            self._started_again = server.follows_another and server.users == 1 and not server.keep_warm
+            server.keep_warm |= config.keep_warm
         nodes = stack.enter_context(cluster.joined())
         display = Display(config.progress and nodes.rank == 0)
         folder, saved = self._open_folder(nodes, display, stack)

@@ -91,6 +91,7 @@ class Reporter:
         ensemble: bool,
         staleness: bool,
         speed_ups: list[tuple[int, dict[str, SpeedUpState]]],
+        avoidable_start_up: float | None,
     ) -> None:
         new, seconds = self._progress.counters.table.sum(0) - self._start_totals, result.seconds - self._start_seconds
         members = f"{len(self._progress.schedulers)} members, " if ensemble else ""
@@ -109,6 +110,8 @@ class Reporter:
             lines.append(", ".join(facts).capitalize() + ".")
             refused = {name: each["reason"] for _, own in speed_ups for name, each in own.items() if each["reason"]}
             lines += [f"No {name}: {reason}." for name, reason in refused.items()]
+        if avoidable_start_up:
+            lines.append(f"Starting took {avoidable_start_up:.1f} s. keep_warm=True spares that in the next call.")
         if result.history:
             lines += describe_metrics(result.history[-1].metrics)
         if self._folder:

@@ -14,7 +14,7 @@ LONGEST_PAYLOAD = 16_000
 _MOST_FILES = 250  # Linux passes at most 253 with one message
 _HEADER = struct.Struct("<cI")
 
-STARTED, EXITED, MESSAGE, NOTICE, FAILED, _MORE_FILES = b"S", b"X", b"M", b"N", b"F", b"+"
+STARTED, EXITED, MESSAGE, NOTICE, FAILED, IDLE, _MORE_FILES = b"S", b"X", b"M", b"N", b"F", b"I", b"+"
 
 
 class Descriptor:

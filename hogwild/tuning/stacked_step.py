@@ -197,7 +197,7 @@ class Turns:
         alone_until = max(*counts, speed_up.next_check if speed_up.reason else self._stacked.alone_until)
         if min(counts) >= alone_until:
             if self._learners[0].config.compile is None and not speed_up.reason:
-                self._learners[0].chooser[COMPILED].reason = "the members are stacked instead"
+                self._learners[0].chooser[COMPILED].reason = "a stack serves the members of a run this short"
             return [(self._stacked, own[0][1])]
         return [(each, replace(work, end=min(work.end, alone_until))) for each, work in own]
 

@@ -1,5 +1,6 @@
 """A worker: the object in a child process that the caller tells what to train."""
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -49,14 +50,14 @@ class WorkerService(Service):
             {"loss": first.loss, "optimizer": first.optimizer, "schedule": config.schedule}
         )
         self._turns_taken = 0
-        self._programs: Programs | None = None
+        self._programs = functools.cache(_new_programs)
         if config.device.type == "cuda":
             torch.cuda.set_device(config.device)
 
     def build(self, placements: Sequence[Placement]) -> OptimizerOutline:
         """Build the learners."""
         self._learners = [
-            Learner(task, self._config, self._counters, placement, self._build_step, self._compiled_programs)
+            Learner(task, self._config, self._counters, placement, self._build_step, self._programs)
             for task, placement in zip(self._tasks, placements, strict=True)
         ]
         self._turns = Turns(self._learners)
@@ -111,12 +112,11 @@ class WorkerService(Service):
         self.release()
 
     def release(self) -> None:
-        if self._programs:
-            self._programs.close()
+        if self._programs.cache_info().currsize:
+            self._programs().close()
 
-    def _compiled_programs(self) -> "Programs":
-        if self._programs is None:
-            from hogwild.tuning.compiled.program import Programs
 
-            self._programs = Programs()
-        return self._programs
+def _new_programs() -> "Programs":
+    from hogwild.tuning.compiled.program import Programs
+
+    return Programs()

@@ -198,10 +198,16 @@ def test_evaluate_repeats_the_runs_scores(mode, command):
 
 
 def test_scale(command):
-    lines = command("scale toy --seconds 1.2 --workers 3").splitlines()
+    lines = command("scale toy --seconds 1.2 --workers 3 --no-compile").splitlines()
     rows = [line for line in lines if "%" in line]
     assert [row[:9] for row in rows[-3:]] == ["1 worker ", "2 workers", "3 workers"] and "plain loop" in rows[0]
     assert lines[-1].startswith("Recommendation") and " MB" in rows[-1] and not os.path.exists("runs")
+
+
+@pytest.mark.parametrize(("flags", "says"), [("", "1 worker, compiled"), ("--mode sync", "Not compiled: mode='sync'")])
+def test_scale_tries_the_compiled_step(flags, says, command, tmp_path):
+    (tmp_path / "toy/job.py").write_text(JOB.replace("lambda params: torch.optim.SGD(params, lr)", "toys.cheaply()"))
+    assert says in command(f"scale toy --seconds 0.6 --workers 1 {flags}")
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ import time
 import psutil
 import pytest
 import torch
+from toys import wait_until
 
 from hogwild import WorkerError
 from hogwild.runtime import memory
@@ -74,5 +75,5 @@ def test_an_exception_names_the_child_and_the_block_ends_a_busy_one():
         future = failing.call(Request(Adder.add, None))
         with pytest.raises(WorkerError, match="adder 0 failed with TypeError"):
             manager.wait([failing])
-        assert not future.done and "in sleep" in sleeping.stack()
+        assert not future.done and wait_until(lambda: "in sleep" in sleeping.stack())
     assert not psutil.pid_exists(sleeping.pid)

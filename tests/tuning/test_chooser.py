@@ -162,7 +162,7 @@ def test_checks_leave_batch_norm_and_draws_alone(workers, capsys):
 def test_a_tuned_run_repeats_exactly_and_so_does_one_that_resumes(options, tmp_path, capsys):
     options = {**IN_ORDER, "workers": 1, "shuffle": True, **options}
     whole = train(steps=45, **options).model
-    assert "No " not in capsys.readouterr().out
+    assert "No " not in capsys.readouterr().out.replace("No compiled step", "")
     for steps in (1, 20, 45):
         resumed = train(steps=steps, run_dir=tmp_path, resume=True, **options).model
     assert_same(resumed, whole, 0)

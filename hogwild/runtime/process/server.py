@@ -2,6 +2,7 @@
 
 import gc
 import importlib
+import math
 import os
 import resource
 import select
@@ -9,6 +10,7 @@ import signal
 import socket
 import sys
 import threading
+import time
 import traceback
 from contextlib import suppress
 
@@ -39,6 +41,8 @@ def main() -> None:
 
 
 def _import_while_caller_lives(modules: list[str], caller: int) -> None:
+    if all(name in sys.modules for name in modules):
+        return
     imported = threading.Event()
 
     def watch() -> None:
@@ -62,8 +66,9 @@ def _serve(control: socket.socket, caller: int, children: dict[int, socket.socke
     waker.setblocking(False)
     signal.set_wakeup_fd(waker.fileno())
     signal.signal(signal.SIGCHLD, lambda *_: None)
+    idle_until = math.inf
     # End of file is not enough: a process that the caller forked keeps the control socket open.
-    while os.getppid() == caller:
+    while os.getppid() == caller and time.monotonic() < idle_until:
         poll = select.poll()
         poll.register(control, select.POLLIN)
         poll.register(woken, select.POLLIN)
@@ -76,6 +81,9 @@ def _serve(control: socket.socket, caller: int, children: dict[int, socket.socke
                 kind, payload, files = channel.receive(control)
             except EOFError:
                 return
+            idle_until = time.monotonic() + float(payload) if kind == channel.IDLE else math.inf
+            if kind == channel.IDLE:
+                continue
             if kind == channel.NOTICE:
                 _import_while_caller_lives([payload.decode()], caller)
                 continue

@@ -5,6 +5,7 @@ import linecache
 import logging
 import os
 import sys
+import tempfile
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -48,6 +49,7 @@ class Settings:
         os.chdir(self.folder)
         sys.path[:], sys.argv[:] = self.path, self.arguments
         sys.path_importer_cache.clear()
+        tempfile.tempdir = None  # the server's own was chosen from another environment, perhaps
         sys.setrecursionlimit(self.recursion_limit)
         if self.log_level < logging.WARNING:
             logging.basicConfig(level=self.log_level)

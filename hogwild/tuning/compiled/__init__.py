@@ -6,3 +6,4 @@ writes a weight: Inductor may compute a value early and store it late, which wou
 """
 
 COMPILED = "compiled step"
+CANNOT_COMPILE = "compile=True, but the step cannot be compiled:"

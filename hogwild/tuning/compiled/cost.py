@@ -46,7 +46,7 @@ class StepCost(TorchDispatchMode):
 
     @property
     def compiling_seconds(self) -> float:
-        return 14 + 0.03 * self.operations
+        return 22 + 0.03 * self.operations
 
     def why_no_gain(self) -> str | None:
         if self.operations > _MOST_OPERATIONS:

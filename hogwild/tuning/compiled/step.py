@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from hogwild.data import batches
 from hogwild.data.sources import Columns, IndexedSource
 from hogwild.tuning.chooser import Refusal, SpeedUp
-from hogwild.tuning.compiled import timing
+from hogwild.tuning.compiled import CANNOT_COMPILE, timing
 from hogwild.tuning.compiled.cost import StepCost
 from hogwild.tuning.observation import Observation
 from hogwild.tuning.trial import Sandbox
@@ -219,6 +219,4 @@ class CompiledStep(Step):
         if steps == 0 and not record.final:  # a first step often fills a cache
             record.next_check = 1
         elif self._eager.config.compile and not self._has_run:
-            raise ValueError(
-                f"compile=True, but the step cannot be compiled: {record.reason}. Change that, or leave `compile` out."
-            ) from error
+            raise ValueError(f"{CANNOT_COMPILE} {record.reason}. Change that, or leave `compile` out.") from error
