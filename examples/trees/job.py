@@ -1,4 +1,4 @@
-"""A recursive network on the Stanford Sentiment Treebank, one tree at a time."""
+"""A recursive network on the Stanford Sentiment Treebank, written for one node at a time."""
 
 from pathlib import Path
 from typing import Any
@@ -21,26 +21,35 @@ class RecursiveNet(nn.Module):
         self.compose = nn.Linear(2 * width, 4 * width)
         self.classify = nn.Linear(width, CLASSES)
 
-    def forward(self, tree: Tree) -> Tensor:
-        """The class scores of every node; the root's are last."""
-        nodes = list(F.dropout(self.embedding(torch.tensor(tree.words)), 0.3, self.training))
+    @hogwild.batched
+    def word(self, number: Tensor) -> Tensor:
+        return F.dropout(self.embedding(number), 0.3, self.training)
+
+    @hogwild.batched
+    def phrase(self, left: Tensor, right: Tensor) -> Tensor:
+        parts = self.compose(torch.cat([left, right]).tanh()).view(4, -1)
+        return (parts[:3].sigmoid() * torch.stack([left, right, parts[3].tanh()])).sum(0)
+
+    def forward(self, tree: Tree) -> list[Tensor]:
+        """The vector of every node; the root's is last. They are computed when one is first used."""
+        nodes = [self.word(number) for number in torch.tensor(tree.words)]
         for left, right in tree.phrases:
-            parts = self.compose(torch.cat([nodes[left], nodes[right]]).tanh()).view(4, -1)
-            choices = torch.stack([nodes[left], nodes[right], parts[3].tanh()])
-            nodes.append((parts[:3].sigmoid() * choices).sum(0))
+            nodes.append(self.phrase(nodes[left], nodes[right]))
+        return nodes
+
+    def scores(self, nodes: list[Tensor]) -> Tensor:
         return self.classify(torch.stack(nodes).tanh())
 
 
-def tree_loss(model: nn.Module, tree: Tree) -> Tensor:
-    return F.cross_entropy(model(tree), torch.tensor(tree.labels), reduction="sum")
+def batch_loss(model: RecursiveNet, trees: list[Tree]) -> Tensor:
+    scores = model.scores([node for tree in trees for node in model(tree)])
+    labels = torch.tensor([label for tree in trees for label in tree.labels])
+    return F.cross_entropy(scores, labels, reduction="sum") / len(trees)
 
 
-def batch_loss(model: nn.Module, trees: list[Tree]) -> Tensor:
-    return torch.stack([tree_loss(model, tree) for tree in trees]).mean()
-
-
-def root_accuracy(model: nn.Module, trees: list[Tree]) -> float:
-    return sum(int(model(tree)[-1].argmax()) == tree.labels[-1] for tree in trees) / len(trees)
+def root_accuracy(model: RecursiveNet, trees: list[Tree]) -> float:
+    guesses = model.scores([model(tree)[-1] for tree in trees]).argmax(1)
+    return (guesses == torch.tensor([tree.labels[-1] for tree in trees])).double().mean().item()
 
 
 def job(data_dir: Path = Path("data/sst"), width: int = 64, lr: float = 0.05) -> dict[str, Any]:

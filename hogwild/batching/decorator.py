@@ -1,0 +1,167 @@
+"""`batched` itself, which notes a call and returns placeholders."""
+
+import functools
+import os
+import sys
+import weakref
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hogwild.batching.calls import Call, Habits, Row, Signature, local
+from hogwild.batching.placeholder import Placeholder, placeholder_for, value_of
+from hogwild.batching.structure import TENSOR, Form, flatten, outline, rebuild
+from hogwild.batching.surroundings import Modes, Surroundings, current_modes, under
+from hogwild.runtime import internals, randomness
+from hogwild.runtime.serialization import reachable
+
+P = ParamSpec("P")
+R = TypeVar("R")
+_MARK = "is_batched"
+_MOST_RESULTS = 4096
+_TORCH = os.path.join(os.path.dirname(torch.__file__), "")
+_habits: weakref.WeakKeyDictionary[Callable, Habits] = weakref.WeakKeyDictionary()
+
+
+def batched(function: Callable[P, R]) -> Callable[P, R]:
+    """Marks a function or method that is written for one item, such as a tree's cell.
+
+    A call returns a placeholder, or a tuple of them, which can be passed to batched functions at no cost. Any other
+    use runs all waiting calls, grouped by function, depth and shapes, and then behaves as the tensor.
+    """
+    if isinstance(function, type | torch.nn.Module) or not callable(function):
+        raise TypeError(f"@batched marks a function or a method, such as `forward`, not {function!r:.60}.")
+
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> R:
+        return defer(function, args, kwargs)
+
+    setattr(call, _MARK, True)
+    return call
+
+
+def uses_batched(*holders: object) -> bool:
+    nodes = reachable.walk({str(place): each for place, each in enumerate(holders)}, longest=300)
+    return any(type(node.value) is dict and node.value.get(_MARK) is True for node in nodes)
+
+
+def defer(function: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
+    if torch.compiler.is_compiling() or local.is_running or internals.in_functorch():
+        return function(*args, **kwargs)
+    if internals.any_autocast():
+        _habits.setdefault(function, Habits()).warn(function, "vmap does not give the types that autocast asks for.")
+        return function(*args, **kwargs)
+    inputs: list[Any] = []
+    objects: list[Any] = []
+    queue, depth, writes = local.queue, 0, []
+    arguments = flatten((args, kwargs), inputs, objects)
+    for place, each in enumerate(inputs):
+        if type(each) is Placeholder:
+            source = each.row_[0]
+            if each.value_ is None and source.queue is queue:
+                inputs[place] = each.row_
+                if not source.outputs and source.depth >= depth:
+                    depth = source.depth + 1
+                continue
+            each = inputs[place] = value_of(each)
+        if each.layout is not torch.strided:
+            return function(*args, **kwargs)
+        if each.is_inference():  # its changes are not counted
+            inputs[place] = each.clone()
+        else:
+            writes.append((each, internals.write_count(each)))
+    key = function, arguments, (modes := current_modes())
+    signature = queue.signatures.get(key)
+    if signature is None or not signature.surroundings.are_current:
+        if (signature := _signature_of(function, arguments, inputs, objects, modes)) is None:
+            return function(*args, **kwargs)
+        queue.signatures[key] = signature
+    frame = sys._getframe(2)
+    while frame.f_back and frame.f_code.co_filename.startswith(_TORCH):
+        frame = frame.f_back
+    queue.add(call := Call(signature, inputs, writes, depth, (frame.f_code.co_filename, frame.f_lineno), queue))
+    if signature.result is TENSOR:
+        return placeholder_for(call, 0)
+    return rebuild(signature.result, (placeholder_for(call, place) for place in range(signature.outputs)), iter(()))
+
+
+def _signature_of(function: Callable, arguments: Form, inputs: list, objects: list, modes: Modes) -> Signature | None:
+    """None if the call must run at once."""
+    habits = _habits.setdefault(function, Habits())
+    if habits.runs_at_once or any(isinstance(each, np.ndarray | set | bytearray | dict | list) for each in objects):
+        return None  # a change to such an argument could not be seen
+    surroundings = Surroundings(function, objects)  # it runs the placeholders that the function holds
+    key = outline(arguments), surroundings.settings
+    if key not in habits.results:
+        if len(habits.results) > _MOST_RESULTS:
+            habits.results.clear()
+        habits.results[key] = _try_out(function, habits, arguments, inputs, objects, surroundings)
+    result, outputs = habits.results[key]
+    return (
+        None
+        if habits.runs_at_once
+        else Signature(function, habits, arguments, objects, modes, surroundings, result, outputs)
+    )
+
+
+def _try_out(
+    function: Callable, habits: Habits, arguments: Form, inputs: list, objects: list, surroundings: Surroundings
+) -> tuple[Form, int]:
+    """The form of its result, from a call that leaves no trace. So a seeded run repeats, wherever it is resumed."""
+    buffers = [
+        (each, each.clone()) for each in surroundings.tensors if not each.requires_grad and each.nbytes < 1 << 20
+    ]
+    before, outputs, others, local.is_running = randomness.get_state(), list[Tensor](), list[Any](), True
+    try:
+        with under((False, False)):
+            copies = [_trial_value(each).clone() for each in inputs]
+            args, kwargs = rebuild(arguments, iter(copies), iter(objects))
+            result = flatten(function(*args, **kwargs), outputs, others)
+    finally:
+        local.is_running = False
+        if drawn := randomness.drawn_from(before, randomness.get_state()):
+            randomness.set_state(before)
+    if not surroundings.are_current or any(map(internals.write_count, copies)):
+        surroundings.undo_assignments()
+        for buffer, old in (pair for pair in buffers if not torch.equal(*pair)):
+            buffer.copy_(old)
+        habits.give_up(function, "it changes an argument, a buffer or an attribute.")
+    elif set(drawn) - {"torch"}:
+        habits.give_up(function, "it draws from NumPy or `random`.")
+    elif others or not outputs or _holds_numbers(result):
+        habits.give_up(function, "it returns something else than tensors.")
+    return result, len(outputs)
+
+
+def _holds_numbers(form: Any) -> bool:
+    if form is TENSOR or not isinstance(form[1], tuple):
+        return form is not TENSOR and form[1] is not None
+    return any(_holds_numbers(each[1] if form[0] is dict else each) for each in form[1])
+
+
+def _trial_value(item: Tensor | Row) -> Tensor:
+    """Computed aside, so that the waiting calls are still grouped as they would have been."""
+
+    def known(each: Tensor | Row) -> Any:
+        if isinstance(each, Tensor):
+            return each
+        call, place = each
+        if call.error:
+            raise call.error
+        return call.outputs[place].rows[call.row] if call.outputs else call.trial[place] if call.trial else None
+
+    pending = [item[0]] if isinstance(item, tuple) and known(item) is None else []
+    while pending:
+        call = pending[-1]
+        if missing := [each[0] for each in call.inputs if isinstance(each, tuple) and known(each) is None]:
+            pending += missing
+        elif pending.pop().trial is None:
+            with under((False, False)), call.signature.surroundings.restored():
+                try:
+                    call.trial = call.signature.apply(list(map(known, call.inputs)))
+                except Exception as error:
+                    raise call.fail(error) from None
+    return known(item)

@@ -1,0 +1,50 @@
+"""Takes nested arguments and results apart, and puts them together again."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor
+
+TENSOR, OBJECT = "tensor", "object"
+PLAIN_TYPES = frozenset({type(None), bool, int, float, str, bytes})
+Form = str | tuple
+"""TENSOR, or a type with a plain value or the forms of its parts, or OBJECT with an id."""
+
+
+def flatten(value: Any, tensors: list, objects: list) -> Form:
+    """Torch's pytree would cost more than the rest of a deferred call."""
+    if isinstance(value, Tensor):
+        tensors.append(value)
+        return TENSOR
+    kind = type(value)
+    if kind in PLAIN_TYPES:
+        return kind, value
+    if kind is tuple or kind is list or (isinstance(value, tuple) and hasattr(kind, "_fields")):
+        return kind, tuple([flatten(each, tensors, objects) for each in value])
+    if kind is dict:
+        return kind, tuple([(key, flatten(each, tensors, objects)) for key, each in value.items()])
+    objects.append(value)
+    return OBJECT, id(value), kind
+
+
+def rebuild(form: Any, tensors: Iterator, objects: Iterator) -> Any:
+    if form is TENSOR:
+        return next(tensors)
+    kind, parts = form[:2]
+    if kind is OBJECT:
+        return next(objects)
+    if kind in PLAIN_TYPES:
+        return parts
+    if kind is dict:
+        return {key: rebuild(each, tensors, objects) for key, each in parts}
+    items = [rebuild(each, tensors, objects) for each in parts]
+    return kind(items) if kind is tuple or kind is list else kind(*items)
+
+
+def outline(form: Any) -> Form:
+    """Without the ids and the floats, which do not decide what kind of result a function gives."""
+    if form is TENSOR or (form[0] in PLAIN_TYPES and form[0] is not float):
+        return form
+    if form[0] is OBJECT or form[0] is float:
+        return (form[-1],) if form[0] is OBJECT else (float,)
+    return form[0], tuple((each[0], outline(each[1])) if form[0] is dict else outline(each) for each in form[1])

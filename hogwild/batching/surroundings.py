@@ -1,0 +1,175 @@
+"""What a function reads besides its tensor arguments, as it was when a call was made."""
+
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from types import CellType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hogwild.batching.structure import PLAIN_TYPES
+from hogwild.runtime import internals
+from hogwild.runtime.serialization import functions, usercode
+
+_LARGEST_CONTAINER = 256
+_DEVICES = ("cpu", "cuda")
+_ALL_LAYERS = {"parameters", "named_parameters", "buffers", "children", "modules", "getattr"}
+Modes = tuple[bool, bool]
+"""Whether gradients and inference mode are on."""
+
+
+def current_modes() -> Modes:
+    return torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+
+
+@contextmanager
+def under(modes: Modes) -> Iterator[None]:
+    """And without autocast, under which no call is deferred."""
+    if modes == current_modes() and not internals.any_autocast():
+        yield
+        return
+    with torch.inference_mode(modes[1]), torch.set_grad_enabled(modes[0]), ExitStack() as stack:
+        for device in filter(torch.is_autocast_enabled, _DEVICES):
+            stack.enter_context(torch.autocast(device, enabled=False))
+        yield
+
+
+class Surroundings:
+    """The attributes, globals and closure cells that the function's code names, and the tensors among them."""
+
+    def __init__(self, function: Callable, objects: Sequence[Any]) -> None:
+        self._tables: list[dict] = []
+        self._keys: list[Any] = []
+        self._cells: list[CellType] = []
+        self._lists: list[tuple[list, list]] = []
+        self.tensors: list[Tensor] = []
+        self._walk(function, objects)
+        self._values = self._current()
+        self._counted = [each for each in self.tensors if not each.is_inference()]
+        self._writes = internals.write_counts(self._counted)
+
+    @property
+    def settings(self) -> tuple:
+        """The plain values among them, which may decide what kind of result the function gives."""
+        return tuple(
+            each if type(each) in PLAIN_TYPES and type(each) is not float else type(each) for each in self._values
+        )
+
+    @property
+    def were_written(self) -> bool:
+        """Such a change cannot be taken back for a while, as an assignment can."""
+        return internals.write_counts(self._counted) != self._writes or (
+            bool(self._lists)
+            and any(len(now) != len(old) or any(map(operator.is_not, now, old)) for now, old in self._lists)
+        )
+
+    @property
+    def are_current(self) -> bool:
+        return not (any(map(operator.is_not, self._current(), self._values)) or self.were_written)
+
+    @contextmanager
+    def restored(self) -> Iterator[None]:
+        """Inside the block, whatever has been assigned since has its old value."""
+        now = self._current()
+        changed = [place for place, pair in enumerate(zip(now, self._values, strict=True)) if pair[0] is not pair[1]]
+        self._assign(changed, self._values)
+        try:
+            yield
+        finally:
+            self._assign(changed, now)
+
+    def undo_assignments(self) -> None:
+        self._assign(range(len(self._values)), self._values)
+
+    def _current(self) -> list[Any]:
+        values = list(map(dict.get, self._tables, self._keys))
+        return values + [each.cell_contents for each in self._cells] if self._cells else values
+
+    def _assign(self, places: Sequence[int], values: list[Any]) -> None:
+        for place in places:
+            if place < len(self._keys):
+                self._tables[place][self._keys[place]] = values[place]
+            else:
+                self._cells[place - len(self._keys)].cell_contents = values[place]
+
+    def _walk(self, function: Callable, objects: Sequence[Any]) -> None:
+        """Follows only the attributes that some code on the way names, so it goes on until no name is new."""
+        names, holders, seen, watched = {"training"}, [], set(), set()
+        pending: list[Any] = [function, *objects]
+
+        def watch(table: dict, key: Any) -> None:
+            if (id(table), key) not in watched:
+                watched.add((id(table), key))
+                self._tables.append(table)
+                self._keys.append(key)
+                pending.append(table[key])
+
+        while pending:
+            while pending:
+                if type(value := pending.pop()) in PLAIN_TYPES or id(value) in seen:
+                    continue
+                seen.add(id(value))
+                if isinstance(value, Tensor):
+                    self.tensors.append(value)
+                elif isinstance(value, FunctionType):
+                    if usercode.is_users_file(value.__code__.co_filename):
+                        names.update(functions.all_names(value.__code__))
+                    for name in usercode.named_globals(value):
+                        watch(value.__globals__, name)
+                    cells = [each for each in value.__closure__ or () if functions.cell_contents(each)]
+                    self._cells += cells
+                    pending += [each.cell_contents for each in cells]
+                elif isinstance(value, MethodType):
+                    pending += [value.__self__, value.__func__]
+                elif isinstance(value, dict | list | tuple):
+                    self._enter(value, pending, watch)
+                elif isinstance(value, nn.Module | SimpleNamespace) or _is_users(value):
+                    holders.append(value)
+            for holder in holders:
+                for table, key in _attributes(holder, names):
+                    watch(table, key)
+                is_called = isinstance(holder, nn.Module) and not (objects and holder is objects[0])
+                pending += [
+                    each
+                    for each in _methods(holder, names | {"forward"} if is_called else names)
+                    if id(each) not in seen
+                ]
+
+    def _enter(self, container: dict | list | tuple, pending: list, watch: Callable[[dict, Any], None]) -> None:
+        """Whole numbers in containers are taken for tallies, which a function may keep without reading them."""
+        if len(container) > _LARGEST_CONTAINER:
+            return
+        if isinstance(container, dict):
+            for key in [key for key, each in container.items() if type(each) is not int]:
+                watch(container, key)
+            return
+        pending += container
+        if isinstance(container, list) and any(isinstance(each, Tensor | float | nn.Module) for each in container):
+            self._lists.append((container, list(container)))
+
+
+def _attributes(holder: object, names: set[str]) -> list[tuple[dict, str]]:
+    """A library's layer may read any of its public ones."""
+    if not isinstance(holder, nn.Module):
+        return [(vars(holder), key) for key in vars(holder) if key in names]
+    own, parameters, buffers, layers = internals.module_tables(holder)[:4]
+    is_library = any(
+        not usercode.is_users_class(each) for each in type(holder).__mro__ if each not in nn.Module.__mro__
+    )
+    wholly = [(parameters, True), (own, is_library)]
+    wholly += [(each, is_library or not _ALL_LAYERS.isdisjoint(names)) for each in (buffers, layers)]
+    return [(table, key) for table, whole in wholly for key in table if key in names or (whole and key[0] != "_")]
+
+
+def _methods(holder: object, names: set[str]) -> list[FunctionType]:
+    classes = filter(usercode.is_users_class, type(holder).__mro__)
+    named = (getattr(each, "fget", each) for cls in classes for name, each in vars(cls).items() if name in names)
+    return [each for each in named if isinstance(each, FunctionType)]
+
+
+def _is_users(value: object) -> bool:
+    if isinstance(value, ModuleType):
+        return usercode.is_users_module(value)
+    return not isinstance(value, type) and hasattr(value, "__dict__") and usercode.is_users_class(type(value))
