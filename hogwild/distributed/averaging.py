@@ -8,6 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from hogwild.distributed.cluster import Nodes
+from hogwild.distributed.moves import combined
+from hogwild.distributed.tables import TableAverager, rows_of_all_nodes
+from hogwild.distributed.touched import TouchedRows
 
 _BUCKET = 1 << 22
 
@@ -63,9 +66,10 @@ class _Block:
 class Averager(Merger):
     """Shared mode. The anchor is the last model that all nodes agreed on; each reports its way from there."""
 
-    def __init__(self, nodes: Nodes, model: nn.Module) -> None:
-        self._nodes = nodes
-        tensors = _tensors(model)
+    def __init__(self, nodes: Nodes, model: nn.Module, touched: TouchedRows | None = None) -> None:
+        self._nodes, flags = nodes, touched.flags if touched else {}
+        self._tables = [TableAverager(nodes, table, own) for table, own in flags.items()]
+        tensors = [each for each in _tensors(model) if each not in flags]
         self._counters = [each for each in tensors if not (each.is_floating_point() or each.is_complex())]
         self._buckets: list[list[_Block]] = [[]]
         size = 0
@@ -84,6 +88,11 @@ class Averager(Merger):
                 size += block.numel()
 
     def merge(self, resting: bool) -> None:
+        moved = rows_of_all_nodes(self._nodes, self._tables) if self._tables else []
+        for table, rows in zip(self._tables, moved, strict=True):
+            table.merge(rows, resting)
+            if resting:
+                table.reconcile()
         for bucket in filter(None, self._buckets):
             # nan_to_num: an infinite entry, as in a mask, has not moved.
             moves = [(block.live - block.anchor).nan_to_num_(0.0).reshape(len(block.live), -1) for block in bucket]
@@ -103,17 +112,10 @@ class Averager(Merger):
             self._nodes.broadcast(counter, 0)
 
     def _merged_move(self, block: _Block, total: Tensor, squares: Tensor, resting: bool) -> Tensor:
-        """The mean where all nodes moved a row the same way; the sum where one moved it, or each its own way."""
         if not block.is_parameter:
             return total / self._nodes.count
-        total_squares = total.square().sum(1)
-        weights = (squares / total_squares).nan_to_num_(1.0).clamp_(1 / self._nodes.count, 1).unsqueeze(1)
-        merged = total * weights
-        # The mean alone learns at the pace of one node. Momentum lets a lasting direction add up to the sum.
         # A model at rest is saved or returned, so it gets no push that training has not checked.
-        if block.momentum is not None and not resting:
-            at_most_total = (total_squares / block.momentum.square().sum(1)).nan_to_num_(0.0).clamp_(max=1).sqrt_()
-            merged += (1 - weights) * at_most_total.unsqueeze(1) * block.momentum
+        merged = combined(total, squares, self._nodes.count, None if resting else block.momentum)
         if block.has_momentum:
             block.momentum = merged
         return merged

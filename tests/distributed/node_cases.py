@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 import torch
 from torch import nn
-from toys import blobs, classify, first_time, mlp, sgd, train
+from toys import blobs, cheaply, classify, first_time, mlp, sgd, train
 
 import hogwild
 from hogwild.driver import supervisor
@@ -106,6 +106,57 @@ def mixing():
 
 def independent():
     return train(mlp, mode="independent", workers=1, members=3, epochs=2, evaluate=hogwild.accuracy(blobs()))
+
+
+def own_loop():
+    """Node 1 logs 3 and node 0 logs 1. The score is best at step 20."""
+
+    def step(model, batch, optimizer):
+        optimizer.zero_grad()
+        classify(model, batch).backward()
+        optimizer.step()
+        return {"node": 1 + 2 * RANK, f"rate {RANK}": optimizer.param_groups[0]["lr"]}
+
+    def evaluate(model):
+        return {"error": abs(hogwild.current_worker().step - 20), "bias": model[0].bias[0]}
+
+    options = {
+        "scheduler": lambda each: torch.optim.lr_scheduler.ExponentialLR(each, 0.5),
+        "scheduler_every": "evaluation",
+    }
+    options |= {"evaluate": evaluate, "minimize": "error", "patience": 2, "eval_every": "10 steps", "optimizer": sgd}
+    return train(mlp, loss=None, step=step, workers=1, steps=500, **options)
+
+
+def compiled():
+    data, model = (torch.arange(960) % 50, blobs(960)[1]), nn.Sequential(nn.Embedding(60, 3, sparse=True))
+    options = {
+        "optimizer": cheaply(hogwild.optim.Adagrad),
+        "batch_size": 8,
+        "average_every": 0.01,
+        "eval_every": "epoch",
+    }
+    return train(model, data, workers=1, compile=True, epochs=3, **options)
+
+
+class ByRankAndWorker(torch.utils.data.IterableDataset):
+    def __init__(self, name, by_rank, by_worker):
+        self.reads, self.by_rank, self.by_worker = FOLDER / f"{name}-reads", by_rank, by_worker
+
+    def __iter__(self):
+        samples, info = range(90), torch.utils.data.get_worker_info()
+        if self.by_rank:
+            samples = samples[torch.distributed.get_rank() :: torch.distributed.get_world_size()]
+        if self.by_worker and info:
+            samples = samples[info.id :: info.num_workers]
+        with open(self.reads, "a") as file:
+            print(len(samples) * bool(info or not self.by_worker), file=file)
+        return ((torch.zeros(6), 0, each) for each in samples)
+
+
+def sharded():
+    for name, kinds in {"rank": (True, False), "worker": (False, True), "both": (True, True)}.items():
+        train(mlp(), ByRankAndWorker(name, *kinds), noting(name), workers=2, batch_size=4)
 
 
 def refused():

@@ -8,12 +8,14 @@ from toys import REPOSITORY, Program, assert_same, mlp, train
 
 from hogwild.runtime.process.cpus import available_cpus
 
-CASES = "shared slow uneven stopped divided timed rows mixing independent refused survivor own_group"
+pytestmark = pytest.mark.timeout(240)
+CASES = "shared slow uneven stopped divided timed rows mixing independent"
+CASES += " own_loop compiled sharded refused survivor own_group"
 
 
 def torchrun(folder, cases, *flags):
     launcher, node = REPOSITORY / "benchmarks/loopback_torchrun.py", REPOSITORY / "tests/distributed/node_cases.py"
-    return Program(launcher, "--nproc-per-node", 2, *flags, node, folder, *cases.split()).finish(seconds=110)
+    return Program(launcher, "--nproc-per-node", 2, *flags, node, folder, *cases.split()).finish(seconds=200)
 
 
 @pytest.fixture(scope="module")
@@ -77,6 +79,27 @@ def test_the_whole_ensemble_comes_back(folder):
     result = agreed(folder, "independent")
     assert_same(result.model, train(mlp, mode="independent", members=3, epochs=2).model)
     assert "member2/accuracy" in result.history[-1].metrics
+
+
+def test_own_step_scheduler_logs_and_patience(folder):
+    result = agreed(folder, "own_loop")
+    assert (result.stopped, [each.step for each in result.history]) == ("patience", [10, 20, 30, 40])
+    assert result.model[0].bias[0] == result.history[1].metrics["bias"]
+    for place, evaluation in enumerate(result.history):
+        rates = [value for name, value in evaluation.train.items() if name.startswith("rate")]
+        assert rates == pytest.approx([0.1 / 2**place] * len(rates))
+    assert 1.3 < sum(each.train["node"] for each in result.history) / 4 < 2.7
+
+
+def test_a_compiled_sparse_step(folder):
+    losses = [each.train["loss"] for each in agreed(folder, "compiled").history]
+    assert losses == sorted(losses, reverse=True) and len(losses) == 3
+
+
+@pytest.mark.parametrize("name", ["rank", "worker", "both"])
+def test_a_dataset_that_splits_itself(name, folder):
+    assert sorted(sum(samples(folder, name), [])) == list(range(90))
+    assert name == "rank" or sum(map(int, (folder / f"{name}-reads").read_text().split())) == 90
 
 
 def test_what_is_refused(folder):

@@ -1,0 +1,57 @@
+"""Which rows of the sparse tables a node's workers have updated since the last averaging."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.optim import SGD, Adagrad, Optimizer, SparseAdam
+
+from hogwild.model.sharing import sparse_tables
+from hogwild.optim.base import SharedOptimizer
+from hogwild.runtime import internals, memory
+
+
+class TouchedRows:
+    """A flag for each row, in shared memory. A worker sets it after its write, and the averaging clears it before
+    its read. So a write that the averaging misses leaves a flag for the next."""
+
+    def __init__(self, model: nn.Module) -> None:
+        sparse = sparse_tables(model)
+        self.tables = [each for each in model.parameters() if each in sparse and each.requires_grad and each.numel()]
+        self.tables = [each for each in self.tables if each.is_contiguous() and each.is_floating_point()]
+        self._flags = memory.shared_zeros([((len(each),), torch.bool) for each in self.tables])
+
+    @cached_property
+    def flags(self) -> dict[Tensor, np.ndarray]:
+        return {table: own.numpy() for table, own in zip(self.tables, self._flags, strict=True)}
+
+    def __getstate__(self) -> dict:
+        return {"tables": self.tables, "_flags": self._flags}
+
+    def mark(self, table: Tensor, rows: np.ndarray | slice) -> None:
+        if table in self.flags:
+            self.flags[table][rows] = True
+
+    @contextmanager
+    def marking(self, optimizers: Iterable[Optimizer]) -> Iterator[None]:
+        """Around an eager update."""
+        moved = [
+            (table, _rows_moved(optimizer, group, table.grad))
+            for optimizer in optimizers
+            for group in optimizer.param_groups
+            for table in group["params"]
+            if table in self.flags and table.grad is not None
+        ]
+        yield
+        for table, rows in moved:
+            self.mark(table, rows)
+
+
+def _rows_moved(optimizer: Optimizer, group: dict, gradient: Tensor) -> np.ndarray | slice:
+    is_local = isinstance(optimizer, SharedOptimizer | SparseAdam | Adagrad | SGD)
+    if not (gradient.is_sparse and is_local) or (isinstance(optimizer, SGD) and group["momentum"]):
+        return slice(None)
+    return internals.sparse_parts(gradient)[0][0].cpu().numpy()
