@@ -8,6 +8,7 @@ from hogwild import compat
 
 if TYPE_CHECKING:
     from hogwild import optim
+    from hogwild.batching.decorator import batched
     from hogwild.context import Worker, current_worker
     from hogwild.ensemble import Ensemble
     from hogwild.errors import WorkerError
@@ -25,6 +26,7 @@ __all__ = [
     "Worker",
     "WorkerError",
     "accuracy",
+    "batched",
     "current_worker",
     "optim",
     "train",
@@ -40,6 +42,7 @@ _HOMES = {
     "current_worker": "context",
     "WorkerError": "errors",
     "accuracy": "evaluation.accuracy",
+    "batched": "batching.decorator",
     "train": "trainer",
 }
 sys.meta_path.append(compat.OldModuleFinder())

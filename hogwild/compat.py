@@ -18,7 +18,7 @@ _MOVED: dict[str, dict[str, str]] = {
     "hogwild.parts": {},
     "hogwild.parts.data": {
         "Numbered": "data.sources.IndexedSource",
-        "Columns": "data.sources.Columns",
+        "Columns": "data.columns.Columns",
         "Samples": "data.sources.Samples",
     },
 }

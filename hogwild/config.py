@@ -5,13 +5,25 @@ import math
 import numbers
 import os
 import platform
+import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
 
 _MOST = {"workers": 2048, "threads": 2048, "members": 20_000}
+
+
+_COUNTED = re.compile(r"(\d[\d,_]*)?\s*(epoch|step)s?", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Span:
+    """A number of steps or of epochs."""
+
+    count: int
+    in_epochs: bool
 
 
 @dataclass
@@ -32,7 +44,7 @@ class TrainConfig:
     stabilize: bool
     tune: bool
     evaluate: Callable | None
-    eval_every: float | None
+    eval_every: float | str | None
     maximize: str | None
     minimize: str | None
     callback: Callable | None
@@ -46,11 +58,43 @@ class TrainConfig:
     progress: bool
     compile: bool | None
     keep_warm: bool
+    step: Callable | None
+    scheduler: Callable | None
+    scheduler_every: str | None
+    patience: int | None
+    drop_last: bool
+    subsets: Sequence | None
+    warm_start: str | os.PathLike | None
+
+    @property
+    def metric(self) -> str | None:
+        return self.maximize if self.minimize is None else self.minimize
+
+    @property
+    def has_own_step(self) -> bool:
+        return self.step is not None
+
+    @property
+    def evaluates(self) -> bool:
+        return any(each is not None for each in (self.evaluate, self.callback, self.eval_every))
+
+    @property
+    def eval_span(self) -> Span | None:
+        """`eval_every`, unless it is in seconds."""
+        if not isinstance(self.eval_every, str):
+            return None
+        found = _COUNTED.fullmatch(self.eval_every.strip())
+        if not (found and (count := int(re.sub("[,_]", "", found[1] or "1")))):
+            raise ValueError(
+                f'`eval_every` must be seconds, "epoch", "5 epochs" or "500 steps", not {self.eval_every!r}.'
+            )
+        return Span(count, found[2].lower() == "epoch")
 
     def __post_init__(self) -> None:
         self._check_numbers()
         self._check_functions()
         self._check_combinations()
+        self._check_loop()
         self.device = usable_device(self.device)
         if self.compile and self.device.type != "cpu":
             raise ValueError("the step is compiled for the CPU only. On a GPU, leave `compile` out.")
@@ -59,7 +103,7 @@ class TrainConfig:
 
     def _check_numbers(self) -> None:
         least = {"workers": 0, "threads": 1, "members": 1, "batch_size": 1, "epochs": 1, "steps": 1, "restarts": 0}
-        for name, lowest in {**least, "seed": -math.inf}.items():
+        for name, lowest in {**least, "patience": 1, "seed": -math.inf}.items():
             value = getattr(self, name)
             if value is None and name not in ("threads", "batch_size", "restarts"):
                 continue
@@ -71,14 +115,14 @@ class TrainConfig:
                 raise ValueError(f"`{name}` must be at most {most:,}, not {value:,}.")
             setattr(self, name, int(value))
         for name in ("seconds", "clip_grad_norm", "eval_every", "average_every"):
-            if (value := getattr(self, name)) is None:
+            if (value := getattr(self, name)) is None or (name == "eval_every" and self.eval_span):
                 continue
             if isinstance(value, bool) or not isinstance(value, numbers.Real):
                 raise TypeError(f"`{name}` must be a number, not {value!r}.")
             if not (float(value) > 0 or (value == 0 and name.endswith("_every"))):
                 raise ValueError(f"`{name}` must be above 0, not {value}.")
             setattr(self, name, float(value))
-        for name in ("shuffle", "stabilize", "tune", "resume", "tensorboard", "progress", "keep_warm"):
+        for name in ("shuffle", "stabilize", "tune", "resume", "tensorboard", "progress", "keep_warm", "drop_last"):
             if getattr(self, name) not in (True, False):
                 raise TypeError(f"`{name}` must be True or False, not {getattr(self, name)!r}.")
 
@@ -97,6 +141,8 @@ class TrainConfig:
             "schedule": "progress",
             "evaluate": "model",
             "callback": "evaluation",
+            "step": "model, batch, optimizer",
+            "scheduler": "optimizer",
         }
         for name, argument in calls.items():
             if (value := getattr(self, name)) is not None and not callable(value):
@@ -108,11 +154,12 @@ class TrainConfig:
         for name in ("maximize", "minimize"):
             if not isinstance(getattr(self, name), str | None):
                 raise TypeError(f"`{name}` must be the name of a metric, not {getattr(self, name)!r}.")
-        for name in ("maximize", "minimize", "callback", "eval_every"):
+        for name in ("maximize", "minimize"):
             if getattr(self, name) is not None and self.evaluate is None:
                 raise ValueError(f"`{name}` needs evaluations, so pass `evaluate` too.")
-        if not isinstance(self.run_dir, str | os.PathLike | None) or self.run_dir == "":
-            raise TypeError(f"`run_dir` must be the path of a folder, not {self.run_dir!r}.")
+        for name in ("run_dir", "warm_start"):
+            if not isinstance(path := getattr(self, name), str | os.PathLike | None) or path == "":
+                raise TypeError(f"`{name}` must be the path of a folder, not {path!r:.80}.")
         for name in ("resume", "tensorboard"):
             if getattr(self, name) and self.run_dir is None:
                 raise ValueError(f"`{name}` needs `run_dir` (--run-dir), the run's folder.")
@@ -120,6 +167,20 @@ class TrainConfig:
             raise ModuleNotFoundError(
                 '`tensorboard` needs the extra: pip install ".[tensorboard]" in hogwild\'s folder.'
             )
+
+    def _check_loop(self) -> None:
+        if self.scheduler is not None and self.scheduler_every not in ("step", "epoch", "evaluation"):
+            raise ValueError(
+                f'`scheduler` needs `scheduler_every`: "step", "epoch" or "evaluation", not {self.scheduler_every!r}.'
+            )
+        if self.scheduler is None and self.scheduler_every is not None:
+            raise ValueError("`scheduler_every` needs `scheduler`, a function that builds one from the optimizer.")
+        if self.scheduler_every == "evaluation" and not self.evaluates:
+            raise ValueError('scheduler_every="evaluation" needs evaluations, so pass `evaluate` or `eval_every`.')
+        if self.patience is not None and self.metric is None:
+            raise ValueError("`patience` needs the metric to watch, so pass `evaluate` and `maximize` or `minimize`.")
+        if self.compile and self.has_own_step:
+            raise ValueError("your own `step` cannot be compiled. Leave `compile` out, or pass `loss`.")
 
 
 def usable_device(name: str | torch.device) -> torch.device:

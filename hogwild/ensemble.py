@@ -1,6 +1,8 @@
 """The model that independent mode returns."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import copy
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -26,18 +28,33 @@ class Ensemble(nn.Module):
         return iter(self.members)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return _mean([member(*args, **kwargs) for member in self.members])
+        outputs = [member(*args, **kwargs) for member in self.members]
+        return _combine(outputs, lambda tensors: torch.stack(tensors).sum(0) / len(tensors))
+
+    def outputs(self, *args: Any, **kwargs: Any) -> Any:
+        """The members' outputs, stacked along a new first dimension."""
+        return _combine([member(*args, **kwargs) for member in self.members], torch.stack)
 
 
-def _mean(outputs: Sequence[Any]) -> Any:
+def _combine(outputs: Sequence[Any], join: Callable[[list[Tensor]], Tensor]) -> Any:
+    """Of the same type and structure as each output."""
     first = outputs[0]
     if isinstance(first, Tensor):
-        return torch.stack(list(outputs)).sum(0) / len(outputs)
+        return join(list(outputs))
+    if dataclasses.is_dataclass(first) and not isinstance(first, type):  # a Hugging Face ModelOutput is one
+        names = [each.name for each in dataclasses.fields(first) if each.init]
+        if not isinstance(first, Mapping) or set(first) <= set(names):
+            return type(first)(**{name: _combine([getattr(each, name) for each in outputs], join) for name in names})
     if isinstance(first, Mapping):
-        return {key: _mean([output[key] for output in outputs]) for key in first}
+        combined = copy.copy(first) if isinstance(first, dict) else {}
+        for key in first:
+            combined[key] = _combine([output[key] for output in outputs], join)
+        return combined
     if isinstance(first, tuple | list):
-        parts = [_mean(column) for column in zip(*outputs, strict=True)]
+        parts = [_combine(column, join) for column in zip(*outputs, strict=True)]
         return type(first)(*parts) if hasattr(first, "_fields") else type(first)(parts)
     if first is None:
         return None
-    raise TypeError(f"an Ensemble averages tensors, also in tuples and dicts, but got a {type(first).__name__}.")
+    raise TypeError(
+        f"an Ensemble combines tensors, also in tuples, dicts and dataclasses, but got a {type(first).__name__}."
+    )

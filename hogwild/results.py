@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -17,6 +17,11 @@ class Evaluation:
     samples: int
     seconds: float
     metrics: dict[str, float]
+    train: dict[str, float] = field(default_factory=dict, compare=False)
+    """The means of the loss and of the logged values since the evaluation before."""
+
+    def __setstate__(self, state: dict) -> None:
+        vars(self).update({"train": {}, **state})  # pickles of release 0.1.0 lack it
 
 
 @dataclass(frozen=True)
@@ -29,4 +34,4 @@ class Result:
     seconds: float
     history: list[Evaluation]
     stopped: str
-    """`"epochs"`, `"steps"`, `"seconds"` or `"callback"`."""
+    """`"epochs"`, `"steps"`, `"seconds"`, `"callback"` or `"patience"`; `"diverged"` if all members did."""

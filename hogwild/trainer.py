@@ -1,7 +1,7 @@
 """`train`, the main entry."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,9 +13,9 @@ from hogwild.results import Evaluation, Result
 
 
 def train(
-    model: nn.Module | Callable[[], nn.Module],
+    model: nn.Module | Callable[[], nn.Module] | Sequence[nn.Module],
     data: Any,
-    loss: nn.Module | Callable[[Any, Any], Tensor],
+    loss: nn.Module | Callable[[Any, Any], Tensor | Mapping[str, Any] | None] | None = None,
     *,
     optimizer: Callable[[list[nn.Parameter]], Any] | None = None,
     mode: str = "shared",
@@ -33,7 +33,7 @@ def train(
     stabilize: bool = True,
     tune: bool = True,
     evaluate: Callable[[Any], Mapping[str, Any]] | None = None,
-    eval_every: float | None = None,
+    eval_every: float | str | None = None,
     maximize: str | None = None,
     minimize: str | None = None,
     callback: Callable[[Evaluation], Any] | None = None,
@@ -47,6 +47,13 @@ def train(
     progress: bool = True,
     compile: bool | None = None,
     keep_warm: bool = False,
+    step: Callable[[Any, Any, Any], Any] | None = None,
+    scheduler: Callable[[Any], Any] | None = None,
+    scheduler_every: str | None = None,
+    patience: int | None = None,
+    drop_last: bool = False,
+    subsets: Sequence[Any] | None = None,
+    warm_start: str | os.PathLike | None = None,
 ) -> Result:
     """Train a model on all the cores of this machine, or of all machines under torchrun.
 
@@ -55,10 +62,12 @@ def train(
     to resume from, if one was due. No process outlives the call.
 
     Args:
-        model: A module, trained in place, or a function without arguments that builds one.
-        data: A tuple of tensors or arrays, a dataset, a list or a DataLoader, of which an epoch is each
+        model: A module, trained in place, or a function without arguments that builds one. In independent
+            mode also a list of modules, which are the members.
+        data: A tuple or dict of columns, a dataset, a list or a DataLoader, of which an epoch is each
             sample once over all workers. Or `data(worker)`, which returns one worker's batches of one epoch.
         loss: `loss(model, batch)`, which returns a scalar, or a loss module for `(model(x), y)`.
+            A dict has that scalar under "loss", and its other numbers are logged. None skips the batch.
         optimizer: `optimizer(params)` builds one or a list, in each worker. Default: Adam at 1e-3.
         mode: "shared" (Hogwild), "independent" (an ensemble) or "sync" (one exact update a batch).
         workers: Default: the CPUs that this process may use. 0 trains in the caller, for debuggers.
@@ -71,7 +80,7 @@ def train(
         stabilize: Keeps more than four workers from diverging. False is textbook Hogwild.
         tune: Picks faster layouts and kernels that leave results equal up to rounding.
         evaluate: `evaluate(snapshot)` returns a dict of numbers, during training and once after it.
-        eval_every: Seconds between evaluations. Default: paced to 5% of the run's CPU time.
+        eval_every: Seconds between evaluations, or "epoch", "5 epochs" or "500 steps". Default: paced by cost.
         maximize, minimize: The metric that chooses `best.pt`.
         callback: `callback(evaluation)` runs in the caller; a true result stops the run.
         run_dir, resume: The folder for weights, checkpoint and metrics; go on from its checkpoint.
@@ -83,6 +92,13 @@ def train(
         progress: Show a bar and a summary.
         compile: Runs the whole step as compiled code. None: when that pays. True: from the start, or an error.
         keep_warm: Leaves the fork server idle after the run, so that the next `train` or `Pool` starts at once.
+        step: In place of `loss`: `step(model, batch, optimizer)` does its own backward pass and optimizer steps.
+        scheduler: `scheduler(optimizer)` builds one of torch's learning-rate schedulers, or a list.
+        scheduler_every: When it advances: "step", "epoch" or "evaluation".
+        patience: Stops after this many evaluations without a better metric, and leaves the best weights.
+        drop_last: Leaves out the short last batch of each epoch.
+        subsets: In independent mode, an array of sample indices for each member.
+        warm_start: A run's folder or checkpoint, from whose weights and optimizer state a new run starts.
     """
     options: dict[str, Any] = {name: value for name, value in locals().items() if name not in ("model", "data", "loss")}
     return Training(model, data, loss, TrainConfig(**options)).run()
@@ -91,4 +107,4 @@ def train(
 def prepare(arguments: dict[str, Any]) -> Training:
     """What `train(**arguments)` would run, for a caller that looks inside."""
     options = {**(train.__kwdefaults__ or {}), **arguments}
-    return Training(options.pop("model"), options.pop("data"), options.pop("loss"), TrainConfig(**options))
+    return Training(options.pop("model"), options.pop("data"), options.pop("loss", None), TrainConfig(**options))

@@ -70,6 +70,23 @@ REFUSED = [
     ({"maximize": "a"}, "pass `evaluate`"),
     ({"maximize": "a", "minimize": "b"}, "not both"),
     ({"maximize": "acc", "evaluate": holding({"accuracy": 1})}, "'acc', but `evaluate` returned accuracy"),
+    ({"loss": None}, "either `loss`"),
+    ({"step": holding(None)}, "not both"),
+    ({"loss": None, "step": holding(None), "mode": "sync"}, "needs `loss`"),
+    ({"loss": None, "step": holding(None), "compile": True}, "`step` cannot be compiled"),
+    ({"scheduler": holding(None)}, "needs `scheduler_every`"),
+    ({"scheduler_every": "step"}, "needs `scheduler`"),
+    ({"scheduler": holding(None), "scheduler_every": "evaluation"}, "needs evaluations"),
+    ({"patience": 2}, "the metric to watch"),
+    ({"eval_every": "hour"}, "5 epochs"),
+    ({"subsets": [[0]]}, "needs mode='independent'"),
+    ({"model": [mlp()]}, "list of members"),
+    ({"model": [mlp()] * 2, "mode": "independent"}, "shares `0.weight`"),
+    ({"subsets": [[0], [96]], "mode": "independent"}, "names sample 96"),
+    ({"subsets": [[True, False]], "mode": "independent"}, "is a mask"),
+    ({"subsets": [([0], [1])], "mode": "independent"}, "one array of sample indices"),
+    ({"subsets": [[0]], "members": 2, "mode": "independent"}, "has 1 entries"),
+    ({"subsets": [[0]], "data": holding([]), "mode": "independent"}, "whose samples have indices"),
     ({"resume": True}, "needs `run_dir`"),
     ({"tensorboard": True}, "needs `run_dir`"),
     ({"device": "mps"}, "cannot be shared"),
@@ -90,6 +107,10 @@ FOUND_IN_A_CHILD = [
     ({"loss": lambda model, batch: torch.ones((), requires_grad=True)}, "reached no parameter"),
     ({"schedule": lambda progress: -1}, "at least 0"),
     ({"schedule": lambda progress: 1, "data": lambda worker: iter([blobs()])}, "Pass `steps`"),
+    ({"loss": holding({"total": 1})}, "without the key 'loss'"),
+    ({"loss": None, "step": holding([1])}, "`step` must return"),
+    ({"scheduler": holding(None), "scheduler_every": "step"}, "must return a learning-rate scheduler"),
+    ({"scheduler": torch.optim.lr_scheduler.ReduceLROnPlateau, "scheduler_every": "epoch"}, "ReduceLROnPlateau needs"),
     ({"evaluate": holding(0.5)}, "dict of numbers"),
     ({"evaluate": holding({"a": [1]})}, "'a' is"),
 ]
@@ -114,6 +135,6 @@ def test_cuda_under_wsl_is_refused(monkeypatch):
 
 
 def test_the_public_names():
-    names = "train accuracy Result Evaluation Worker WorkerError Ensemble Pool optim current_worker"
+    names = "train accuracy Result Evaluation Worker WorkerError Ensemble Pool optim current_worker batched"
     assert sorted(dir(hogwild)) == sorted(names.split())
     assert all(getattr(hogwild, name) for name in names.split())

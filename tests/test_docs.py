@@ -20,7 +20,7 @@ PAGES = [
 LAYERS = [
     "results context errors ensemble compat __version__",
     "runtime",
-    "config optim checkpoint model",
+    "config optim checkpoint model batching",
     "scheduling",
     "data reporting distributed pool",
     "worker tuning",

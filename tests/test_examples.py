@@ -10,8 +10,9 @@ import types
 
 import pytest
 import torch
-from toys import REPOSITORY, metrics_lines
+from toys import REPOSITORY, Program, metrics_lines
 
+import hogwild
 from hogwild.cli import main
 
 EXAMPLES = REPOSITORY / "examples"
@@ -142,3 +143,46 @@ def test_a_bad_tree_is_named(line, tmp_path, monkeypatch):
     (tmp_path / "train.txt").write_text(f"(2 a)\n{line}\n")
     with pytest.raises(ValueError, match="line 2 of"):
         example_module("trees", "treebank", monkeypatch).read_trees(tmp_path / "train.txt")
+
+
+@pytest.mark.parametrize(("name", "separator"), [("ratings.dat", "::"), ("u.data", "\t")])
+def test_the_older_layouts_of_movielens(name, separator, tmp_path, monkeypatch):
+    read = example_module("ratings", "ratings_file", monkeypatch).read_ratings
+    (tmp_path / "clean.csv").write_text(ratings_text())
+    (tmp_path / name).write_text(ratings_text().partition("\n")[2].replace(",", separator))
+    torch.testing.assert_close(read(tmp_path), read(tmp_path / "clean.csv"))
+
+
+def two_topics():
+    draw = random.Random(0)
+    topics = [[f"{topic}{number}" for number in range(20)] for topic in ("caf\u00e9", "%s")]
+    return "\ufeff" + "".join(" ".join(draw.choices(topics[line % 2], k=12)) + "\r\n" for line in range(3000))
+
+
+@pytest.mark.parametrize("count", [1, 3, 7])
+def test_word2vec_workers_read_each_word_once(count, tmp_path, monkeypatch):
+    corpus = example_module("word2vec", "corpus", monkeypatch)
+    monkeypatch.setattr(corpus, "PIECE_BYTES", 997)
+    (path := tmp_path / "text").write_bytes(two_topics().encode())
+    whole = corpus.Corpus(path, 1, 0)
+    batches = [each for rank in range(count) for each in corpus.Batches(whole, 32, 2, 3, hogwild.Worker(rank, count))]
+    read = [whole.words[word].decode() for reach, _, words, _ in batches for word in words[2:-2][reach > 0]]
+    assert read == two_topics()[1:].split()
+
+
+def test_word2vec_writes_vectors_that_tell_topics_apart(tmp_path, monkeypatch):
+    (tmp_path / "text").write_bytes(two_topics().encode())
+    Program(EXAMPLES / "word2vec/job.py", "text", "out", "--size", 8, "--no-compile", cwd=tmp_path).finish()
+    heading, *lines = (tmp_path / "out").read_text(encoding="utf-8").splitlines()
+    rows = sorted(line.split(" ") for line in lines)
+    vectors = torch.nn.functional.normalize(torch.tensor([list(map(float, row[1:])) for row in rows]))
+    assert heading == "40 8" and rows[0][0] == "%s0"
+    assert (vectors[:20] @ vectors[:20].t()).min() > (vectors[:20] @ vectors[20:].t()).max()
+
+
+def test_a3c_learns_and_stops_when_it_is_solved(tmp_path, capsys):
+    assert main(["train", str(EXAMPLES / "a3c"), "--solved", "40", "--seed", "0", "--run-dir", str(tmp_path)]) == 0
+    returns = [
+        line["train"]["episode_return"] for line in metrics_lines(tmp_path) if "episode_return" in line.get("train", {})
+    ]
+    assert "stopped by callback" in capsys.readouterr().out and returns[0] < 30 and max(returns) >= 40

@@ -52,13 +52,13 @@ def job(
     """Matrix factorisation with biases, scored by RMSE on a held-out fifth.
 
     Args:
-        data_dir: A folder that holds ratings.csv, or the file itself.
+        data_dir: A folder that holds ratings.csv, ratings.dat or u.data, or the file itself.
         factors: Numbers for each user and item.
         lr: RowAdagrad's learning rate for the factors.
         decay: Pulls a row towards 0 once for each batch that names it.
         batch_size: Ratings in a batch.
     """
-    ratings = read_ratings(data_dir / "ratings.csv" if data_dir.is_dir() else data_dir)
+    ratings = read_ratings(data_dir)
     train, test = hold_out_fifth(ratings)
     sizes = int(ratings.users.max()) + 1, int(ratings.items.max()) + 1
     mean, lowest, highest = float(train.stars.mean()), float(train.stars.min()), float(train.stars.max())

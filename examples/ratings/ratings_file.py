@@ -1,4 +1,4 @@
-"""Reads a CSV file of ratings, as MovieLens ships it or as a spreadsheet saves it."""
+"""Reads a file of ratings, in any of MovieLens's layouts or as a spreadsheet saves it."""
 
 import csv
 import io
@@ -13,6 +13,7 @@ from torch import Tensor
 HEADINGS = {"userid": 0, "user": 0, "movieid": 1, "movie": 1, "itemid": 1, "item": 1, "rating": 2}
 SEPARATORS = ",;\t|"
 MOST_TITLE_LINES = 20
+FILE_NAMES = ("ratings.csv", "ratings.dat", "u.data")
 
 
 class Ratings(NamedTuple):
@@ -23,6 +24,8 @@ class Ratings(NamedTuple):
 
 def read_ratings(path: Path) -> Ratings:
     """Users and items are numbered in the order in which they first appear, so their ids may be any text."""
+    if path.is_dir():
+        path = next(filter(Path.is_file, (path / name for name in FILE_NAMES)), path / FILE_NAMES[0])
     if not path.is_file():
         raise FileNotFoundError(f"{path} does not exist. Unpack MovieLens' ml-latest-small.zip, and pass --data-dir.")
     try:
@@ -68,6 +71,14 @@ def find_table(text: str, path: Path) -> tuple:
                     [roles.index(role) for role in range(3)],
                     max(place for place, cell in enumerate(row, 1) if cell),
                 )
+    for separator in ("::", "\t"):  # the older layouts: user, item, rating and time, with no heading
+        first = text.lstrip().partition("\n")[0].rstrip().split(separator)
+        if (
+            len(first) == 4
+            and all(math.isfinite(number(cell)) for cell in first)
+            and number(first[2]) <= 5 < number(first[3])
+        ):
+            return csv.reader(io.StringIO(text.replace(separator, "\t")), delimiter="\t"), [0, 1, 2], 4
     raise ValueError(
         f"{path} has no heading with the columns userId, movieId and rating, separated by commas, semicolons "
         f"or tabs. It begins {text[:50]!r}. Add that line, and save it as 'CSV UTF-8'."

@@ -1,9 +1,11 @@
 """A run's folder, and files in it that are whole or absent."""
 
 import fcntl
+import json
 import os
 import pickle
 import zipfile
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -12,6 +14,7 @@ import torch
 from torch import nn
 
 from hogwild.checkpoint.format import FORMAT, VERSION, Checkpoint, check_checkpoint
+from hogwild.checkpoint.record import RECORD, Record, read_command
 from hogwild.checkpoint.weights import refuse_other_model, weights_of
 from hogwild.results import Evaluation
 
@@ -26,7 +29,7 @@ class RunFolder:
         if self.path.exists() and not self.path.is_dir():
             raise NotADirectoryError(f"`run_dir` must be a folder, but {path} is a file.")
         self.path.mkdir(parents=True, exist_ok=True)
-        self._descriptor = os.open(self.path, os.O_RDONLY)
+        self._descriptor, self._resumes = os.open(self.path, os.O_RDONLY), resume
         try:
             self._claim(resume)
         except BaseException:
@@ -43,6 +46,16 @@ class RunFolder:
 
     def write_checkpoint(self, content: Checkpoint) -> None:
         self._write(CHECKPOINT, {"format": FORMAT, "version": VERSION, **content})
+
+    def write_record(self, record: Record) -> None:
+        """A script that resumes a command's run keeps the command. A full disk shows when the weights are saved."""
+        partial = self.path / f".{RECORD}.partial"
+        with suppress(ValueError):
+            record = {**record, "command": record["command"] or (read_command(self.path) if self._resumes else None)}
+        with suppress(OSError):
+            partial.write_text(json.dumps(record, indent=2) + "\n")
+            partial.replace(self.path / RECORD)
+        partial.unlink(missing_ok=True)
 
     def write_model(self, model: nn.Module) -> None:
         self._write(MODEL, weights_of(model))

@@ -44,11 +44,34 @@ class SpeedUpState(TypedDict):
     final: bool
 
 
+class CursorState(TypedDict, total=False):
+    length: int | None
+    """The batches in an epoch of a stream, once one has ended."""
+    first_item: list[int] | None
+    """Checksums, which tell whether a stream gives the same again."""
+
+
 class LearnerState(TypedDict):
     optimizers: list[dict[str, Any] | None]
     random: randomness.State | None
     attributes: dict[str, Any]
     speed_ups: NotRequired[dict[str, SpeedUpState]]
+    cursor: NotRequired[CursorState]
+    grown: NotRequired[dict[str, int]]
+    """Only in a warm start: the earlier number of rows of each table that has more now."""
+
+
+class BestState(TypedDict):
+    step: int
+    score: float
+    weights: dict[str, Any]
+
+
+class ScoresState(TypedDict):
+    goal: str
+    values: list[list[float]]
+    """For each model, its metric at each evaluation."""
+    best: dict[int, BestState]
 
 
 class Checkpoint(TypedDict):
@@ -62,6 +85,9 @@ class Checkpoint(TypedDict):
     seconds: float
     history: list[dict[str, Any]]
     metrics_bytes: int
+    logged: NotRequired[dict[str, tuple[float, int]]]
+    """The sum and number of each value since the last evaluation."""
+    scores: NotRequired[ScoresState | None]
 
 
 def is_checkpoint(content: Any) -> bool:

@@ -1,7 +1,6 @@
 """`hogwild evaluate`."""
 
-from pathlib import Path
-from typing import Any
+from dataclasses import replace
 
 from torch import nn
 
@@ -9,31 +8,48 @@ from hogwild.checkpoint.folder import read
 from hogwild.checkpoint.format import check_checkpoint, is_checkpoint
 from hogwild.checkpoint.weights import load_weights
 from hogwild.cli import jobs
+from hogwild.cli.invocation import Invocation
 from hogwild.config import usable_device
+from hogwild.context import Context, Worker
 from hogwild.ensemble import Ensemble
-from hogwild.evaluation.evaluator import score
-from hogwild.reporting.reporter import describe_metrics
+from hogwild.evaluation.evaluator import Moment, score
+from hogwild.reporting.summary import describe_metrics
+from hogwild.runtime.console import tell
 from hogwild.runtime.serialization.cloning import clone
 
 
-def run(job: Path | str, flags: list[str], options: dict[str, Any]) -> None:
+def run(invocation: Invocation) -> None:
+    options = dict(invocation.options)
     path = options.pop("weights")
     with jobs.explained(started=lambda: True):
         weights = read(path)
         if is_checkpoint(weights):
             weights = check_checkpoint(weights, path)["model"]
-    arguments = jobs.call(job, flags, options)
+    arguments = jobs.invoke(replace(invocation, options=options))[0]
     if arguments.get("evaluate") is None:
         raise jobs.UsageError("the job has nothing to score with: the dict that job() returns lacks `evaluate`.")
     with jobs.explained():
         device = usable_device(arguments.get("device", "cpu"))
     template = arguments["model"]
-    model = template if isinstance(template, nn.Module) else template()
-    if members := _count_members(weights, model):
-        model = Ensemble(clone(template)[0] if template is model else template() for _ in range(members))
+
+    def build(member: int) -> nn.Module:
+        with Context(Worker(0, 1, member)).active():
+            return (
+                template[member]
+                if isinstance(template, list | tuple)
+                else clone(template)[0]
+                if isinstance(template, nn.Module)
+                else template()
+            )
+
+    model = template if isinstance(template, nn.Module) else build(0)
+    if members := len(template) if isinstance(template, list | tuple) else _count_members(weights, model):
+        model = Ensemble(map(build, range(members)))
     with jobs.explained(started=lambda: True):
         load_weights(model, weights, path)
-        metrics = score(model.to(device), arguments["evaluate"], with_members=members > 0)
+        metrics = score(model.to(device), arguments["evaluate"], members > 0, Moment(progress=1.0))
+    if invocation.has_record:
+        tell(f"The scores of {path}:")
     print("\n".join(describe_metrics(metrics)))
 
 

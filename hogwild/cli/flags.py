@@ -1,6 +1,7 @@
 """The flags of each command. One that is not given is absent, so that the job's value stands."""
 
 import argparse
+import difflib
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
@@ -29,6 +30,13 @@ def number(text: str) -> float:
     return float(text)
 
 
+def interval(text: str) -> float | str:
+    """`train` checks the words."""
+    return text if "epoch" in text.lower() or "step" in text.lower() else number(text)
+
+
+LATER_FLAGS = ("compile", "keep-warm", "scheduler-every", "patience", "drop-last", "warm-start")
+"""Release 0.1.0 lacked these, so a job that has a parameter of such a name keeps the flag for itself."""
 _SWITCH: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
 _FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
     "workers": ("worker processes (default: one a CPU; 0: none, for debuggers)", {"type": _whole(0), "metavar": "N"}),
@@ -44,7 +52,14 @@ _FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
     "tune": ("pick faster layouts and kernels (default: on)", _SWITCH),
     "compile": ("run the whole step as compiled code (default: when that pays)", _SWITCH),
     "keep-warm": ("leave the fork server idle for the job's next run (default: off)", _SWITCH),
-    "eval-every": ("seconds between evaluations (default: 5%% of CPU time)", {"type": number, "metavar": "S"}),
+    "eval-every": (
+        'seconds between evaluations, or "epoch", "5 epochs" or "500 steps" (default: 5%% of CPU time)',
+        {"type": interval, "metavar": "WHEN"},
+    ),
+    "patience": ("stop after N evaluations without a better metric", {"type": _whole(1), "metavar": "N"}),
+    "scheduler-every": ("when the job's scheduler advances", {"choices": ["step", "epoch", "evaluation"]}),
+    "drop-last": ("leave out the short last batch of each epoch (default: off)", _SWITCH),
+    "warm-start": ("start from the weights and optimizer state of another run", {"metavar": "DIR"}),
     "maximize": ("best.pt is the snapshot with the highest of this metric", {"metavar": "METRIC"}),
     "minimize": ("best.pt is the snapshot with the lowest of this metric", {"metavar": "METRIC"}),
     "run-dir": ("folder for weights, checkpoint and metrics", {"metavar": "DIR"}),
@@ -58,7 +73,46 @@ _FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
 }
 
 
-def parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
+def take_later_flags(words: list[str], names: Iterable[str]) -> tuple[dict[str, Any], list[str]]:
+    """The values of these flags, and the other words."""
+    parser = argparse.ArgumentParser("hogwild", add_help=False, allow_abbrev=False, argument_default=argparse.SUPPRESS)
+    for flag in names:
+        parser.add_argument(f"--{flag}", **_FLAGS[flag][1])
+    known, rest = parser.parse_known_args(words)
+    return vars(known), rest
+
+
+def count_leading(words: list[str]) -> int:
+    """How many words at the start are later flags and their values."""
+    count = 0
+    while (
+        count < len(words)
+        and (name := words[count].partition("=")[0].removeprefix("--").removeprefix("no-")) in LATER_FLAGS
+    ):
+        if not words[count].startswith("--"):
+            break
+        count += 1 if _FLAGS[name][1] is _SWITCH or "=" in words[count] else 2
+    return count
+
+
+def nearest(word: str, job_parameters: Iterable[str]) -> str | None:
+    """The flag that was probably meant, unless this is one of the job's."""
+    own = [name.replace("_", "-") for name in job_parameters]
+    name = word.partition("=")[0].removeprefix("--").replace("_", "-")
+    if not word.startswith("--") or "." in name or name.removeprefix("no-") in [*own, "help"] or name in own:
+        return None
+    known = [
+        *own,
+        *_FLAGS,
+        "mode",
+        "ensemble",
+        *(f"no-{flag}" for flag, (_, kind) in _FLAGS.items() if kind is _SWITCH),
+    ]
+    found = next((f"--{each}" for each in difflib.get_close_matches(name, known, 1, 0.75)), None)
+    return None if found == word.partition("=")[0] else found
+
+
+def parsers(with_later_flags: bool = True) -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
     parser = argparse.ArgumentParser("hogwild", description="Train a PyTorch model on all the cores of a machine.")
     parser.add_argument("--version", action="version", version=f"hogwild {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
@@ -68,7 +122,7 @@ def parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
             name,
             help=summary,
             description=f"{summary.capitalize()}. {_JOB}",
-            usage=f"hogwild {name} [JOB] {usage}[flags]",
+            usage=f"hogwild {name} {usage} [flags]",
             add_help=False,
             allow_abbrev=False,
             argument_default=argparse.SUPPRESS,
@@ -80,18 +134,31 @@ def parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
             modes.add_argument(
                 "--ensemble", dest="mode", action="store_const", const="independent", help="--mode independent"
             )
-        for flag in shared_flags:
+        for flag in (each for each in shared_flags if with_later_flags or each not in LATER_FLAGS):
             command.add_argument(f"--{flag}", help=_FLAGS[flag][0], **_FLAGS[flag][1])
         return command
 
-    job_command("train", "train a job", "", _FLAGS)
-    evaluate = job_command("evaluate", "score saved weights", "--weights FILE ", ["seed", "device"])
-    evaluate.add_argument("--weights", type=Path, metavar="FILE", help="a run's model.pt, best.pt or checkpoint.pt")
-    scale = job_command("scale", "measure how many workers help a job", "", ["members", "batch-size", "tune", "seed"])
+    job_command("train", "train a job", "[JOB]", _FLAGS)
+    job_command(
+        "resume",
+        "go on with a run, by its own job and flags",
+        "RUN_DIR",
+        (each for each in _FLAGS if each not in ("run-dir", "resume")),
+    )
+    evaluate = job_command("evaluate", "score saved weights", "RUN_DIR | [JOB] --weights FILE", ["seed", "device"])
+    evaluate.add_argument(
+        "--weights",
+        type=Path,
+        metavar="FILE",
+        help="a run's model.pt, best.pt or checkpoint.pt (default: RUN_DIR's best.pt, or else its model.pt)",
+    )
+    scale = job_command(
+        "scale", "measure how many workers help a job", "[JOB]", ["members", "batch-size", "tune", "seed", "compile"]
+    )
     scale.add_argument("--workers", type=_whole(1), metavar="N", help="the most workers to try (default: one a CPU)")
     scale.add_argument("--seconds", type=number, metavar="S", help="time for all trials together (default: 40)")
-    scale.add_argument("--compile", help="also try the compiled step, after compiling it (default: on)", **_SWITCH)
     plot = commands.add_parser("plot", help="draw runs", description="Draw the loss, metrics and throughput of runs.")
     plot.add_argument("run_dirs", nargs="+", type=Path, metavar="RUN_DIR")
     plot.add_argument("--out", type=Path, metavar="FILE", help="default: plot.png, inside RUN_DIR if there is one only")
+    plot.add_argument("--x", choices=["seconds", "steps", "samples"], default="seconds", help="default: seconds")
     return parser, commands.choices

@@ -3,6 +3,7 @@
 import functools
 import importlib.util
 import inspect
+import itertools
 import os
 import sys
 import traceback
@@ -10,6 +11,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+
+from hogwild.checkpoint.record import PLAIN_TYPES, Command
+from hogwild.cli import flags as cli_flags
+from hogwild.cli.invocation import Invocation
 
 DEMO = "hogwild.demo"
 _MODULE_NAME = "hogwild_job"
@@ -43,15 +48,46 @@ def find(name: str) -> Path | str:
 
 
 def call(job: Path | str, flags: list[str], options: dict[str, Any]) -> dict[str, Any]:
-    """The arguments of `train`: the job's, overridden by `options`. The job gets any option that it names."""
-    function = _load(job)
-    taken = {name: value for name, value in options.items() if name in inspect.signature(function).parameters}
-    values = _parse(function, flags, taken, str(job))
+    return invoke(Invocation(job, flags, options))[0]
+
+
+def invoke(invocation: Invocation) -> tuple[dict[str, Any], Command]:
+    """The arguments of `train`: the job's, overridden by the options. The job gets any option that it names."""
     from hogwild.runtime.randomness import seed_all
     from hogwild.trainer import train
 
+    seed_all(invocation.seed)  # before its top level runs, where a seed of its own overrules this one
+    function = _load(invocation.job)
+    parameters = inspect.signature(function).parameters
+    later = [flag for flag in cli_flags.LATER_FLAGS if flag.replace("-", "_") not in parameters]
+    given, flags = cli_flags.take_later_flags(invocation.flags, later)
+    options = invocation.options | {
+        name: invocation.typed_in / each if name == "warm_start" else each for name, each in given.items()
+    }
+    for word in flags:
+        if meant := cli_flags.nearest(word, parameters):
+            raise UsageError(f"there is no flag {word.partition('=')[0]}. Did you mean {meant}?")
+    taken = {
+        name: value
+        for name, value in options.items()
+        if name in parameters and name.replace("_", "-") not in cli_flags.LATER_FLAGS
+    }
+    recorded = {name: value for name, value in invocation.recorded_values.items() if name in parameters}
+    values = _parse(function, invocation.recorded_flags + flags, recorded, taken, str(invocation.job))
+    if invocation.typed_in != Path.cwd():
+        flags = _anchor_paths(values, flags, invocation.typed_in)
     if isinstance(seed := options.get("seed", values.arguments.get("seed")), int):
         seed_all(seed)  # the job builds the model, before train() could seed it
+    command = Command(
+        job=str(invocation.job),
+        folder=os.getcwd(),
+        flags=invocation.recorded_flags + flags,
+        values={name: value for name, value in values.arguments.items() if type(value) in PLAIN_TYPES},
+        options={
+            name: value for name, value in options.items() if name not in ("run_dir", "resume", "warm_start", "weights")
+        },
+        seed=invocation.seed,
+    )
     try:
         arguments = function(*values.args, **values.kwargs)
     except (OSError, ValueError) as error:  # mostly a data file; where it was raised covers the rest
@@ -65,7 +101,9 @@ def call(job: Path | str, flags: list[str], options: dict[str, Any]) -> dict[str
         ) from error
     if not isinstance(arguments, dict):
         raise UsageError(f"job() must return a dict of hogwild.train's arguments, not {type(arguments).__name__}.")
-    if missing := [name for name in ("model", "data", "loss") if name not in arguments]:
+    if missing := [
+        name for name in ("model", "data", "step" if "step" in arguments else "loss") if name not in arguments
+    ]:
         raise UsageError(f"the dict that job() returns lacks {', '.join(missing)}.")
     if unknown := [name for name in arguments if name not in inspect.signature(train).parameters]:
         raise UsageError(f"job() returns {unknown[0]!r}, which is no argument of hogwild.train.")
@@ -76,7 +114,17 @@ def call(job: Path | str, flags: list[str], options: dict[str, Any]) -> dict[str
         overrides = {"maximize": None, "minimize": None, **overrides}
     if overrides.get("mode", "independent") != "independent":
         overrides = {"members": None, **overrides}
-    return {**arguments, **overrides}
+    return {**arguments, **overrides}, command
+
+
+def _anchor_paths(values: inspect.BoundArguments, flags: list[str], typed_in: Path) -> list[str]:
+    """Paths in these flags were typed in another folder than the job runs in."""
+    words = [part for word in flags for part in (word.split("=", 1) if word.startswith("--") else [word])]
+    for place, (flag, word) in enumerate(itertools.pairwise(list(words)), 1):
+        if isinstance(values.arguments.get(name := flag.removeprefix("--").replace("-", "_")), Path):
+            values.arguments[name] = typed_in / Path(word).expanduser()
+            words[place] = str(values.arguments[name])
+    return words
 
 
 @contextmanager
@@ -104,11 +152,13 @@ def _load(job: Path | str) -> Callable:
     return function
 
 
-def _parse(function: Callable, flags: list[str], taken: dict[str, Any], name: str) -> inspect.BoundArguments:
+def _parse(
+    function: Callable, flags: list[str], defaults: dict[str, Any], taken: dict[str, Any], name: str
+) -> inspect.BoundArguments:
     signature = inspect.signature(function)
     if not flags:  # spares importing the parser
         try:
-            values = signature.bind(**taken)
+            values = signature.bind(**defaults | taken)
             values.apply_defaults()
             return values
         except TypeError:
@@ -119,6 +169,8 @@ def _parse(function: Callable, flags: list[str], taken: dict[str, Any], name: st
     def bind(*args: Any, **kwargs: Any) -> inspect.BoundArguments:
         return signature.bind(*args, **{**kwargs, **taken})
 
-    parameters = [each.replace(default=taken.get(each.name, each.default)) for each in signature.parameters.values()]
+    parameters = [
+        each.replace(default=(defaults | taken).get(each.name, each.default)) for each in signature.parameters.values()
+    ]
     bind.__signature__ = signature.replace(parameters=[each.replace(kind=each.KEYWORD_ONLY) for each in parameters])  # type: ignore[attr-defined]
     return tyro.cli(bind, args=flags, prog=f"hogwild train {name}")

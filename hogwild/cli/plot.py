@@ -15,7 +15,7 @@ _LARGEST = 1e300  # beyond it, matplotlib's margins overflow
 _LOSS, _THROUGHPUT = "training loss", "samples a second"
 
 
-def run(run_dirs: list[Path], out: Path | None) -> None:
+def run(run_dirs: list[Path], out: Path | None, x: str) -> None:
     if importlib.util.find_spec("matplotlib") is None:
         raise jobs.CommandError('plot needs matplotlib. Install the extra: pip install ".[plot]" in hogwild\'s folder.')
     from matplotlib import rc_context
@@ -25,25 +25,28 @@ def run(run_dirs: list[Path], out: Path | None) -> None:
     if out.suffix[1:].lower() not in FigureCanvasBase.get_supported_filetypes():
         raise jobs.UsageError(f"--out must end in a picture's suffix, such as .png, .svg or .pdf, not be {out}.")
     with jobs.explained():
-        runs = {str(folder): curves_of(read_metrics(folder)) for folder in run_dirs}
+        runs = {str(folder): curves_of(read_metrics(folder), x) for folder in run_dirs}
     if not any(runs.values()):
         raise jobs.CommandError("no run has written a line of metrics yet. Try again once training has begun.")
     with rc_context({"text.parse_math": False}):  # a $ in a name is no formula
         try:
             out.parent.mkdir(parents=True, exist_ok=True)
-            draw(runs).savefig(out, dpi=120)
+            draw(runs, x).savefig(out, dpi=120)
         except OSError as error:
             raise jobs.CommandError(f"could not write {out}: {error}. Choose another --out.") from error
     print(f"Wrote {out}")
 
 
-def curves_of(lines: list[dict[str, Any]]) -> dict[str, Curve]:
-    progress = [line for line in lines if "train_loss" in line]
-    curves = {_LOSS: [(line["seconds"], line["train_loss"]) for line in progress]}
+def curves_of(lines: list[dict[str, Any]], x: str = "seconds") -> dict[str, Curve]:
+    progress, key = [line for line in lines if "train_loss" in line], "step" if x == "steps" else x
+    curves = {_LOSS: [(line[key], line["train_loss"]) for line in progress if line["train_loss"] is not None]}
     for line in lines:
-        for name, value in line.get("metrics", {}).items():
-            curves.setdefault(name, []).append((line["seconds"], value))
-    curves[_THROUGHPUT] = _throughput(progress)
+        for name, value in (line["metrics"] if "metrics" in line else line.get("train", {})).items():
+            owner, slash, short = name.partition("/") if is_members(name) else ("", "", name)
+            title = short if "metrics" in line else f"training {short}"
+            curves.setdefault(owner + slash + title, []).append((line[key], value))
+    places = {line["seconds"]: line[key] for line in progress}
+    curves[_THROUGHPUT] = [(places[seconds], rate) for seconds, rate in _throughput(progress)]
     return {
         name: [(x, math.nan if y is None or abs(y) > _LARGEST else y) for x, y in curve]
         for name, curve in curves.items()
@@ -61,7 +64,7 @@ def _throughput(progress: list[dict[str, Any]]) -> Curve:
     return [(end, samples / length) for end, length, samples in intervals if length > max(0, shortest)]
 
 
-def draw(runs: dict[str, dict[str, Curve]]) -> Any:
+def draw(runs: dict[str, dict[str, Curve]], x: str = "seconds") -> Any:
     from matplotlib.figure import Figure
     from matplotlib.lines import Line2D
 
@@ -71,23 +74,28 @@ def draw(runs: dict[str, dict[str, Curve]]) -> Any:
     rows = -(-len(titles) // columns)
     figure = Figure(figsize=(4.2 * columns, 3.2 * rows + 0.3 * -(-len(runs) // columns)), layout="constrained")
     panels = {
-        title: figure.add_subplot(rows, columns, place, title=title, xlabel="seconds")
-        for place, title in enumerate(titles, 1)
+        title: figure.add_subplot(rows, columns, place, title=title, xlabel=x) for place, title in enumerate(titles, 1)
     }
+    members = dict.fromkeys(name.partition("/")[0] for curves in runs.values() for name in curves if is_members(name))
+    colors = {owner: f"C{place}" for place, owner in enumerate(members, 1) if len(runs) == 1 and len(members) < 10}
     for place, curves in enumerate(runs.values()):
         for name, curve in curves.items():
             title = name.partition("/")[2] if is_members(name) else name
-            style = (
-                {"alpha": 0.3, "linewidth": 0.8} if is_members(name) else {"marker": "." if len(curve) < 30 else None}
-            )
+            style: dict[str, Any] = {"color": f"C{place}", "marker": "." if len(curve) < 30 else None}
+            if is_members(name):
+                style |= {"alpha": 0.3, "linewidth": 0.8}
+                if (owner := name.partition("/")[0]) in colors:
+                    style |= {"alpha": 0.8, "color": colors[owner]}
             if title in panels:
-                panels[title].plot(*zip(*curve, strict=True), color=f"C{place}", **style)
+                panels[title].plot(*zip(*curve, strict=True), **style)
     for title, panel in panels.items():
         panel.grid(alpha=0.3)
         panel.set_xlim(left=0)
         if title == _THROUGHPUT:
             panel.set_ylim(0, panel.get_ylim()[1] * 1.1)
             panel.yaxis.set_major_formatter("{x:,.0f}" if panel.get_ylim()[1] > 20 else "{x:g}")
-    handles = [Line2D([], [], color=f"C{place}") for place in range(len(runs))]
-    figure.legend(handles, list(runs), loc="outside lower center", ncols=columns, frameon=False)
+    handles = [Line2D([], [], color=f"C{place}") for place in range(len(runs) + len(colors))]
+    figure.legend(
+        handles, [*runs, *colors], loc="outside lower center", ncols=columns * (1 + 2 * bool(colors)), frameon=False
+    )
     return figure

@@ -6,7 +6,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +14,13 @@ import torch
 
 from hogwild import trainer
 from hogwild.cli import jobs
+from hogwild.cli.invocation import Invocation
 from hogwild.data.cursors import cursor_of
 from hogwild.data.sources import source_of
 from hogwild.driver.training import Training
 from hogwild.errors import WorkerError
 from hogwild.model import losses
-from hogwild.runtime.process.cpus import available_cpus
+from hogwild.runtime.process.cpus import available_cpus, busy_cpus
 from hogwild.scheduling.counters import Counter, SharedCounters
 from hogwild.scheduling.placement import Placement
 from hogwild.scheduling.scheduler import Assignment
@@ -33,7 +34,10 @@ from hogwild.worker.task import Task, WorkerConfig
 
 _SECONDS = 40.0
 _NOISE = 1.1
-_KEPT = "model data loss optimizer mode members batch_size shuffle collate clip_grad_norm stabilize tune seed"
+_KEPT = (
+    "model data loss step optimizer mode members subsets batch_size shuffle collate drop_last clip_grad_norm "
+    "stabilize tune seed"
+)
 _ROW = "{:<24}{:>11}{:>10}{:>11}{:>10}{:>7}{:>7}{:>11}"
 
 
@@ -57,10 +61,11 @@ class Trial:
         )
 
 
-def run(job: Path | str, flags: list[str], options: dict[str, Any]) -> None:
+def run(invocation: Invocation) -> None:
+    options = dict(invocation.options)
     cpus, budget = available_cpus(), options.pop("seconds", _SECONDS)
-    most, with_compiled = options.pop("workers", cpus), options.pop("compile", True)
-    arguments = {key: value for key, value in jobs.call(job, flags, options).items() if key in _KEPT.split()}
+    most, given = options.pop("workers", cpus), jobs.invoke(replace(invocation, options=options))[0]
+    arguments = {key: value for key, value in given.items() if key in _KEPT.split()}
     counts = sorted({most, *(2**power for power in range(most.bit_length()))})
     threads = sorted({cpus, 1}, reverse=True)
     seconds = budget / (len(counts) + len(threads))
@@ -69,13 +74,18 @@ def run(job: Path | str, flags: list[str], options: dict[str, Any]) -> None:
     print(f"{cpus} CPUs, {arguments.get('mode', 'shared')} mode, {seconds:.1f} s a trial. Nothing is saved.\n")
     print(_ROW.format("", "samples/s", "speed-up", "staleness", "memory", "data", "model", "optimizer"))
     trials: list[Trial] = []
+    busy = 0.0
     with jobs.explained(started=lambda: True):
         measures: list[tuple[Callable[..., Trial], int]] = [(_plain_loop, each) for each in threads]
         for measure, count in [*measures, *((_workers, each) for each in counts)]:
             trials.append(measure(arguments, count, seconds))
             print(_row(trials[-1], trials[0]), flush=True)
-        gain = _compiling_gain(arguments, trials, seconds) if with_compiled else ""
+            if trials[-1].workers == 1:  # by now our own start-up is over
+                busy = busy_cpus()
+        gain = _compiling_gain(arguments, trials, seconds) if given.get("compile") is not False else ""
     print(f"\n{gain}{recommend(trials)}")
+    if (busy := max(busy, busy_cpus())) >= 0.4:
+        print(f"Warning: other programs keep {busy:.1f} CPUs busy, so these figures mislead. Try again later.")
 
 
 def _compiling_gain(arguments: dict[str, Any], trials: list[Trial], seconds: float) -> str:
@@ -88,9 +98,8 @@ def _compiling_gain(arguments: dict[str, Any], trials: list[Trial], seconds: flo
     print(_row(trial, trials[0]))
     if trial.rate < eager.rate * _NOISE:
         return "Compiling gains nothing here.\n"
-    return (
-        f"Compiling gains {trial.rate / eager.rate:.1f} times. Long runs do it anyway, and --compile does it at once.\n"
-    )
+    gain = trial.rate / eager.rate
+    return f"Compiling gains {gain:.1f} times. A long run does it by itself, and --compile does it at once.\n"
 
 
 def recommend(trials: list[Trial]) -> str:
@@ -122,36 +131,45 @@ def _row(trial: Trial, baseline: Trial) -> str:
 class _PlainStep(Step):
     """The step that a user would write: no tuning, no guards."""
 
-    def __init__(self, task: Task) -> None:
-        self._task, self._optimizers = task, Optimizers(task.model, task.optimizer).all
+    def __init__(self, task: Task, own_step: Callable | None) -> None:
+        self._task, self._own_step = task, own_step
+        self._optimizers = Optimizers(task.model, task.optimizer, allow_closures=own_step is not None)
 
     def load(self, item: Any) -> tuple[Any, int]:
         return load_batch(self._task, item)
 
     def __call__(self, batch: Any, rate_scale: float) -> tuple[float, float]:
+        if self._own_step:
+            self._own_step(self._task.model, batch, self._optimizers.built)
+            return 0.0, 0.0
         self._task.model.zero_grad()
-        losses.scalar(self._task.loss(self._task.model, batch)).backward()
+        if (loss := losses.split(self._task.loss(self._task.model, batch))[0]) is not None:
+            loss.backward()
         computed = clock()
-        for optimizer in self._optimizers:
+        for optimizer in self._optimizers.all:
             optimizer.step()
         return 0.0, clock() - computed
 
 
 def _plain_loop(arguments: dict[str, Any], threads: int, seconds: float) -> Trial:
     given = {**(trainer.train.__kwdefaults__ or {}), **arguments}
-    model = given["model"] if isinstance(given["model"], torch.nn.Module) else given["model"]()
-    source = source_of(given["data"], given["batch_size"], given["shuffle"], given["collate"])
-    step = _PlainStep(Task(model, source, losses.loss_of(given["loss"]), given["optimizer"]))
+    model = given["model"][0] if isinstance(given["model"], list | tuple) else given["model"]
+    model = model if isinstance(model, torch.nn.Module) else model()
+    source = source_of(given["data"], given["batch_size"], given["shuffle"], given["collate"], given["drop_last"])
+    source.use_type_of(model)
+    step = _PlainStep(
+        Task(model, source, given["step"] or losses.loss_of(given["loss"]), given["optimizer"]), given["step"]
+    )
     counters, placement = SharedCounters(bytearray(SharedCounters.size(1))), Placement.alone()
     view, threads_before = counters.view(placement), torch.get_num_threads()
     cursor = cursor_of(source, placement, 0, None, view.row)
-    loop = TrainingLoop(cursor, view, WorkerConfig(), LearnerContext(placement, WorkerConfig(), view, cursor))
+    loop = TrainingLoop(cursor, view, LearnerContext(placement, WorkerConfig(), view, cursor))
     torch.set_num_threads(threads)
     loop.run(step, Assignment(0, 1), 0, math.inf)  # the first step loads libraries
     first = counters.table[0].copy()
     loop.run(step, Assignment(0, sys.maxsize), 0, clock() + seconds)
     torch.set_num_threads(threads_before)
-    if view.row[Counter.EXHAUSTED]:
+    if view.row[Counter.ENDED]:
         raise ValueError("`data` is empty: data(worker) gave no batch in a whole epoch.")
     totals = counters.table[0] - first
     spent = totals[Counter.DATA_SECONDS : Counter.UPDATE_SECONDS + 1].tolist()

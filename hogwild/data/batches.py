@@ -1,26 +1,85 @@
 """What can be done with a batch of unknown structure: count it, cut it, move it."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+
+_INDEX_TYPES = (torch.int64, torch.int32)
 
 
 class ColumnList(list):
     """A list that is known to hold columns, as those of torch's default `collate` do."""
 
 
+class CsrParts(NamedTuple):
+    """Stands in for a CSR tensor where only dense tensors can go, as into a compiled graph."""
+
+    starts: Tensor
+    ids: Tensor
+    entries: Tensor
+
+    def crow_indices(self) -> Tensor:
+        return self.starts
+
+    def col_indices(self) -> Tensor:
+        return self.ids
+
+    def values(self) -> Tensor:
+        return self.entries
+
+
+def with_csr_parts(batch: Any) -> Any:
+    def split(each: Any) -> Any:
+        # Through NumPy, or Dynamo would follow each view to the sparse tensor behind it.
+        parts = (each.crow_indices, each.col_indices, each.values) if _is_csr(each) else ()
+        return CsrParts(*(torch.from_numpy(part().numpy()) for part in parts)) if parts else each
+
+    return map_tensors(batch, split) if any(map(_is_csr, leaves(batch))) else batch
+
+
+def deep_copy(batch: Any) -> Any:
+    """`copy.deepcopy` alone fails on a CSR tensor."""
+    return copy.deepcopy(batch, {id(each): each.clone() for each in leaves(batch) if _is_csr(each)})
+
+
+def _is_csr(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.layout == torch.sparse_csr
+
+
 def count_samples(batch: Any) -> int:
-    """The rows of a tensor or of a tuple's first column, or the length of a list; else 1."""
+    """The rows of a tensor or of a tuple's first column, the length of a list, or the number of bags; else 1."""
     if isinstance(batch, Tensor | np.ndarray):
         return len(batch) if batch.ndim else 1
     if isinstance(batch, list) and not (isinstance(batch, ColumnList) or may_be_columns(batch)):
         return len(batch)
     if isinstance(batch, tuple | list | Mapping) and len(batch):
-        return count_samples(next(iter(batch.values() if isinstance(batch, Mapping) else batch)))
+        parts = list(batch.values()) if isinstance(batch, Mapping) else batch
+        return _count_bags(parts) or count_samples(parts[0])
     return 1
+
+
+def _count_bags(parts: Sequence[Any]) -> int:
+    """0 unless they are flat ids and then their offsets, as `nn.EmbeddingBag` takes them, and perhaps more columns."""
+    ids, *rest = parts
+    if not (isinstance(ids, Tensor) and ids.dim() == 1 and ids.dtype in _INDEX_TYPES):
+        return 0
+    for offsets in (
+        each for each in rest if isinstance(each, Tensor) and each.dtype in _INDEX_TYPES and each.dim() == 1
+    ):
+        if (
+            0 < len(offsets) != len(ids)
+            and (starts := offsets.tolist())[0] == 0
+            and starts == sorted(starts)
+            and starts[-1] <= len(ids)
+        ):
+            lengths = [len(each) for each in rest if isinstance(each, Tensor) and each.dim() and each is not offsets]
+            fitting = (each for each in lengths if each in (len(starts), len(starts) - 1))
+            return next(fitting, len(starts) - (starts[-1] == len(ids)))  # the last offset may be the end
+    return 0
 
 
 def may_be_columns(batch: list) -> bool:

@@ -1,27 +1,37 @@
 """One learner's way through its data."""
 
+import dis
 import itertools
 import time
 from collections.abc import Iterator
+from types import GeneratorType
 from typing import Any, Protocol
 
 import numpy as np
 
+from hogwild.checkpoint.format import CursorState
 from hogwild.context import Worker
 from hogwild.data.batches import count_samples
-from hogwild.data.sources import IndexedSource, IterableSource, PerWorkerSource, Source
+from hogwild.data.order import checksums
+from hogwild.data.sources import IndexedSource, Source
+from hogwild.data.streams import IterableSource, PerWorkerSource
 from hogwild.runtime import randomness
-from hogwild.scheduling.counters import Counter, Doubles
+from hogwild.scheduling.counters import Counter, Doubles, Ending
 from hogwild.scheduling.placement import Placement
 from hogwild.scheduling.scheduler import Assignment
 
 END = object()
+_NOT_REPLAYABLE: Iterator = iter(())
 _ORDER_ENTRIES = 1 << 24
 
 
 class Cursor(Protocol):
     may_use_model: bool = False
     """Whether making an item may read the weights, as a rollout in reinforcement learning does."""
+    row: Doubles = memoryview(b"").cast("d")
+    """The counters in which a stream keeps its position."""
+    reopened_at: int = 0
+    """The batch at which an endless stream was opened anew, with another seed."""
 
     @property
     def epoch(self) -> int:
@@ -38,6 +48,18 @@ class Cursor(Protocol):
 
     def close(self) -> None:
         """Let a generator run its `finally`, and a DataLoader end its processes."""
+
+    def state_dict(self) -> CursorState:
+        return {}
+
+    def load_state_dict(self, state: CursorState) -> None:
+        return
+
+
+def worker_at(placement: Placement, seed: int, epoch: int, reopened_at: int) -> Worker:
+    rank, member = placement.rank, placement.member
+    own_seed = randomness.derive_seed(seed, "stream", member, rank, epoch, *[reopened_at] * bool(reopened_at))
+    return Worker(rank, len(placement.model_slots), member, epoch, own_seed)
 
 
 class IndexedCursor(Cursor):
@@ -80,70 +102,102 @@ class IterableCursor(Cursor):
     def __init__(
         self, source: IterableSource, placement: Placement, seed: int, epochs: int | None, row: Doubles
     ) -> None:
-        self._source, self._placement, self._seed, self._epochs, self._row = source, placement, seed, epochs, row
+        self._source, self._placement, self._seed, self._epochs, self.row = source, placement, seed, epochs, row
         self._items: Iterator | None = None
         self.may_use_model = isinstance(source, PerWorkerSource)
         self.length: int | None = None
+        self._first_item: list[int] | None = None
 
     @property
     def epoch(self) -> int:
-        return int(self._row[Counter.EPOCH])
+        return int(self.row[Counter.EPOCH])
 
     def take(self, assignment: Assignment, steps: int) -> Any:
-        row = self._row
+        row = self.row
         while self._epochs is None or row[Counter.EPOCH] < self._epochs:
+            if row[Counter.EPOCH] >= assignment.end_epoch:
+                return END
             if self._items is None:
                 self._items = self._open(int(row[Counter.EPOCH]), int(row[Counter.INDEX]))
             if (item := next(self._items, END)) is not END:
+                if self._may_be_endless and not row[Counter.INDEX]:
+                    self._first_item = list(checksums(item))
                 return item
+            self.length, self.reopened_at = int(row[Counter.INDEX]) - self.reopened_at, 0
             if self._epochs is None and not row[Counter.INDEX]:  # else this would loop for ever
                 break
             # In this order a kill in between repeats an epoch, rather than skipping part of the next.
             self._items, row[Counter.INDEX], row[Counter.EPOCH_SAMPLES] = None, 0, 0
             row[Counter.EPOCH] = row[Counter.EPOCHS_DONE] = row[Counter.EPOCH] + 1
-        row[Counter.EXHAUSTED] = 1
+        row[Counter.ENDED] = Ending.EXHAUSTED
         return END
 
     def mark_trained(self, samples: int) -> None:
-        self._row[Counter.EPOCH_SAMPLES] += samples
-        self._row[Counter.INDEX] += 1
+        self.row[Counter.EPOCH_SAMPLES] += samples
+        self.row[Counter.INDEX] += 1
         self._note_position()
 
     def fraction(self, steps: float) -> float | None:
-        if self._epochs == 1 and self.length is None:
+        if self._epochs and self.length is None and not self.epoch:
             return None
-        return self._row[Counter.EPOCHS_DONE] / self._epochs if self._epochs else 0.0
+        return self.row[Counter.EPOCHS_DONE] / self._epochs if self._epochs else 0.0
 
     def close(self) -> None:
         self._items = None
+        self._source.close()
+
+    def state_dict(self) -> CursorState:
+        return {"length": self.length, "first_item": self._first_item}
+
+    def load_state_dict(self, state: CursorState) -> None:
+        self.length, self._first_item = state.get("length"), state.get("first_item")
+
+    @property
+    def _may_be_endless(self) -> bool:
+        return self.may_use_model and self.length is None and not self.epoch
 
     def _note_position(self) -> None:
-        row = self._row
+        row = self.row
         row[Counter.EPOCHS_DONE] = row[Counter.EPOCH] + (
             min(1.0, row[Counter.INDEX] / self.length) if self.length else 0
         )
 
     def _open(self, epoch: int, trained: int) -> Iterator:
-        rank, member = self._placement.rank, self._placement.member
-        seed = randomness.derive_seed(self._seed, "stream", member, rank, epoch)
-        before = randomness.get_state()
-        randomness.seed_all(seed)  # so that a resumed run finds the same order
-        batches, self.length = self._source.open(
-            Worker(rank, len(self._placement.model_slots), member, epoch, seed), self._seed
-        )
-        items = iter(batches)
+        worker, before = worker_at(self._placement, self._seed, epoch, self.reopened_at), randomness.get_state()
+        randomness.seed_all(worker.seed)  # so that a resumed run finds the same order
+        batches, length = self._source.open(worker, self._seed)
+        items, self.length = iter(batches), self.length if length is None else length
+        if trained and self._may_be_endless and (items := self._replayable(items)) is _NOT_REPLAYABLE:
+            self.reopened_at = trained
+            return self._open(epoch, 0)
         if trained:
-            samples, recorded = 0, self._row[Counter.EPOCH_SAMPLES]
+            samples, recorded = 0, self.row[Counter.EPOCH_SAMPLES]
             for item in itertools.islice(items, trained):
                 samples += len(item) if self._source.load else count_samples(item)
-                self._row[Counter.HEARTBEAT] = time.monotonic()
+                self.row[Counter.HEARTBEAT] = time.monotonic()
             if recorded > 0 and samples != recorded:  # the batches have another size now, so the position is lost
-                self._row[Counter.INDEX] = self._row[Counter.EPOCH_SAMPLES] = 0
+                self.row[Counter.INDEX] = self.row[Counter.EPOCH_SAMPLES] = 0
                 return self._open(epoch, 0)
-            self._row[Counter.EPOCH_SAMPLES] = samples
+            self.row[Counter.EPOCH_SAMPLES] = samples
             randomness.set_state(before)
         self._note_position()
         return items
+
+    def _replayable(self, items: Iterator) -> Iterator:
+        """The same items, unless skipping the trained ones is useless: they never end, or are others each time."""
+        if _never_ends(items):
+            return _NOT_REPLAYABLE
+        if self._epochs is not None or self._first_item is None:
+            return items
+        first = list(itertools.islice(items, 1))
+        return itertools.chain(first, items) if list(checksums(first)) == self._first_item else _NOT_REPLAYABLE
+
+
+def _never_ends(items: Iterator) -> bool:
+    """Python compiles no return into a generator that cannot leave its `while True`."""
+    if isinstance(items, GeneratorType):
+        return not any(each.opname in ("RETURN_VALUE", "RETURN_CONST") for each in dis.get_instructions(items.gi_code))
+    return isinstance(items, itertools.cycle)
 
 
 def cursor_of(source: Source, placement: Placement, seed: int, epochs: int | None, row: Doubles) -> Cursor:

@@ -26,32 +26,45 @@ class OrderSample:
     items: list[tuple[int, ...]]
     length: int | None
     """None if the epoch has not ended."""
+    part: int
+    """The node, if each has data of its own."""
+    own_shard: int | None
+    """The worker, if the dataset has split itself."""
 
 
-def reporting_order(items: Iterable, worker: Worker) -> Iterator:
+def reporting_order(items: Iterable, worker: Worker, part: int, is_split: bool) -> Iterator:
     """The same items. Samples of them go to the caller, in the first epochs and ever more rarely after them."""
     if worker.count == 1 or worker.epoch & (worker.epoch - 1):
         yield from items
         return
-    checksums: list[tuple[int, ...]] = []
-    length = 0
+    sums: list[tuple[int, ...]] = []
+    length, shard = 0, worker.rank if is_split else None
     for length, item in enumerate(items, 1):
-        if length <= _FIRST_ITEMS or (length % _LATER_STRIDE == 0 and len(checksums) < _MOST_ITEMS):
-            checksums.append(tuple(_checksums(item)))
-            if len(checksums) in (_FIRST_ITEMS, _MOST_ITEMS):
-                notify_caller(OrderSample(worker.epoch, checksums, None))
+        if length <= _FIRST_ITEMS or (length % _LATER_STRIDE == 0 and len(sums) < _MOST_ITEMS):
+            sums.append(tuple(checksums(item)))
+            if len(sums) in (_FIRST_ITEMS, _MOST_ITEMS):
+                notify_caller(OrderSample(worker.epoch, sums, None, part, shard))
         yield item
-    notify_caller(OrderSample(worker.epoch, checksums, length))
+    notify_caller(OrderSample(worker.epoch, sums, length, part, shard))
 
 
 class OrderCheck:
     """In the caller. It compares each sample with the first of its kind."""
 
     def __init__(self) -> None:
-        self.samples: dict[tuple[int, int | None], OrderSample] = {}
+        self.samples: dict[tuple[int, int, int | None], OrderSample] = {}
 
     def add(self, sample: OrderSample) -> None:
-        first = self.samples.setdefault((sample.epoch, len(sample.items) if sample.length is None else None), sample)
+        first = self.samples.setdefault(
+            (sample.part, sample.epoch, len(sample.items) if sample.length is None else None), sample
+        )
+        if sample.own_shard is not None:
+            if first.own_shard != sample.own_shard and first.items == sample.items and len(set(sample.items)) > 8:
+                raise ValueError(
+                    "`data` reads `id` and `num_workers` from get_worker_info(), but gave all workers the same. "
+                    "Let it keep only that worker's part, or not read them."
+                )
+            return
         if first.length != sample.length or not _same_order(first.items, sample.items, sample.length is not None):
             raise ValueError(
                 f"`data` came in another order in each worker in epoch {sample.epoch}, so some samples would be "
@@ -76,7 +89,7 @@ def _same_order(first: list[tuple[int, ...]], second: list[tuple[int, ...]], end
     return not ended or any(ours == theirs and len(set(ours[:-1])) > 1 for ours, theirs in fields)
 
 
-def _checksums(item: Any) -> Iterator[int]:
+def checksums(item: Any) -> Iterator[int]:
     if isinstance(item, Tensor) and has_values(item):
         item = item.detach().reshape(-1)[:: item.numel() // 1024 | 1].cpu().tolist()
     elif isinstance(item, np.ndarray | np.generic) and not item.dtype.hasobject:
@@ -89,8 +102,8 @@ def _checksums(item: Any) -> Iterator[int]:
         yield zlib.crc32(ascii(item).encode())
     elif isinstance(item, tuple | list | Mapping):
         for part in item.values() if isinstance(item, Mapping) else item:
-            yield from _checksums(part)
+            yield from checksums(part)
     elif hasattr(item, "__dict__"):
-        yield from _checksums(
+        yield from checksums(
             [each for each in vars(item).values() if not hasattr(each, "__dict__") or isinstance(each, Tensor)]
         )

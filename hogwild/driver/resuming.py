@@ -11,11 +11,15 @@ from hogwild.worker.optimizers import StateLayout
 CURE = "Go back to that, or load its weights into the model and choose another `run_dir`."
 
 
-def refuse_change(saved: Checkpoint | None, name: str, value: object, where: object) -> None:
+def cannot(warm: bool) -> str:
+    return "cannot be a `warm_start`" if warm else "cannot be resumed"
+
+
+def refuse_change(saved: Checkpoint | None, name: str, value: object, where: object, warm: bool = False) -> None:
     before = saved and {**saved["setup"], "seed": saved["seed"]}[name]
     if saved and value is not None and value != before:
         raise ValueError(
-            f"the run in {where} cannot be resumed with other `{name}`: it had {before}, and this call has {value}. "
+            f"the run in {where} {cannot(warm)} with other `{name}`: it had {before}, and this call has {value}. "
             + CURE
         )
 
@@ -40,10 +44,10 @@ def allocate_shared_state(layout: StateLayout, writers: int, device: torch.devic
     shared = {name: {"step": counter} for name, counter in zip(layout, counters, strict=True)}
     for (name, key, _, _, first_value), tensor in zip(entries, tensors, strict=True):
         shared[name][key] = tensor
-        if key in saved.get(name, {}):
-            tensor.copy_(saved[name][key])
-        elif first_value:
+        if first_value:
             tensor.fill_(first_value)
+        if (old := saved.get(name, {}).get(key)) is not None:
+            (tensor[: len(old)] if old.dim() else tensor).copy_(old)  # in a warm start a table may have grown
     for name in shared.keys() & saved.keys():
         shared[name]["step"][0] = saved[name]["step"]
     return shared

@@ -12,6 +12,8 @@ from enum import IntEnum
 import numpy as np
 import torch
 
+from hogwild.distributed.averaging import copy_from
+from hogwild.driver.evaluating import Evaluating
 from hogwild.driver.run import Run
 from hogwild.errors import WorkerError
 from hogwild.runtime.console import tell
@@ -41,7 +43,10 @@ class Vote(IntEnum):
     SECONDS = 3
     SAVE = 4
     REASSIGN = 5
+    """Also for whatever else needs the workers to rest."""
     MERGE = 6
+    PATIENCE = 7
+    NEWS = 8
 
 
 class _StepOverdue(Exception):
@@ -55,9 +60,10 @@ class Supervisor:
         """The run's clock. It stands still before the first step and after the last."""
         self._config, self._nodes, self._workers, self._reporter = run.config, run.nodes, run.workers, run.reporter
         self._progress, self._counters, self._schedulers = run.progress, run.progress.counters, run.progress.schedulers
-        self._evaluations, self._merger = run.evaluations, run.merger
+        self._evaluating, self._merger = Evaluating(run, interrupts), run.merger
         self._mine = np.array(run.plan.owners) == run.nodes.rank
-        self._callback_stopped = False
+        self.final_metrics: dict[str, float] | None = None
+        """Those of an ensemble whose members have gone back to their best weights."""
         self._warming_up = bool(run.config.compile)
         """With compile=True the clock starts once the step is compiled."""
         self._overdue_since = 0.0
@@ -68,18 +74,24 @@ class Supervisor:
 
     def run(self) -> str:
         """Train until a limit is reached, and return its name. Saves before it raises, where that is safe."""
-        first_steps = self._counters.table[:, Counter.STEPS].sum()
+        evaluating, points = self._evaluating, self._evaluating.points
+        evaluating.share_scores()
         votes = self._vote()
         while not (stopped := self._reason_to_stop(votes)):
+            if points and points.is_reached:
+                self._evaluate_at_point()
+                points.advance()
+                votes = self._vote()
+                continue
             if votes[Vote.SAVE]:
                 self._checkpoint()
-            if self._run.scores_at_rest and self._evaluation_is_due():
-                self._take_snapshot()
+            if self._run.scores_at_rest and not evaluating.seconds_until_due(self.seconds):
+                evaluating.start(self.seconds, at_rest=True)
             votes, self._warming_up = self._round(), False
-        trained = self._counters.table[:, Counter.STEPS].sum() > first_steps
+            evaluating.share_scores()
         self.seconds = max(self._nodes.gather(self._seconds_at_last_step(stopped)))
         self._synchronize()
-        self._finish(stopped, trained)
+        self._finish(stopped)
         return stopped
 
     def check_step(self) -> None:
@@ -96,12 +108,15 @@ class Supervisor:
         limits = [scheduler.finished() for scheduler in self._schedulers]
         if votes[Vote.CALLBACK]:
             return "callback"
-        return limits[0] if all(limits) else "seconds" if votes[Vote.SECONDS] else None
+        if all(limits):  # a limit that some member has reached counts before what stopped others early
+            return min(map(str, limits), key=lambda each: (each == "diverged", each == "patience"))
+        return "patience" if votes[Vote.PATIENCE] else "seconds" if votes[Vote.SECONDS] else None
 
     def _round(self) -> list[bool]:
-        assignments: dict[int, Assignment] = {
-            slot: assignment for scheduler in self._schedulers for slot, assignment in scheduler.assign().items()
-        }
+        points, scores = self._evaluating.points, self._run.scores
+        assignments: dict[int, Assignment] = {}
+        for member, scheduler in enumerate(self._schedulers):
+            assignments |= scheduler.assign(points.next if points else None, scores.values[member] if scores else ())
         if self._warming_up:  # the first step is eager, and the second waits for the compiler
             assignments = {slot: replace(each, end=min(each.end, each.start + 2)) for slot, each in assignments.items()}
         assigned_at, halted_at, stopped_at = clock(), 0.0, 0.0
@@ -110,15 +125,14 @@ class Supervisor:
         while True:
             self._watch(0.002 if self._counters.halted and self._merger else self._tick())
             if not self._counters.halted and not self._out_of_time():
-                self._workers.train(
-                    assignments, self._workers_origin()
-                )  # a replacement, or after a pause was called off
+                # A replacement, or after a pause was called off.
+                self._workers.train(assignments, self._workers_origin())
             votes = self._vote(clock() - assigned_at)
             if not votes[Vote.BUSY]:
                 return votes
             if votes[Vote.MERGE]:
                 self._merge()
-            stop = votes[Vote.INTERRUPTED] or votes[Vote.CALLBACK] or votes[Vote.SECONDS]
+            stop = votes[Vote.INTERRUPTED] or votes[Vote.CALLBACK] or votes[Vote.SECONDS] or votes[Vote.PATIENCE]
             halted_at = halted_at if self._counters.halted else clock()
             self._counters.halt(STOP if stop else PAUSE if votes[Vote.SAVE] or votes[Vote.REASSIGN] else RUN)
             if stop:
@@ -146,56 +160,48 @@ class Supervisor:
         except Exception as error:
             killed = isinstance(error, WorkerError) and error.exitcode is not None and error.exitcode < 0
             in_evaluator = error.rank is None if isinstance(error, WorkerError) else False
-            if in_evaluator or (self._evaluations and self._evaluations.has_failed):
-                self._evaluations = None
+            if in_evaluator or (self._evaluating.scheduler and self._evaluating.scheduler.has_failed):
+                self._evaluating.scheduler = None
             elif not (killed and (self._run.plan.outlives_a_worker or self._interrupts.received)):
                 raise  # after an exception the weights may have diverged, and must not replace a good checkpoint
             if not (self._interrupts.received and killed):  # a scheduler signals every process of a job
                 self._failure = self._failure or error
-        self._workers.check_order()
+        self._workers.read_notices()
 
     def _watch(self, seconds: float) -> None:
         self._poll(seconds)
         if self._warming_up:
             self._origin, self._save_due = clock() - self.seconds, clock() + FIRST_CHECKPOINT_SECONDS
         self.seconds = clock() - self._origin
-        try:
-            self._score()
-        except (Exception, KeyboardInterrupt) as error:  # from the user's callback, mostly
-            self._failure, self._evaluations = self._failure or error, None
-        self._reporter.tick(self.seconds)
-
-    def _score(self) -> None:
         self._collect()
         going = not self._counters.halted and (self._workers.busy or self._merger is not None)
-        if going and not self._run.scores_at_rest and self._evaluation_is_due():
-            self._take_snapshot()
-
-    def _evaluation_is_due(self) -> bool:
-        return self._evaluations is not None and not self._evaluations.seconds_until_due(
-            self._progress.steps, self.seconds
-        )
-
-    def _take_snapshot(self) -> None:
-        assert self._evaluations is not None
-        channels_last = bool(self._counters.table[:, Counter.CHANNELS_LAST].any())
-        self._evaluations.start(
-            self._progress.steps, self._progress.samples, self.seconds, self._run.attributes(), channels_last
-        )
+        if going and not (self._run.scores_at_rest or self._evaluating.seconds_until_due(self.seconds)):
+            self._evaluating.start(self.seconds, at_rest=False)
+        self._reporter.tick(self.seconds)
 
     def _collect(self) -> None:
-        if self._evaluations and (evaluation := self._evaluations.collect()):
-            self._reporter.record(evaluation, self._evaluations.snapshot.model)
-            if self._config.callback and not self._callback_stopped:
-                with self._interrupts.breakable():
-                    self._callback_stopped = bool(self._config.callback(evaluation))
+        try:
+            self._evaluating.collect()
+        except (Exception, KeyboardInterrupt) as error:  # from the user's callback, mostly
+            self._failure, self._evaluating.scheduler = self._failure or error, None
+
+    def _evaluate_at_point(self) -> None:
+        """Training goes on beside the evaluation, unless it depends on the score."""
+        if self._wait_for_evaluation():
+            self._synchronize()
+            self._evaluating.start(self.seconds, at_rest=True)
+        if self._evaluating.steers:
+            self._wait_for_evaluation()
+            self._evaluating.share_scores()
 
     def _vote(self, elapsed: float = 0.0, busy: bool = False) -> list[bool]:
         """Also brings the other nodes' rows of the counters up to date."""
         now, votes = clock(), np.zeros(len(Vote))
         votes[Vote.BUSY] = busy or self._workers.busy
         votes[Vote.INTERRUPTED] = bool(self._interrupts.received or self._failure)
-        votes[Vote.CALLBACK] = self._callback_stopped
+        votes[Vote.CALLBACK] = self._evaluating.callback_stopped
+        votes[Vote.PATIENCE] = self._evaluating.all_out_of_patience
+        votes[Vote.NEWS] = bool(self._workers.news)
         votes[Vote.SECONDS] = self._out_of_time()
         if self._nodes.rank == 0:
             if now >= self._no_pause_until:
@@ -203,7 +209,10 @@ class Supervisor:
                 votes[Vote.REASSIGN] = (
                     max(each.spare_seconds(elapsed) for each in self._schedulers) > _WORTH_REASSIGNING_SECONDS
                 )
-                votes[Vote.REASSIGN] += self._run.scores_at_rest and self._evaluation_is_due()
+                votes[Vote.REASSIGN] += self._run.scores_at_rest and not self._evaluating.seconds_until_due(
+                    self.seconds
+                )
+                votes[Vote.REASSIGN] += self._run.scores is not None and self._run.scores.has_news
             votes[Vote.MERGE] = self._merger is not None and now >= self._merge_due
         if self._nodes.count > 1:
             table = self._counters.table
@@ -211,12 +220,14 @@ class Supervisor:
             self._nodes.add(torch.from_numpy(message))
             votes = message[: len(Vote)]
             table[~self._mine] = message[len(Vote) :].reshape(table.shape)[~self._mine]
+        for news in self._nodes.gather(self._workers.take_news()) if votes[Vote.NEWS] else []:
+            self._run.take_news(news)
         return (votes > 0).tolist()
 
     def _tick(self) -> float:
         waits = [TICK]
-        if self._evaluations and not self._counters.halted:
-            waits.append(self._evaluations.seconds_until_due(self._progress.steps, self.seconds))
+        if not self._counters.halted:
+            waits.append(self._evaluating.seconds_until_due(self.seconds))
         if self._merger:
             waits.append(self._config.average_every or TICK)
         return max(0.005, min(waits))
@@ -256,37 +267,50 @@ class Supervisor:
                     self._workers.order.add(sample)
 
     def _checkpoint(self) -> None:
+        if self._evaluating.points:  # a resumed run could not make up for an evaluation of earlier weights
+            self._wait_for_evaluation()
         started = clock()
         self._synchronize()
         self._reporter.tick(self.seconds)
         self._run.save(self.seconds, last=False)
         self._save_due = clock() + max(CHECKPOINT_SECONDS, (clock() - started) / SAVING_SHARE)
 
-    def _finish(self, stopped: str, trained: bool) -> None:
-        history = self._reporter.history
-        scored = not trained and bool(history) and history[-1].step == self._progress.steps
+    def _finish(self, stopped: str) -> None:
+        evaluating, points = self._evaluating, self._evaluating.points
         try:
             self._reporter.tick(self.seconds, last=True)
-            if stopped != "interrupted":
-                if self._evaluations and trained:  # an evaluation may be slow, or never end
+            if stopped != "interrupted" and not evaluating.is_scored:
+                if self._config.evaluate:  # an evaluation may be slow, or never end
                     self._run.save(self.seconds, last=True)
-                self._wait_for_evaluation()
-                if self._evaluations and not scored:
-                    self._take_snapshot()
+                if self._wait_for_evaluation():
+                    evaluating.start(self.seconds, at_rest=True, counts=points is None or points.is_reached)
+            if stopped != "interrupted" or points:
                 self._wait_for_evaluation()
                 self._reporter.tick(self.seconds, last=True)
         finally:
             self._run.save(self.seconds, last=True)
+            restored = self._run.restore_best()
+        if restored:
+            copy_from(self._nodes, 0, self._run.model)  # only the leader has kept the best weights
+        shown = self._nodes.from_leader(self._config.progress)
+        if restored and self._run.strategy.trains_ensemble and shown and stopped != "interrupted":
+            evaluating.start(self.seconds, at_rest=True)
+            if self._wait_for_evaluation(collect=False) and evaluating.scheduler:
+                evaluation = evaluating.scheduler.collect()
+                self.final_metrics = evaluation.metrics if evaluation else None
         if self._failure:
             raise self._failure
         self._interrupts.check()
         if stopped == "interrupted":
             raise ConnectionError("another node was interrupted or failed, so this one has stopped too.")
 
-    def _wait_for_evaluation(self) -> None:
-        """The other nodes keep voting, so that a long evaluation is not taken for silence."""
-        while self._vote(busy=self._evaluations is not None and self._evaluations.busy)[Vote.BUSY]:
-            self._interrupts.check()
-            with self._interrupts.breakable():
-                self._workers.poll(TICK)
-        self._collect()
+    def _wait_for_evaluation(self, collect: bool = True) -> bool:
+        """False if the run was interrupted. The other nodes keep voting, or a long wait would count as silence."""
+        deadline = math.inf
+        while (votes := self._vote(busy=self._evaluating.busy and clock() < deadline))[Vote.BUSY]:
+            if votes[Vote.INTERRUPTED]:  # one at a fixed point cannot be made up for, so it gets a moment to end
+                deadline = min(deadline, clock() + (self._grace(True) if self._evaluating.points else 0))
+            self._poll(TICK)
+        if collect:
+            self._collect()
+        return not (votes[Vote.INTERRUPTED] or self._vote()[Vote.INTERRUPTED])

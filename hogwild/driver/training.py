@@ -9,15 +9,17 @@ from torch import nn
 
 from hogwild.checkpoint.folder import CHECKPOINT, RunFolder
 from hogwild.checkpoint.format import Checkpoint, Setup
+from hogwild.checkpoint.record import Command, run_record
 from hogwild.checkpoint.weights import load_weights
 from hogwild.config import TrainConfig
 from hogwild.data.sources import IndexedSource, source_of
 from hogwild.distributed import averaging, cluster
-from hogwild.driver import resuming
+from hogwild.driver import resuming, warm_start
 from hogwild.driver.run import Run
 from hogwild.driver.supervisor import Supervisor
 from hogwild.driver.worker_group import WorkerGroup
 from hogwild.evaluation.scheduler import EvalScheduler, Snapshot
+from hogwild.evaluation.scores import Scores
 from hogwild.model import sharing
 from hogwild.model.attributes import set_attributes
 from hogwild.model.losses import Supervised, loss_of
@@ -43,13 +45,18 @@ from hogwild.worker.task import Task, WorkerConfig
 class Training:
     def __init__(self, model: Any, data: Any, loss: Any, config: TrainConfig) -> None:
         self._strategy = strategy_for(config)
-        if not callable(model):
-            raise TypeError(f"`model` must be an nn.Module or a function that builds one, not {type(model).__name__}.")
+        self._strategy.check_model(model)
+        if (loss is None) == (config.step is None):
+            raise TypeError("pass either `loss`, a function loss(model, batch), or your own `step`, and not both.")
         self._template, self._config = model, config
-        self._source = source_of(data, config.batch_size, config.shuffle, config.collate)
-        self._loss = loss_of(loss)
+        self._source = source_of(data, config.batch_size, config.shuffle, config.collate, config.drop_last)
+        self._data = self._strategy.describe(self._source)
+        self._loss = config.step or loss_of(loss)
         self._arguments = {"model": model, "data": data, "loss": loss}
-        self._arguments |= {name: getattr(config, name) for name in ("optimizer", "collate", "schedule", "evaluate")}
+        functions = ("step", "optimizer", "collate", "schedule", "scheduler", "evaluate")
+        self._arguments |= {name: getattr(config, name) for name in functions}
+        self.command: Command | None = None
+        """How the command line started it, for `run.json`."""
         self._interrupts, self._started_again = Interrupts(), False
         self._supervisor: Supervisor | None = None
         self._manager = ProcessManager(config.threads, WORKER_MODULES, self._interrupts.check)
@@ -73,7 +80,8 @@ class Training:
             history = run.nodes.from_leader(run.reporter.history)
             result = Result(run.model, run.progress.steps, run.progress.samples, supervisor.seconds, history, stopped)
             avoidable = self._started_again and not self._config.keep_warm and 2 * start_up > time.monotonic() - called
-            run.summarize(result, start_up if avoidable else None)
+            run.summarize(result, supervisor.final_metrics, start_up if avoidable else None)
+        run.raise_if_diverged(result)
         return result
 
     def pids(self) -> list[int]:
@@ -91,30 +99,46 @@ class Training:
             server.keep_warm |= config.keep_warm
         nodes = stack.enter_context(cluster.joined())
         display = Display(config.progress and nodes.rank == 0)
+        warm_start.refuse_same_folder(config)
         folder, saved = self._open_folder(nodes, display, stack)
+        earlier = None if saved else warm_start.read(config, nodes)
         seed = self._agree_on_seed(nodes, saved)
-        plan = strategy.place(nodes, saved["setup"]["members"] if saved else None)
+        plan = strategy.place(nodes, start["setup"]["members"] if (start := saved or earlier) else None)
         limits.refuse_many_workers(plan.processes)
+        if strategy.shares_updates and nodes.count > 1 and not isinstance(self._source, IndexedSource):
+            firsts = nodes.gather(self._source.first_checksums())
+            if None not in firsts and any(each != firsts[0] for each in firsts):  # the dataset splits itself by rank
+                self._source.split_by_node(nodes.rank, [plan.owners.count(node) for node in range(nodes.count)])
         model, tasks = strategy.build(self._template, self._source, self._loss, seed, len(plan.models))
         if saved and folder:
             load_weights(model, saved["model"], folder.path / CHECKPOINT)
+        if earlier:
+            earlier = warm_start.load(earlier, model, strategy.models_in(model), config, nodes)
         if folder:
             folder.refuse_foreign_best(model, has_checkpoint=bool(saved))
+        if table := sharing.large_dense_table(tasks[0].model):
+            display.note(
+                f"Every step updates all rows of `{table}`. With sparse=True it would cost only the rows of its batch, "
+                "which hogwild.optim can update."
+            )
         averaging.copy_from_leader(nodes, model)
         self._share(model, tasks, plan, stack)
 
-        progress = self._count_from(saved, plan)
+        progress = self._count_from(saved, plan, tasks)
         workers = WorkerGroup(self._manager, progress.counters, plan, config.restarts)
         arena, evaluations = CopyOnWriteArena(), None
         with naming_unpicklable(self._arguments if plan.processes else {}):
             build_step = strategy.start(tasks, plan, Supervision(self._check_step, workers.may_replace))
             workers.start(tasks, WorkerConfig.of(config, seed), build_step, arena)
-            if config.evaluate and nodes.rank == 0:
-                snapshot = Snapshot(model, config, seed, strategy.trains_ensemble)
-                evaluator = snapshot.start_evaluator(self._manager, arena, inline=not plan.processes)
-                cpus = max(1, plan.processes) * config.threads
-                evaluations = EvalScheduler(snapshot, evaluator, config.eval_every, cpus)
-        optimizers = self._load_learners(workers, plan, saved)
+            if config.evaluates and nodes.rank == 0:
+                evaluations = self._start_evaluations(model, seed, plan, arena)
+        optimizers = self._load_learners(workers, plan, saved or earlier, warm=earlier is not None)
+        scores = None
+        if config.patience or config.scheduler_every == "evaluation":
+            prefixes = [f"member{member}/" * strategy.trains_ensemble for member in range(len(tasks))]
+            scores = Scores(config, prefixes, saved.get("scores") if saved else None)
+        if folder:
+            folder.write_record(run_record(config, seed, self.command))
         run = Run(
             config=config,
             strategy=strategy,
@@ -122,7 +146,7 @@ class Training:
             plan=plan,
             setup=Setup(
                 mode=config.mode,
-                data=self._source.describe(),
+                data=self._data,
                 optimizer=optimizers.description if optimizers else None,
                 members=len(tasks),
             ),
@@ -132,11 +156,23 @@ class Training:
             workers=workers,
             evaluations=evaluations,
             merger=strategy.merger(nodes, tasks, plan) if nodes.count > 1 else None,
-            reporter=stack.enter_context(closing(Reporter(config, progress, folder, display, saved))),
+            reporter=stack.enter_context(
+                closing(Reporter(config, progress, folder, display, saved, strategy.trains_ensemble))
+            ),
+            scores=scores,
             folder=folder,
             scores_at_rest=bool(optimizers and optimizers.with_modes),
         )
         return run, saved["seconds"] if saved else 0.0
+
+    def _start_evaluations(
+        self, model: nn.Module, seed: int, plan: PlacementPlan, arena: CopyOnWriteArena
+    ) -> EvalScheduler:
+        config = self._config
+        snapshot = Snapshot(model, config, seed, self._strategy.trains_ensemble) if config.evaluate else None
+        evaluator = snapshot.start_evaluator(self._manager, arena, inline=not plan.processes) if snapshot else None
+        seconds = None if isinstance(config.eval_every, str) else config.eval_every
+        return EvalScheduler(snapshot, evaluator, seconds, max(1, plan.processes) * config.threads)
 
     def _open_folder(
         self, nodes: cluster.Nodes, display: Display, stack: ExitStack
@@ -155,13 +191,17 @@ class Training:
     def _agree_on_seed(self, nodes: cluster.Nodes, saved: Checkpoint | None) -> int:
         """Also refuses a call that differs from the checkpoint's, or from another node's."""
         config = self._config
-        call = {"mode": config.mode, "data": self._source.describe(), "members": config.members}
+        call = {"mode": config.mode, "data": self._data, "members": config.members}
         for name, value in [*call.items(), ("seed", config.seed)]:
             resuming.refuse_change(saved, name, value, config.run_dir)
-        calls = nodes.gather({**call, "epochs": config.epochs, "steps": config.steps})
+        calls = nodes.gather(
+            call
+            | {name: getattr(config, name) for name in ("epochs", "steps", "eval_span", "patience", "scheduler_every")}
+        )
         if any(each != calls[0] for each in calls):
             raise ValueError(
-                f"every node must pass the same data, mode, epochs, steps and members, but they have {calls}."
+                "every node must pass the same data, mode, epochs, steps and members, and evaluate alike, "
+                f"but they have {calls}."
             )
         return nodes.from_leader(
             saved["seed"] if saved else randomness.draw_seed() if config.seed is None else config.seed
@@ -183,20 +223,24 @@ class Training:
         stack.callback(self._manager.kill)
         stack.callback(self._strategy.close, gently=False)
 
-    def _count_from(self, saved: Checkpoint | None, plan: PlacementPlan) -> RunProgress:
-        config, source = self._config, self._source
+    def _count_from(self, saved: Checkpoint | None, plan: PlacementPlan, tasks: list[Task]) -> RunProgress:
+        config = self._config
         counters = SharedCounters(memory.Segment.create(SharedCounters.size(len(plan.owners))))
-        length = source.length if isinstance(source, IndexedSource) else None
-        schedulers = [BatchScheduler(counters, slots, length, config.epochs, config.steps) for slots in plan.models]
+        lengths = [task.source.length if isinstance(task.source, IndexedSource) else None for task in tasks]
+        schedulers = [
+            BatchScheduler(counters, slots, length, config.epochs, config.steps)
+            for slots, length in zip(plan.models, lengths, strict=True)
+        ]
         for scheduler, state in zip(schedulers, saved["ledgers"] if saved else [], strict=False):
             scheduler.load_state_dict(state)
         return RunProgress(counters, schedulers)
 
     def _load_learners(
-        self, workers: WorkerGroup, plan: PlacementPlan, saved: Checkpoint | None
+        self, workers: WorkerGroup, plan: PlacementPlan, saved: Checkpoint | None, warm: bool
     ) -> OptimizerOutline | None:
         config, outline = self._config, workers.build()
-        resuming.refuse_change(saved, "optimizer", outline and outline.description, config.run_dir)
+        where = config.warm_start if warm else config.run_dir
+        resuming.refuse_change(saved, "optimizer", outline and outline.description, where, warm)
         if outline and outline.with_modes and len(plan.owners) > len(plan.models):
             raise ValueError(
                 f"{outline.with_modes[0]} has train() and eval(), which move the weights by state that only one worker "
@@ -210,7 +254,7 @@ class Training:
             )
         if misfit := workers.load(resuming.learner_states(saved, plan) if saved else {}, shared_state):
             raise ValueError(
-                f"the run in {config.run_dir} cannot be resumed with this `optimizer`: {misfit}. {resuming.CURE}"
+                f"the run in {where} {resuming.cannot(warm)} with this `optimizer`: {misfit}. {resuming.CURE}"
             )
         return outline
 

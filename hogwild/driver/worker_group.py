@@ -6,6 +6,7 @@ from collections.abc import Callable
 from hogwild.checkpoint.format import LearnerState, SharedState
 from hogwild.data.order import OrderCheck, OrderSample
 from hogwild.errors import WorkerError
+from hogwild.reporting.logged import Logged
 from hogwild.runtime.console import tell
 from hogwild.runtime.process.handles import TICK, Child
 from hogwild.runtime.process.manager import ProcessManager
@@ -14,6 +15,7 @@ from hogwild.runtime.serialization.payload import CopyOnWriteArena, Payload
 from hogwild.scheduling.counters import Counter, SharedCounters
 from hogwild.scheduling.placement import PlacementPlan
 from hogwild.scheduling.scheduler import Assignment
+from hogwild.worker.divergence import Diverged
 from hogwild.worker.learner import StepFactory
 from hogwild.worker.service import OptimizerOutline, WorkerService
 from hogwild.worker.task import Task, WorkerConfig
@@ -31,6 +33,7 @@ class WorkerGroup:
         self._queued: dict[int, list[tuple[Request, Future]]] = {}
         self._loaded = False
         self.order = OrderCheck()
+        self.news: list[Logged | Diverged] = []
         self.states: dict[int, LearnerState] = {}
         """Each slot's private state when it was last collected."""
         self.shared_state: SharedState | None = None
@@ -91,11 +94,17 @@ class WorkerGroup:
             if queued and self._workers[rank].alive and not self._workers[rank].busy:
                 self._workers[rank].call(*queued.pop(0))
 
-    def check_order(self) -> None:
+    def read_notices(self) -> None:
         """Raises ValueError if workers that split one sequence have read different ones."""
         while self._manager.notices:
-            if isinstance(sample := self._manager.notices.pop(0), OrderSample):
-                self.order.add(sample)
+            if isinstance(notice := self._manager.notices.pop(0), OrderSample):
+                self.order.add(notice)
+            elif isinstance(notice, Logged | Diverged):
+                self.news.append(notice)
+
+    def take_news(self) -> list[Logged | Diverged]:
+        news, self.news = self.news, []
+        return news
 
     def collect_states(self, poll: Callable[[float], None]) -> None:
         """A worker that dies, or does not answer in time, keeps its last known state."""

@@ -35,6 +35,8 @@ class Accuracy:
     def __call__(self, model: nn.Module) -> dict[str, float]:
         device = next((parameter.device for parameter in model.parameters()), torch.device("cpu"))
         correct = total = 0
+        if isinstance(self._source, IndexedSource):
+            self._source.use_type_of(model)
         for batch in self._batches():
             if not isinstance(batch, tuple | list) or len(batch) != 2:
                 raise TypeError("accuracy() needs samples of (input, label). For others write evaluate(model).")

@@ -4,12 +4,14 @@ import numbers
 import time
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from hogwild.context import Context, Worker
 from hogwild.ensemble import Ensemble
 from hogwild.evaluation.accuracy import Accuracy
 from hogwild.model.attributes import set_attributes
@@ -19,6 +21,18 @@ from hogwild.runtime.randomness import PrivateRNG
 from hogwild.tuning.layout import ChannelsLast
 
 Evaluate = Callable[[Any], Mapping[str, Any]]
+
+
+@dataclass(frozen=True)
+class Moment:
+    """Where the run stood when a snapshot was taken."""
+
+    step: int = 0
+    progress: float = 0.0
+    attributes: dict[str, Any] = field(default_factory=dict)
+    channels_last: bool = False
+    diverged: frozenset[int] = frozenset()
+    """Members that are left out."""
 
 
 class EvaluatorService(Service):
@@ -31,22 +45,28 @@ class EvaluatorService(Service):
         self._seed, self._device = seed, device
         self._bindings = Bindings(snapshot)
 
-    def score(self, attributes: dict[str, Any], channels_last: bool) -> tuple[dict[str, float], float]:
+    def score(self, moment: Moment) -> tuple[dict[str, float], float]:
         """The metrics, and the CPU seconds that they took."""
         started = time.process_time()
         self._bindings.reset()  # the last call may have converted the snapshot, say with .double()
-        set_attributes(self._snapshot, attributes, self._device)
-        faster = channels_last and isinstance(self._evaluate, Accuracy)
+        set_attributes(self._snapshot, moment.attributes, self._device)
+        faster = moment.channels_last and isinstance(self._evaluate, Accuracy)
         with PrivateRNG(self._seed).active(), ChannelsLast() if faster else nullcontext():
-            metrics = score(self._snapshot, self._evaluate, self._with_members)
+            metrics = score(self._snapshot, self._evaluate, self._with_members, moment)
         return metrics, time.process_time() - started
 
 
-def score(model: nn.Module, evaluate: Evaluate, with_members: bool) -> dict[str, float]:
-    with torch.no_grad():
-        metrics = _numbers(evaluate(model.eval()))
-        for place, member in enumerate(model if with_members and isinstance(model, Ensemble) else []):
-            metrics |= {f"member{place}/{name}": value for name, value in _numbers(evaluate(member.eval())).items()}
+def score(model: nn.Module, evaluate: Evaluate, with_members: bool, moment: Moment) -> dict[str, float]:
+    def scores(module: nn.Module, member: int | None) -> dict[str, float]:
+        with torch.no_grad(), Context(Worker(0, 1, member), moment.step, moment.progress).active():
+            return _numbers(evaluate(module.eval()))
+
+    if not (with_members and isinstance(model, Ensemble)):
+        return scores(model, 0)
+    members = {place: each for place, each in enumerate(model) if place not in moment.diverged}
+    metrics = scores(Ensemble(members.values()) if moment.diverged and members else model, None)
+    for place, member in members.items():
+        metrics |= {f"member{place}/{name}": value for name, value in scores(member, place).items()}
     return metrics
 
 

@@ -1,11 +1,11 @@
 """Decides when to evaluate, takes the snapshot, and has the evaluator score it."""
 
-from typing import Any
+from dataclasses import replace
 
 from torch import nn
 
 from hogwild.config import TrainConfig
-from hogwild.evaluation.evaluator import EvaluatorService
+from hogwild.evaluation.evaluator import EvaluatorService, Moment
 from hogwild.results import Evaluation
 from hogwild.runtime import memory, shared_storages
 from hogwild.runtime.process.handles import Child
@@ -44,39 +44,49 @@ class Snapshot:
 
 
 class EvalScheduler:
-    def __init__(self, snapshot: Snapshot, evaluator: Child[EvaluatorService], every: float | None, cpus: int) -> None:
+    """Without `evaluate` there is no snapshot or evaluator, and an evaluation holds only the means of training."""
+
+    def __init__(
+        self, snapshot: Snapshot | None, evaluator: Child[EvaluatorService] | None, every: float | None, cpus: int
+    ) -> None:
         self.snapshot, self._evaluator, self._every, self._cpus = snapshot, evaluator, every, cpus
-        self._running: tuple[int, int, float, Future[tuple[dict[str, float], float]]] | None = None
+        self._running: tuple[Evaluation, Future[tuple[dict[str, float], float]]] | None = None
         self._due: float | None = None
-        self._last_step = -1
+        self._last_steps = -1
         self._is_first = True
 
     @property
     def busy(self) -> bool:
-        return self._evaluator.busy
+        return self._evaluator is not None and self._evaluator.busy
 
     @property
     def has_failed(self) -> bool:
         return self._running is not None and not self.busy and not self._running[-1].done
 
-    def seconds_until_due(self, step: int, seconds: float) -> float:
+    def seconds_until_due(self, all_steps: int, seconds: float) -> float:
+        """`all_steps` are those of all models together."""
         if self._due is None:
-            self._due, self._last_step = seconds + (_FIRST_SECONDS if self._every is None else self._every), step
-        return float("inf") if self.busy or self._running or step == self._last_step else max(0.0, self._due - seconds)
+            self._due, self._last_steps = seconds + (_FIRST_SECONDS if self._every is None else self._every), all_steps
+        waits = self.busy or self._running or all_steps == self._last_steps
+        return float("inf") if waits else max(0.0, self._due - seconds)
 
-    def start(self, step: int, samples: int, seconds: float, attributes: dict[str, Any], channels_last: bool) -> None:
-        self.snapshot.update()
-        future = self._evaluator.call(Request(EvaluatorService.score, attributes, channels_last))
-        self._running, self._last_step = (step, samples, seconds, future), step
+    def start(self, unscored: Evaluation, moment: Moment, all_steps: int) -> None:
+        future: Future[tuple[dict[str, float], float]] = Future()
+        if self.snapshot and self._evaluator:
+            self.snapshot.update()
+            self._evaluator.call(Request(EvaluatorService.score, moment), future)
+        else:
+            future.set(({}, 0.0))
+        self._running, self._last_steps = (unscored, future), all_steps
 
     def collect(self) -> Evaluation | None:
         """The evaluation that has just ended, once."""
         if self._running is None or not self._running[-1].done:
             return None
-        (step, samples, seconds, future), self._running = self._running, None
+        (unscored, future), self._running = self._running, None
         metrics, cost = future.value
         pause = cost / (_SHARE_OF_CPU * self._cpus)
         # The first evaluation came earlier than its cost allows, so the second waits for both.
         paced, self._is_first = max(_SHORTEST_PAUSE, 2 * pause - _FIRST_SECONDS if self._is_first else pause), False
-        self._due = seconds + (paced if self._every is None else self._every)
-        return Evaluation(step, samples, seconds, metrics)
+        self._due = unscored.seconds + (paced if self._every is None else self._every)
+        return replace(unscored, metrics=metrics)

@@ -60,6 +60,12 @@ def is_number(value: Any) -> bool:
     return isinstance(value, int | float | np.number | np.bool_) or (isinstance(value, np.ndarray) and value.size == 1)
 
 
+def as_floats(values: Mapping[str, Any]) -> list[tuple[str, float]]:
+    if wrong := [name for name, value in values.items() if not is_number(value)]:
+        raise TypeError(f"only single numbers can be logged, but {wrong[0]!r} is {values[wrong[0]]!r:.80}.")
+    return [(str(name), float(value.item() if hasattr(value, "item") else value)) for name, value in values.items()]
+
+
 def scalar(value: Any) -> Tensor:
     if not isinstance(value, Tensor) or value.numel() != 1:
         found = f"one of shape {tuple(value.shape)}" if isinstance(value, Tensor) else type(value).__name__

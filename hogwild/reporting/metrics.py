@@ -38,9 +38,15 @@ class MetricsLog:
             file.flush()
             self.size = file.tell()
         if self._events is not None:
-            scalars = line.get("metrics") or {key: line[key] for key in ("train_loss", "staleness") if key in line}
+            logged = {f"train/{name}": value for name, value in line.get("train", {}).items()}
+            scalars = (
+                line["metrics"]
+                if "metrics" in line
+                else {key: line[key] for key in ("train_loss", "staleness")} | logged
+            )
             for name, value in scalars.items():
-                self._events.add_scalar(name, value, line["step"])
+                if value is not None:
+                    self._events.add_scalar(name, value, line["step"])
 
     def close(self) -> None:
         if self._events is not None:

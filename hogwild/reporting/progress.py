@@ -24,10 +24,12 @@ class Status:
     loss: float | None
     rate: float
     metrics: dict[str, float]
+    logged: dict[str, float]
 
     def fields(self) -> list[str]:
         """The most important first; a narrow terminal drops the last."""
         scores = [f"{name} {value:.4g}" for name, value in self.metrics.items() if not is_members(name)]
+        scores += [f"{name} {value:.4g}" for name, value in self.logged.items() if not is_members(name)]
         loss = [] if self.loss is None else [f"loss {self.loss:.4g}"]
         left = [] if self.seconds_left is None else [f"{tqdm.format_interval(self.seconds_left)} left"]
         return [*loss, *scores[:1], *left, f"{tqdm.format_sizeof(self.rate)} samples/s", *scores[1:]]
@@ -64,7 +66,7 @@ class Display:
                 self._draw(status)
             return
         fresh = status.metrics is not self._metrics and status.metrics and status.seconds >= self._drawn * 1.3 + 0.5
-        if not last and status.loss is not None and (fresh or status.seconds >= max(self._next_line, 5)):
+        if not last and status.rate and (fresh or status.seconds >= max(self._next_line, 5)):
             self._drawn, self._metrics = status.seconds, status.metrics
             self._next_line = status.seconds + min(600, max(10, status.seconds / 10))
             self.note(f"{status.fraction:4.0%}  step {status.step:,}, " + ", ".join(status.fields()))

@@ -4,8 +4,8 @@ import atexit
 import os
 import sys
 import weakref
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch.multiprocessing import reductions
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils.data._utils import worker as loader_worker
 
 
 def swap_memory(first: torch.UntypedStorage, second: torch.UntypedStorage) -> None:
@@ -139,6 +140,21 @@ def write_count(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def write_counts(tensors: list[Tensor]) -> list[int]:
+    """As `write_count`, for tensors that were not made in inference mode."""
+    return [each._version for each in tensors]
+
+
+any_autocast = torch._C._is_any_autocast_enabled
+in_functorch = torch._C._are_functorch_transforms_active
+new_subclass_tensor = Tensor._make_subclass
+
+
+def in_custom_function() -> bool:
+    """Inside the `forward` of an autograd Function, where alone both kinds of gradient are off."""
+    return not (torch.is_grad_enabled() or torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
 def is_persistent(module: nn.Module, buffer_name: str) -> bool:
     return buffer_name not in module._non_persistent_buffers_set
 
@@ -150,13 +166,45 @@ def module_tables(module: nn.Module) -> list[dict]:
 
 
 def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
-    """A wrapper around `step` counts as one."""
-    everywhere = _global_optimizer_pre_hooks or _global_optimizer_post_hooks or "step" in vars(optimizer)
+    """A wrapper around `step` counts as one, but for that of torch's schedulers, which only notes the call."""
+    wrapper = vars(optimizer).get("step")
+    wrapped = wrapper and getattr(wrapper, "__globals__", None) is not vars(torch.optim.lr_scheduler)
+    everywhere = _global_optimizer_pre_hooks or _global_optimizer_post_hooks or wrapped
     return bool(everywhere or optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
 
 
-def in_functorch() -> bool:
-    return torch._C._are_functorch_transforms_active()
+def allow_scheduler_step_first(optimizer: torch.optim.Optimizer) -> None:
+    """Torch would warn of a scheduler that advances before this very optimizer has stepped."""
+    optimizer._opt_called = True  # type: ignore[attr-defined]
+
+
+def outside_transforms() -> AbstractContextManager:
+    """Inside `vmap`, lets plain tensors be drawn."""
+    return torch._C._DisableFuncTorch()
+
+
+@contextmanager
+def as_loader_worker(info: object) -> Iterator[None]:
+    """Inside the block, `get_worker_info()` returns this."""
+    outer, vars(loader_worker)["_worker_info"] = loader_worker._worker_info, info
+    try:
+        yield
+    finally:
+        loader_worker._worker_info = outer
+
+
+@contextmanager
+def as_rank(node: tuple[int, int] | None) -> Iterator[None]:
+    """Inside the block, `torch.distributed` tells this rank and world size. It cannot communicate."""
+    if node is None or torch.distributed.is_initialized():
+        yield
+        return
+    world = torch.distributed.distributed_c10d._world
+    world.default_pg = torch.distributed.ProcessGroup(*node)  # type: ignore[call-overload, call-arg, arg-type]
+    try:
+        yield
+    finally:
+        world.default_pg = None
 
 
 def is_compiled(module: nn.Module) -> bool:

@@ -15,6 +15,12 @@ RUN, PAUSE, STOP = range(3)
 _WIDTH = 16  # 128 bytes: processors fetch cache lines in pairs
 
 
+class Ending(IntEnum):
+    EXHAUSTED = 1
+    PATIENCE = 2
+    DIVERGED = 3
+
+
 class Counter(IntEnum):
     STEPS = 0
     SAMPLES = 1
@@ -23,7 +29,8 @@ class Counter(IntEnum):
     """A stream's position: how many batches of EPOCH are done."""
     EPOCHS_DONE = 4
     """The same as one number, as far as it is known."""
-    EXHAUSTED = 5
+    ENDED = 5
+    """Why it takes no more steps, as an `Ending`, or 0."""
     LOSS = 6
     STALENESS = 7
     DATA_SECONDS = 8
@@ -33,7 +40,7 @@ class Counter(IntEnum):
     """When the last step ended, on the host's monotonic clock."""
     CHANNELS_LAST = 12
     DAMPING = 13
-    """The factor by which stabilizing shortened the last step."""
+    """The sum of the shares by which stabilizing has shortened its steps."""
     EPOCH_SAMPLES = 14
     """The samples in those INDEX batches."""
     STEPS_WITHOUT_LOSS = 15

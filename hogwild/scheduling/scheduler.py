@@ -1,12 +1,14 @@
 """Who trains on what. Batches are assigned ahead, so that a step needs no lock and the step count is exact."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 
 from hogwild.checkpoint.format import SchedulerState
-from hogwild.scheduling.counters import Counter, Doubles, SharedCounters
+from hogwild.config import Span
+from hogwild.scheduling.counters import Counter, Doubles, Ending, SharedCounters
 
 _ENDLESS = 2**52  # still exact in a counter, which is a double
 
@@ -20,9 +22,13 @@ class Assignment:
     skipped: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
     first: int = 0
     stride: int = 1
+    end_epoch: int = _ENDLESS
+    """A stream pauses before this epoch."""
+    scores: Sequence[float] = ()
+    """The model's metric at each evaluation so far, for a scheduler that follows them."""
 
     def is_open(self, row: Doubles) -> bool:
-        return row[Counter.STEPS] < self.end and not row[Counter.EXHAUSTED]
+        return row[Counter.STEPS] < self.end and not row[Counter.ENDED] and row[Counter.EPOCH] < self.end_epoch
 
     def batch_number(self, steps: int) -> int:
         turn = steps - self.start
@@ -50,27 +56,54 @@ class BatchScheduler:
     def total(self, counter: Counter) -> int:
         return int(self._rows[:, counter].sum())
 
+    @property
+    def ending(self) -> Ending | None:
+        return Ending(int(self._rows[0, Counter.ENDED])) if self._rows[:, Counter.ENDED].all() else None
+
+    def end(self, ending: Ending) -> None:
+        """Call it while the workers rest."""
+        self._rows[:, Counter.ENDED] = ending
+
+    @property
+    def is_done(self) -> bool:
+        batches = self._length * self._epochs if self._length and self._epochs else _ENDLESS
+        return self.total(Counter.STEPS) >= min(batches, self._step_limit or _ENDLESS) or self.ending is not None
+
+    def spans_done(self, span: Span) -> float:
+        """A whole number only at the very end of a span."""
+        if not span.in_epochs or self._length:
+            return self.total(Counter.STEPS) / self._steps_in(span)
+        return float((self._rows[:, Counter.EPOCH] + (self._rows[:, Counter.INDEX] > 0) / 2).min()) / span.count
+
     def finished(self) -> str | None:
         """The limit that has been reached. Call it while the workers rest."""
         self._update_remaining()
         if self._step_limit is not None and self.total(Counter.STEPS) >= self._step_limit:
             return "steps"
-        if self._length is not None:
-            return None if self._batches_left() else "epochs"
-        if not self._rows[:, Counter.EXHAUSTED].all():
-            return None
+        if self._length is not None and not self._batches_left():
+            return "epochs"
+        if (ending := self.ending) is not Ending.EXHAUSTED:
+            return ending.name.lower() if ending else None
         if self._epochs is None or not self.total(Counter.STEPS):
             raise ValueError("`data` is empty: data(worker) gave no batch to any worker in a whole epoch.")
         return "epochs"
 
-    def assign(self) -> dict[int, Assignment]:
-        """Spread all the remaining work evenly. Call it while the workers rest."""
+    def assign(self, until: Span | None = None, scores: Sequence[float] = ()) -> dict[int, Assignment]:
+        """Spread evenly the work that is left, or that up to a point. Call it while the workers rest."""
         self._update_remaining()
         left = _ENDLESS if self._step_limit is None else max(0, self._step_limit - self.total(Counter.STEPS))
         if self._length is not None:
             left = min(left, self._batches_left())
-        able = np.flatnonzero(self._rows[:, Counter.EXHAUSTED] == 0).tolist()
-        self._assignments = [Assignment(int(steps), int(steps)) for steps in self._rows[:, Counter.STEPS]]
+        end_epoch = _ENDLESS
+        if until and until.in_epochs and self._length is None:
+            end_epoch = until.count
+        elif until:
+            left = min(left, self._steps_in(until) - self.total(Counter.STEPS))
+        able = np.flatnonzero((self._rows[:, Counter.ENDED] == 0) & (self._rows[:, Counter.EPOCH] < end_epoch)).tolist()
+        self._assignments = [
+            Assignment(int(steps), int(steps), end_epoch=end_epoch, scores=tuple(scores))
+            for steps in self._rows[:, Counter.STEPS]
+        ]
         for turn, place in enumerate(able):
             assignment = self._assignments[place]
             assignment.end += len(range(turn, left, len(able)))
@@ -81,7 +114,8 @@ class BatchScheduler:
     def spare_seconds(self, elapsed: float) -> float:
         """How long a worker that has finished its assignment would wait for the slowest; 0 if none has."""
         pairs = list(zip(self._assignments, self._rows, strict=False))  # none before the first assignment
-        if not any(row[Counter.STEPS] >= assignment.end and not row[Counter.EXHAUSTED] for assignment, row in pairs):
+        able = [(each, row) for each, row in pairs if not row[Counter.ENDED] and row[Counter.EPOCH] < each.end_epoch]
+        if not any(row[Counter.STEPS] >= assignment.end for assignment, row in able):
             return 0.0
         return max(
             (
@@ -94,6 +128,8 @@ class BatchScheduler:
 
     def fraction(self) -> float:
         """How much of the work is done, from 0 to 1, leaving aside a limit on seconds."""
+        if self.ending in (Ending.PATIENCE, Ending.DIVERGED):
+            return 1.0
         steps = self.total(Counter.STEPS)
         fractions = [steps / self._step_limit if self._step_limit else 0.0]
         if self._epochs:
@@ -122,6 +158,9 @@ class BatchScheduler:
         self._rows[:, [Counter.EPOCH, Counter.INDEX]] = positions
         self._rows[:, Counter.EPOCHS_DONE] = self._rows[:, Counter.EPOCH]
 
+    def _steps_in(self, span: Span) -> int:
+        return span.count * (self._length or 1) if span.in_epochs else span.count
+
     def _batches_left(self) -> int:
         if self._epochs is None or self._length is None:
             return _ENDLESS
@@ -147,15 +186,19 @@ class BatchScheduler:
 
 @dataclass(frozen=True)
 class RunProgress:
-    """How far a run has come. An ensemble counts as far as its slowest member."""
+    """How far a run has come. An ensemble counts by its slowest member that still trains, or else its furthest."""
 
     counters: SharedCounters
     schedulers: list[BatchScheduler]
 
     @property
     def steps(self) -> int:
-        return min(scheduler.total(Counter.STEPS) for scheduler in self.schedulers)
+        return self._count(Counter.STEPS)
 
     @property
     def samples(self) -> int:
-        return min(scheduler.total(Counter.SAMPLES) for scheduler in self.schedulers)
+        return self._count(Counter.SAMPLES)
+
+    def _count(self, counter: Counter) -> int:
+        going = [each.total(counter) for each in self.schedulers if not each.is_done]
+        return min(going) if going else max(each.total(counter) for each in self.schedulers)

@@ -9,6 +9,7 @@ from typing import Any
 from torch import nn
 
 from hogwild.config import TrainConfig
+from hogwild.context import Context, Worker
 from hogwild.data.sources import Source
 from hogwild.distributed.averaging import Averager, Merger
 from hogwild.distributed.cluster import Nodes
@@ -40,6 +41,22 @@ class Strategy(ABC):
         self.config = config
         if config.members is not None and not self.trains_ensemble:
             raise ValueError("`members` is the size of an ensemble, so it needs mode='independent' (--ensemble).")
+        if config.subsets is not None and not self.trains_ensemble:
+            raise ValueError("`subsets` has the samples of each member of an ensemble, so it needs mode='independent'.")
+
+    def check_model(self, model: Any) -> None:
+        if isinstance(model, list | tuple):
+            raise TypeError("`model` is a list of members, so it needs mode='independent'.")
+        if not callable(model):
+            raise TypeError(f"`model` must be an nn.Module or a function that builds one, not {type(model).__name__}.")
+
+    def describe(self, source: Source) -> str:
+        """What a run that resumes must have in common with this one."""
+        return source.describe()
+
+    def models_in(self, model: nn.Module) -> list[nn.Module]:
+        """Those of the tasks, in the model that `train` returns or in a copy of it."""
+        return [model]
 
     @abstractmethod
     def place(self, nodes: Nodes, saved_members: int | None) -> PlacementPlan:
@@ -48,7 +65,8 @@ class Strategy(ABC):
     def build(self, template: Any, source: Source, loss: Loss, seed: int, count: int) -> tuple[nn.Module, list[Task]]:
         """The model that `train` returns, and a task for each of the plan's `count` models."""
         model = self.instantiate(template, seed, 0)
-        return model, [Task(model, source, loss, self.config.optimizer)]
+        source.use_type_of(model)
+        return model, [Task(model, source, loss, self.config.optimizer, self.config.scheduler)]
 
     def start(self, tasks: list[Task], plan: PlacementPlan, supervision: Supervision) -> StepFactory:
         """What builds each learner's step."""
@@ -56,7 +74,7 @@ class Strategy(ABC):
 
     def merger(self, nodes: Nodes, tasks: list[Task], plan: PlacementPlan) -> Merger:
         """What brings the models of several nodes together."""
-        return Averager(nodes, tasks[0].model)
+        return Averager(nodes, tasks[0].model, tasks[0].touched)
 
     def attribute_name(self, member: int, name: str) -> str:
         """The name, in the model that `train` returns, of an attribute of one task's model."""
@@ -77,7 +95,8 @@ class Strategy(ABC):
         """The module itself, or a new one from a factory, once it is known to be trainable."""
         model = template
         if not isinstance(template, nn.Module):
-            with PrivateRNG(derive_seed(seed, "weights", member)).active():
+            own_seed = derive_seed(seed, "weights", member)
+            with PrivateRNG(own_seed).active(), Context(Worker(0, 1, member, seed=own_seed)).active():
                 model = template()
         if not isinstance(model, nn.Module):
             raise TypeError(f"the function given as `model` must return an nn.Module, not {type(model).__name__}.")

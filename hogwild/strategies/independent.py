@@ -1,13 +1,17 @@
 """Independent mode: each member of an ensemble has one learner, and a worker may have several members."""
 
+import zlib
 from typing import Any
 
+import numpy as np
 from torch import nn
 
+from hogwild.config import TrainConfig
 from hogwild.data.sources import IndexedSource, Source
 from hogwild.distributed.averaging import Gatherer, Merger
 from hogwild.distributed.cluster import Nodes
 from hogwild.ensemble import Ensemble
+from hogwild.model.fingerprint import has_values
 from hogwild.model.losses import Loss
 from hogwild.runtime.serialization import cloning
 from hogwild.scheduling.placement import Placement, PlacementPlan
@@ -18,6 +22,44 @@ from hogwild.worker.task import Task
 
 class Independent(Strategy):
     trains_ensemble = True
+
+    def __init__(self, config: TrainConfig) -> None:
+        super().__init__(config)
+        self._subsets: list[np.ndarray] = []
+        if config.subsets is not None:
+            self._subsets = [_indices(place, each) for place, each in enumerate(config.subsets)]
+            self._expect(len(self._subsets), "subsets")
+
+    def check_model(self, model: Any) -> None:
+        if not isinstance(model, list | tuple):
+            return super().check_model(model)
+        owners: dict[int, int] = {}
+        for place, member in enumerate(model):
+            if not isinstance(member, nn.Module):
+                raise TypeError(f"`model[{place}]` must be an nn.Module, not {type(member).__name__}.")
+            for name, tensor in [*member.named_parameters(), *member.named_buffers()]:
+                address = tensor.untyped_storage().data_ptr() if has_values(tensor) else 0
+                if address and (owner := owners.setdefault(address, place)) != place:
+                    raise ValueError(f"`model[{place}]` shares `{name}` with `model[{owner}]`. Give each its own copy.")
+        self._expect(len(model), "model")
+
+    def describe(self, source: Source) -> str:
+        if not self._subsets:
+            return source.describe()
+        if not isinstance(source, IndexedSource):
+            raise TypeError(
+                "`subsets` needs `data` whose samples have indices: columns, a map-style dataset or a list."
+            )
+        checksum = 0
+        for place, indices in enumerate(self._subsets):
+            if indices.max() >= source.size:
+                raise ValueError(f"`subsets[{place}]` names sample {indices.max()}, but `data` has {source.size}.")
+            checksum = zlib.crc32(indices.data, zlib.crc32(b"|", checksum))
+        return f"{source.describe()}, in `subsets` {checksum:08x}"
+
+    def models_in(self, model: nn.Module) -> list[nn.Module]:
+        assert isinstance(model, Ensemble)
+        return list(model)
 
     def place(self, nodes: Nodes, saved_members: int | None) -> PlacementPlan:
         wanted = self.wanted_workers(nodes)
@@ -49,16 +91,23 @@ class Independent(Strategy):
         if isinstance(template, nn.Module) and cloning.refers_to(self.config.evaluate, template):
             raise ValueError("`evaluate` closes over the template, which an ensemble never trains. Use its argument.")
         # Iterable data has a position and user code may have state, so each member gets its own.
-        companions = [loss, self.config.optimizer, None if isinstance(source, IndexedSource) else source]
+        config = self.config
+        companions = [loss, config.optimizer, config.scheduler, None if isinstance(source, IndexedSource) else source]
         tasks: list[Task] = []
         for member in range(count):
-            # A factory's model is cloned too: it may put one layer, or one tensor, into all that it builds.
-            model, (own_loss, optimizer, own_source) = cloning.clone(
-                self.instantiate(template, seed, member), companions
-            )
-            if not tasks:
-                limits.refuse_large_ensemble(model, count)
-            tasks.append(Task(model, own_source or source, own_loss, optimizer))
+            if isinstance(template, list | tuple):
+                model = self.instantiate(template[member], seed, member)
+                own = cloning.copy_around(template, companions)
+            else:
+                # A factory's model is cloned too: it may put one layer, or one tensor, into all that it builds.
+                model, own = cloning.clone(self.instantiate(template, seed, member), companions)
+                if not tasks:
+                    limits.refuse_large_ensemble(model, count)
+            own_loss, optimizer, scheduler, own_source = own
+            if self._subsets and isinstance(source, IndexedSource):
+                own_source = source.subset(self._subsets[member])
+            tasks.append(Task(model, own_source or source, own_loss, optimizer, scheduler))
+        source.use_type_of(tasks[0].model)
         ensemble = Ensemble(task.model for task in tasks)
         ensemble.training = tasks[0].model.training
         return ensemble, tasks
@@ -68,3 +117,21 @@ class Independent(Strategy):
 
     def attribute_name(self, member: int, name: str) -> str:
         return f"members.{member}.{name.removeprefix('.')}"
+
+    def _expect(self, count: int, name: str) -> None:
+        if not count:
+            raise ValueError(f"`{name}` is empty, so the ensemble would have no member.")
+        if self.config.members not in (None, count):
+            raise ValueError(f"`{name}` has {count} entries, but the ensemble has {self.config.members} `members`.")
+        self.config.members = count
+
+
+def _indices(place: int, subset: Any) -> np.ndarray:
+    indices = (
+        np.asarray(subset) if not isinstance(subset, tuple) or np.isscalar(next(iter(subset), 0)) else np.empty((0, 0))
+    )
+    if indices.dtype == bool:
+        raise TypeError(f"`subsets[{place}]` is a mask. Pass its indices: np.flatnonzero(mask).")
+    if indices.ndim != 1 or not indices.size or indices.dtype.kind not in "iu" or indices.min() < 0:
+        raise ValueError(f"`subsets[{place}]` must be one array of sample indices from 0 up, not {subset!r:.80}.")
+    return np.ascontiguousarray(indices, np.int64)

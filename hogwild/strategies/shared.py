@@ -1,8 +1,12 @@
 """Shared mode, which is Hogwild: all workers of a node update one model, without locks."""
 
 from hogwild.distributed.cluster import Nodes
+from hogwild.distributed.touched import TouchedRows
+from hogwild.model.sharing import sparse_tables
 from hogwild.scheduling.placement import Placement, PlacementPlan
-from hogwild.strategies.base import Strategy
+from hogwild.strategies.base import Strategy, Supervision
+from hogwild.worker.learner import StepFactory
+from hogwild.worker.task import Task
 
 
 class Shared(Strategy):
@@ -21,3 +25,8 @@ class Shared(Strategy):
             all_processes=sum(processes),
             learners_in_caller=not processes[nodes.rank],
         )
+
+    def start(self, tasks: list[Task], plan: PlacementPlan, supervision: Supervision) -> StepFactory:
+        if len(set(plan.owners)) > 1 and sparse_tables(tasks[0].model):
+            tasks[0].touched = TouchedRows(tasks[0].model)
+        return super().start(tasks, plan, supervision)

@@ -1,7 +1,8 @@
 """Sync mode: one learner in the caller, whose gradient comes from a pool of workers."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
@@ -9,7 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hogwild.batching.decorator import uses_batched
 from hogwild.config import TrainConfig
+from hogwild.context import Context, Worker
 from hogwild.data import batches
 from hogwild.data.generators import generators_in
 from hogwild.distributed import cluster
@@ -18,6 +21,7 @@ from hogwild.model import losses
 from hogwild.model.fingerprint import PrivateWrites
 from hogwild.pool.dispatcher import Dispatcher, add_up, shrinking_chunks
 from hogwild.pool.service import PoolService
+from hogwild.reporting.logged import Sums
 from hogwild.runtime import randomness
 from hogwild.scheduling.placement import Placement, PlacementPlan
 from hogwild.strategies.base import Strategy, Supervision
@@ -32,6 +36,10 @@ class Sync(Strategy):
         self._dispatcher: Dispatcher | None = None
         if config.device.type != "cpu":
             raise ValueError("mode='sync' works on the CPU only. On a GPU use a plain loop, or another mode.")
+        if config.has_own_step:
+            raise ValueError(
+                "mode='sync' computes the gradient itself, so it needs `loss`. For `step`, use another mode."
+            )
         if config.compile:
             raise ValueError("mode='sync' has no compiled step. Leave `compile` out, or use another mode.")
         if cluster.is_launched():
@@ -60,6 +68,25 @@ class Sync(Strategy):
             dispatcher.close(gently)
 
 
+class PartContext(Context):
+    """The learner's, as a part of its batch sees it."""
+
+    def __init__(self, worker: Worker, step: int, progress: float) -> None:
+        super().__init__(worker, step, progress)
+        self.logged: list[tuple[str, float]] = []
+
+    def log(self, values: Mapping[str, Any]) -> None:
+        self.logged += losses.as_floats(values)
+
+
+@dataclass
+class PartNote:
+    loss: float | None
+    weight: float | None
+    """What the part counts for. None if the loss is a sum."""
+    logged: list[tuple[str, float]]
+
+
 class PartLoss:
     """Runs in a worker: loads one part of a batch, and weighs its loss by what the part counts for."""
 
@@ -75,20 +102,22 @@ class PartLoss:
     def _private_writes(self) -> PrivateWrites:
         return PrivateWrites({"loss": self._loss})
 
-    def __call__(self, part: tuple[Any, int]) -> tuple[Tensor | None, tuple[float, float | None]]:
-        item, samples = part
+    def __call__(self, part: tuple[Any, int, tuple[Worker, int, float]]) -> tuple[Tensor | None, PartNote]:
+        item, samples, position = part
         for generator in self._generators:  # each worker has a copy of it, and all would draw alike
             randomness.reseed(generator, randomness.draw_seed())
         private_writes, self._calls = self._private_writes, self._calls + 1
-        batch = self._load(item) if self._load else item
-        loss = losses.scalar(self._loss(self._model, batch))
+        with (context := PartContext(*position)).active():
+            batch = self._load(item) if self._load else item
+            loss, extras = losses.split(self._loss(self._model, batch))
+        context.log(extras)
         if self._calls.bit_count() == 1:  # ever more rarely
             private_writes.check()
         weight = losses.weight_of_part(self._loss, batch, samples)
-        if weight == 0:  # all its targets are ignored, so its mean is NaN and counts for nothing
-            return None, (0.0, 0)
+        if loss is None or weight == 0:  # if all its targets are ignored, its mean is NaN and counts for nothing
+            return None, PartNote(loss if loss is None else 0.0, 0, context.logged)
         weighted = loss if weight is None else loss * weight
-        return weighted, (weighted.item(), weight)
+        return weighted, PartNote(weighted.item(), weight, context.logged)
 
 
 class SyncStep(EagerStep):
@@ -98,6 +127,7 @@ class SyncStep(EagerStep):
         """`part_loss` must be among the dispatcher's extras, so that the data travels only once."""
         super().__init__(parts)
         self._dispatcher, self._part_loss, self._may_replace = dispatcher, part_loss, may_replace
+        self._batches_calls = uses_batched(self.task.model, self.task.loss)
 
     def load(self, item: Any) -> tuple[Any, int]:
         samples = len(item) if self.task.source.load else batches.count_samples(item)
@@ -106,11 +136,13 @@ class SyncStep(EagerStep):
     def why_not_compiled(self) -> str:
         return "sync mode splits each batch over the workers"
 
-    def backward(self, batch: tuple[Any, int]) -> float:
+    def backward(self, batch: tuple[Any, int]) -> float | None:
         item, samples = batch
+        position = self.context.worker, self.context.step, self.context.fraction() or 0.0
         spans = self._spans(item, samples)
         parts = [
-            (batches.cut(item, slice(s.start, s.stop), samples) if len(spans) > 1 else item, len(s)) for s in spans
+            (batches.cut(item, slice(s.start, s.stop), samples) if len(spans) > 1 else item, len(s), position)
+            for s in spans
         ]
         call, leaves = self._dispatcher.write(self._part_loss, parts, [range(at, at + 1) for at in range(len(parts))])
         while True:
@@ -122,14 +154,25 @@ class SyncStep(EagerStep):
                     raise
                 self._dispatcher.make_ready()  # the same call again: same draws, same update
         notes = [note for notes, _ in answers for note in notes]
-        total = 1 if notes[0][1] is None else sum(weight for _, weight in notes)
+        self._log(notes, spans)
+        if all(note.loss is None for note in notes):
+            return None
+        total = 1 if any(note.weight is None for note in notes) else sum(note.weight for note in notes)
         if not total:
             return float("nan")
         gradients = add_up(handles for _, handles in answers)
         torch.autograd.backward(
             [leaves[place] for place in gradients], [each.div_(total) for each in gradients.values()]
         )
-        return sum(value for value, _ in notes) / total
+        return sum(note.loss or 0.0 for note in notes) / total
+
+    def _log(self, notes: list[PartNote], spans: list[range]) -> None:
+        """One value a step for each name, in which a part counts by its samples."""
+        sums = Sums()
+        for note, span in zip(notes, spans, strict=True):
+            for name, value in note.logged:
+                sums.add(name, value * len(span), len(span))
+        self.context.log(sums.means())
 
     def _spans(self, item: Any, samples: int) -> list[range]:
         """Samples that are looped over are balanced in small parts; a batched model prefers few."""
@@ -142,7 +185,7 @@ class SyncStep(EagerStep):
                 stacklevel=2,
             )
             return [range(samples)]
-        if list in (load, getattr(load, "collate", None)) or is_list:
+        if (list in (load, getattr(load, "collate", None)) or is_list) and not self._batches_calls:
             return shrinking_chunks(samples, workers)
         bounds = np.linspace(0, samples, min(workers, samples) + 1).astype(int).tolist()
         return list(map(range, bounds, bounds[1:]))

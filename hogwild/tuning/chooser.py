@@ -84,6 +84,10 @@ class Chooser:
     def __getitem__(self, name: str) -> SpeedUp:
         return self._speed_ups.setdefault(name, SpeedUp())
 
+    def share(self, name: str, other: "Chooser") -> None:
+        """Keep one record of a speed-up that several learners use together."""
+        self._speed_ups[name] = other[name]
+
     def state_dict(self) -> dict[str, SpeedUpState]:
         return {
             name: {"next_check": each.next_check, "shapes": each.shapes, "reason": each.reason, "final": each.final}

@@ -1,6 +1,5 @@
 """Watches one real forward and backward pass, to learn whether running it again would leave a trace."""
 
-import copy
 import itertools
 import sys
 from collections.abc import Iterator
@@ -11,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hogwild.data import batches
 from hogwild.model.fingerprint import Fingerprint, has_values
 from hogwild.runtime import randomness
 from hogwild.runtime.serialization import reachable, usercode
@@ -37,7 +37,7 @@ class Observation:
         self.leaves = [node.value for node in self.nodes if isinstance(node.value, Tensor) and node.value.requires_grad]
         self._side_effect = self._hidden_state()
         try:
-            self._batch = copy.deepcopy(batch)  # a loss may change its batch
+            self._batch = batches.deep_copy(batch)  # a loss may change its batch
         except Exception:
             self._side_effect = "a batch cannot be copied"
         step.updater.clear()
@@ -52,7 +52,7 @@ class Observation:
 
     def batch(self) -> Any:
         """A copy of the batch as it was."""
-        return copy.deepcopy(self._batch)
+        return batches.deep_copy(self._batch)
 
     def refuse_side_effects(self) -> None:
         if self._side_effect:

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn, optim
 
-from hogwild.data.sources import Columns, IndexedSource
+from hogwild.data.sources import IndexedSource
 from hogwild.model.fingerprint import has_values
 from hogwild.runtime import internals, randomness
-from hogwild.runtime.serialization import reachable
+from hogwild.runtime.serialization import cloning, reachable
 from hogwild.runtime.serialization.reachable import Node
 from hogwild.tuning.chooser import Refusal
 from hogwild.worker.learner import Learner
@@ -23,37 +23,70 @@ _ELEMENTWISE = (
     *(optim.Adadelta, optim.Adamax, optim.NAdam, optim.RAdam),
 )
 _MOST_WEIGHTS = 250_000
+_MOST_KINDS = 32
+STACKING = "stacking"
+Outline = list[tuple[Node, Any]]
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 
 
-def columns_to_stack(learners: Sequence[Learner]) -> Columns:
-    """The members' data. Raises Refusal if a stack would be wrong or slow, whatever their steps do."""
-    first = learners[0]
-    source, model = first.task.source, first.task.model
-    if not (isinstance(source, IndexedSource) and isinstance(source.load, Columns)):
-        raise Refusal("`data` is not tensors or arrays")
-    for optimizer in (each for learner in learners for each in learner.optimizers.all):
+def like_groups(learners: Sequence[Learner]) -> list[list[Learner]]:
+    """Members that may be stacked together. One that is alone in its group has the reason in its chooser."""
+    groups: list[list[Learner]] = []
+    kinds: list[tuple[list[Learner], Outline]] = []
+    reasons: dict[Learner, Refusal] = {}
+    for learner in learners:
+        try:
+            _refuse_unsuited(learner)
+            outline = list(_outline(learner))
+        except Refusal as refusal:
+            groups.append([learner])
+            reasons[learner] = refusal
+            continue
+        for group, theirs in kinds[-_MOST_KINDS:]:
+            if not (refusal_of_both := _difference(group[0], theirs, learner, outline)):
+                group.append(learner)
+                break
+            reasons.setdefault(group[0], reasons.setdefault(learner, refusal_of_both))
+        else:
+            groups.append([learner])
+            kinds.append((groups[-1], outline))
+    for alone, *_ in (group for group in groups if len(group) == 1):
+        alone.chooser[STACKING].refuse(reasons.get(alone, Refusal("no other member of its worker can be stacked")))
+    return groups
+
+
+def _refuse_unsuited(learner: Learner) -> None:
+    """Raises Refusal if a stack would be wrong or slow, whatever the member's step does."""
+    source, model = learner.task.source, learner.task.model
+    if learner.config.has_own_step:
+        raise Refusal("`step` is your own")
+    if not isinstance(source, IndexedSource) and cloning.refers_to(source, model):
+        raise Refusal("`data` uses the model, whose weights a stack keeps elsewhere")
+    for optimizer in learner.optimizers.all:
         if type(optimizer) not in _ELEMENTWISE or internals.has_step_hooks(optimizer):
             raise Refusal(f"this {type(optimizer).__name__} may not treat each weight on its own")
-    if first.optimizers.sparse:
+    if learner.optimizers.sparse:
         raise Refusal("the model has sparse gradients")
     large = sum(each.numel() for each in model.parameters()) > _MOST_WEIGHTS
-    if first.config.device.type == "cpu" and (
+    if learner.config.device.type == "cpu" and (
         large or any(isinstance(each, _CONVOLUTIONS) for each in model.modules())
     ):
         raise Refusal("on the CPU, members that are large or convolutional are faster in turn")
-    return source.load
 
 
 def refuse_unlike(learners: Sequence[Learner]) -> None:
-    """Raises Refusal unless the members differ only in the values of their parameters, buffers and optimizer state."""
-    first, *others = (list(_outline(each)) for each in learners)
-    for learner, outline in zip(learners[1:], others, strict=True):
-        for (node, ours), (_, theirs) in zip(first, outline, strict=False):
-            if not _equal(ours, theirs):
-                raise Refusal(
-                    f"`{node.name}` differs between {learners[0].placement.name} and {learner.placement.name}"
-                )
+    """Raises Refusal unless the members differ only in their tensors' values and their optimizers' settings."""
+    first = list(_outline(learners[0]))
+    for learner in learners[1:]:
+        if refusal := _difference(learners[0], first, learner, list(_outline(learner))):
+            raise refusal
+
+
+def _difference(first: Learner, ours: Outline, second: Learner, theirs: Outline) -> Refusal | None:
+    for (node, own), (_, other) in zip(ours, theirs, strict=False):
+        if not _equal(own, other):
+            return Refusal(f"`{node.name}` differs between {first.placement.name} and {second.placement.name}")
+    return None
 
 
 def _outline(learner: Learner) -> Iterator[tuple[Node, Any]]:
@@ -64,8 +97,8 @@ def _outline(learner: Learner) -> Iterator[tuple[Node, Any]]:
     if len(storages) != sum(each.numel() > 0 for each in registered):
         raise Refusal("some of the model's tensors are views of each other")
     tables = {id(table) for module in model.modules() for table in internals.tensor_tables(module)}
-    groups = [(type(each), each.param_groups) for each in learner.optimizers.all]
-    tables |= {id(group["params"]) for _, own in groups for group in own}
+    groups = [(type(each), [group["params"] for group in each.param_groups]) for each in learner.optimizers.all]
+    tables |= {id(params) for _, own in groups for params in own}
     nodes = list(reachable.walk({"model": model, "loss": learner.task.loss, "optimizer": groups}))
     places = {id(node.value): place for place, node in enumerate(nodes)}
     for node in nodes:

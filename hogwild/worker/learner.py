@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING
 
 from hogwild.checkpoint.format import LearnerState
 from hogwild.data.cursors import cursor_of
@@ -22,6 +22,8 @@ from hogwild.tuning.layout_step import LayoutStep
 from hogwild.worker.context import LearnerContext
 from hogwild.worker.loop import TrainingLoop
 from hogwild.worker.optimizers import Optimizers
+from hogwild.worker.own_step import OwnStep
+from hogwild.worker.rates import Rates
 from hogwild.worker.stabilizer import HARMLESS_STALENESS, Stabilizer
 from hogwild.worker.step import EagerStep, StepParts
 from hogwild.worker.task import Task, WorkerConfig
@@ -35,17 +37,12 @@ StepFactory = Callable[[StepParts], EagerStep]
 
 
 def default_step(parts: StepParts) -> EagerStep:
+    if parts.config.has_own_step:
+        return OwnStep(parts)
     return LayoutStep(parts) if parts.config.tune and layout.can_tune(parts.task.model) else EagerStep(parts)
 
 
-class Trainable(Protocol):
-    """A learner, or several that train as one."""
-
-    def run(self, assignment: Assignment, origin: float, until: float) -> None:
-        """As `TrainingLoop.run`."""
-
-
-class Learner(Trainable):
+class Learner:
     def __init__(
         self,
         task: Task,
@@ -68,25 +65,30 @@ class Learner(Trainable):
         self.cursor = cursor_of(task.source, placement, config.seed, config.epochs, self.counters.row)
         self.context = LearnerContext(placement, config, self.counters, self.cursor)
         with self.random.active(), self.context.active():
-            self.optimizers = Optimizers(task.model, task.optimizer)
+            self.optimizers = Optimizers(task.model, task.optimizer, allow_closures=config.has_own_step)
+            rates = Rates(config, self.context, self.optimizers, task.scheduler)
+        self.rates = rates if config.schedule or task.scheduler else None
         writers = len(placement.local_slots)
         stabilizer = Stabilizer(writers) if config.stabilize and writers - 1 > HARMLESS_STALENESS else None
-        if config.tune:
+        if config.tune and not config.has_own_step:
             updater: Updater = FastUpdater(self.optimizers, stabilizer, self.chooser, self.counters.row)
         else:
             updater = Updater(self.optimizers.parameters, self.optimizers.all, stabilizer)
-        self.step = build_step(StepParts(task, updater, config, placement, self.counters, self.chooser, self.context))
-        self._compiled: CompiledStep | None = None
+        self.step = build_step(
+            StepParts(task, updater, config, placement, self.counters, self.chooser, self.context, self.optimizers)
+        )
+        self.compiled: CompiledStep | None = None
         if config.compile or (config.compile is None and config.tune):
             if reason := self.step.why_not_compiled():
                 self.chooser[COMPILED].refuse(Refusal(reason))
             else:
-                self._compiled = CompiledStep(self.step, self.chooser[COMPILED], programs)
+                self.compiled = CompiledStep(self.step, self.chooser[COMPILED], programs)
         self.attributes = Attributes(task.model)
-        self._loop = TrainingLoop(self.cursor, self.counters, config, self.context, stabilizer)
+        self._loop = TrainingLoop(self.cursor, self.counters, self.context, self.rates, stabilizer)
 
     def run(self, assignment: Assignment, origin: float, until: float) -> None:
-        step = self._compiled or self.step
+        """As `TrainingLoop.run`."""
+        step = self.compiled or self.step
         if not step.is_ready():
             time.sleep(_WAITING_SECONDS)
             return
@@ -100,18 +102,20 @@ class Learner(Trainable):
             "random": self.random.state,
             "attributes": self.attributes.changed(),
             "speed_ups": self.chooser.state_dict(),
+            "cursor": self.cursor.state_dict(),
         }
 
     def load_state_dict(self, state: LearnerState) -> None:
         self.optimizers.set_training(False)  # as they were when they were saved
-        self.optimizers.load_state_dict(state["optimizers"])
+        self.optimizers.load_state_dict(state["optimizers"], state.get("grown"))
         self.random.state = state["random"] or self.random.state
         self.attributes.load_changes(state["attributes"], self.config.device)
         if state["random"]:  # else this is not the learner that saved it, and it counts its steps anew
+            self.cursor.load_state_dict(state.get("cursor", {}))
             saved = {
-                name: each for name, each in state.get("speed_ups", {}).items() if self._compiled or name != COMPILED
+                name: each for name, each in state.get("speed_ups", {}).items() if self.compiled or name != COMPILED
             }
             fresh = replace(self.chooser[COMPILED])
             self.chooser.load_state_dict(saved)
-            if self._compiled:
-                self._compiled.resume(fresh)
+            if self.compiled:
+                self.compiled.resume(fresh)

@@ -1,6 +1,5 @@
 """The Hogwild loop. Every mode and every kind of step runs through it."""
 
-import math
 from dataclasses import dataclass
 
 import torch
@@ -9,9 +8,9 @@ from hogwild.data.cursors import END, Cursor
 from hogwild.scheduling.counters import Counter, CounterView
 from hogwild.scheduling.scheduler import Assignment
 from hogwild.worker.context import LearnerContext
+from hogwild.worker.rates import Rates
 from hogwild.worker.stabilizer import Stabilizer
 from hogwild.worker.step import Step, clock
-from hogwild.worker.task import WorkerConfig
 
 # Plain numbers, since looking up the members of an enum would be a tenth of a small compiled step.
 STEPS, SAMPLES, LOSS, STALENESS = map(int, (Counter.STEPS, Counter.SAMPLES, Counter.LOSS, Counter.STALENESS))
@@ -22,8 +21,8 @@ DATA_SECONDS, MODEL_SECONDS, UPDATE_SECONDS, HEARTBEAT = range(Counter.DATA_SECO
 class TrainingLoop:
     cursor: Cursor
     counters: CounterView
-    config: WorkerConfig
     context: LearnerContext
+    rates: Rates | None = None
     stabilizer: Stabilizer | None = None
 
     def run(self, step: Step, assignment: Assignment, origin: float, until: float) -> None:
@@ -38,11 +37,11 @@ class TrainingLoop:
                     break
                 batch, samples = step.load(item)
                 loaded, read_at = clock(), read_at if cursor.may_use_model else sum(local_steps)
-                loss, update_seconds = step(batch, self.rate_scale() if self.config.schedule else 1.0)
+                loss, update_seconds = step(batch, self.rates.advance(assignment) if self.rates else 1.0)
                 ended, staleness = clock(), sum(local_steps) - read_at
                 if self.stabilizer:
                     self.stabilizer.observe(staleness)
-                    row[Counter.DAMPING] = self.stabilizer.last_damping
+                    row[Counter.DAMPING] += 1 - self.stabilizer.last_damping
                 if context.pending:
                     context.commit()
                 cursor.mark_trained(samples)
@@ -54,10 +53,3 @@ class TrainingLoop:
                 row[UPDATE_SECONDS] += update_seconds
                 row[HEARTBEAT] = ended
                 row[STEPS] += 1  # last: a step that a kill cuts short is trained again, never skipped
-
-    def rate_scale(self) -> float:
-        assert self.config.schedule is not None
-        progress = self.context.progress
-        if not 0 <= (scale := float(self.config.schedule(progress))) < math.inf:
-            raise ValueError(f"schedule({progress}) returned {scale}; it must be finite and at least 0.")
-        return scale

@@ -3,8 +3,8 @@
 import copy
 import inspect
 from collections import defaultdict
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 
 from hogwild import optim
 from hogwild.checkpoint.format import SharedState
+from hogwild.data.batches import leaves
 from hogwild.model.sharing import sparse_tables
 from hogwild.optim import rows
 from hogwild.optim.base import Layout, SharedOptimizer
@@ -27,14 +28,15 @@ class ResumeError(ValueError):
 
 
 class Optimizers:
-    def __init__(self, model: nn.Module, factory: Callable | None) -> None:
+    def __init__(self, model: nn.Module, factory: Callable | None, allow_closures: bool = False) -> None:
         self.parameters: dict[str, Tensor] = dict(model.named_parameters())
         self._names = {parameter: name for name, parameter in self.parameters.items()}
         self.sparse = sparse_tables(model)
         default = optim.Adam if self.sparse else torch.optim.Adam  # torch's own refuses sparse gradients
-        built = (factory or default)(list(self._names))
-        self.all: list[Optimizer] = list(built) if isinstance(built, list | tuple) else [built]
-        self._check()
+        self.built = (factory or default)(list(self._names))
+        self.all: list[Optimizer] = leaves(self.built)
+        self._check(allow_closures)
+        self._scheduled: set[str] = set()
         self.with_modes = [each for each in self.all if all(callable(getattr(each, name, None)) for name in _MODES)]
         """Those that keep other weights for evaluation than for training, as schedule-free optimizers do."""
         self._initial = [[dict(group) for group in optimizer.param_groups] for optimizer in self.all]
@@ -45,6 +47,13 @@ class Optimizers:
         self._initial = [[dict(group) for group in optimizer.param_groups] for optimizer in self.all]
         for optimizer in self.all:
             _create_momentum(optimizer)
+
+    @contextmanager
+    def scheduling(self) -> Iterator[None]:
+        """Settings that change inside the block are not saved, since a resumed run's schedulers set them again."""
+        before = [(group, dict(group)) for optimizer in self.all for group in optimizer.param_groups]
+        yield
+        self._scheduled.update(key for group, old in before for key in group if group[key] is not old.get(key))
 
     def set_training(self, training: bool) -> None:
         for optimizer in self.with_modes:
@@ -94,13 +103,18 @@ class Optimizers:
                 states.append(None)
                 continue
             drift = [
-                {key: value for key, value in group.items() if key not in initial or value is not initial[key]}
+                {
+                    key: value
+                    for key, value in group.items()
+                    if (key not in initial or value is not initial[key]) and key not in self._scheduled
+                }
                 for group, initial in zip(optimizer.param_groups, initial_groups, strict=False)
             ]
             states.append({**optimizer.state_dict(), "param_groups": drift, "names": self._names_in(optimizer)})
         return states
 
-    def load_state_dict(self, states: list[dict[str, Any] | None]) -> None:
+    def load_state_dict(self, states: list[dict[str, Any] | None], grown: dict[str, int] | None = None) -> None:
+        """`grown` has the earlier number of rows of tables that have more now."""
         for place, (optimizer, state) in enumerate(zip(self.all, states, strict=True)):
             if state is None:
                 continue
@@ -115,6 +129,8 @@ class Optimizers:
                 places[saved_names[key]] if isinstance(key, int) else key: value
                 for key, value in state["state"].items()
             }
+            for name in (name for name in grown or {} if places.get(name) in by_place):
+                by_place[places[name]] = self._grow(optimizer, name, by_place[places[name]], (grown or {})[name])
             own = {key: value for key, value in state.items() if key != "names"}
             optimizer.load_state_dict({**own, "state": by_place, "param_groups": groups})
             self._complete_state(optimizer)
@@ -123,6 +139,24 @@ class Optimizers:
                 for group, drift in zip(optimizer.param_groups, state["param_groups"], strict=True)
             ]
             _create_momentum(optimizer)
+
+    def _grow(self, optimizer: Optimizer, name: str, state: dict[str, Any], rows: int) -> dict[str, Any]:
+        """New rows get the state that a new optimizer has."""
+        parameter, grown = self.parameters[name], dict(state)
+        fresh = optimizer.state.get(parameter, {})
+        if isinstance(optimizer, SharedOptimizer):
+            group = next(each for each in optimizer.param_groups if any(own is parameter for own in each["params"]))
+            optimizer.table_of(parameter, group, fresh)
+        for key, value in state.items():
+            if key != "step" and isinstance(value, Tensor) and value.shape[:1] == (rows,):
+                shape = (len(parameter), *value.shape[1:])
+                if value.is_sparse:
+                    grown[key] = torch.sparse_coo_tensor(*internals.sparse_parts(value), shape, check_invariants=False)
+                else:
+                    grown[key] = torch.cat(
+                        [value, (fresh[key].cpu() if key in fresh else value.new_zeros(shape))[rows:]]
+                    )
+        return grown
 
     def _names_in(self, optimizer: Optimizer) -> list[str]:
         return [self._names[parameter] for parameter in _parameters(optimizer)]
@@ -140,14 +174,16 @@ class Optimizers:
                             f"its optimizer had other parameters in the place of `{self._names[parameter]}`"
                         )
 
-    def _check(self) -> None:
+    def _check(self, allow_closures: bool) -> None:
         if not self.all or not all(isinstance(optimizer, Optimizer) for optimizer in self.all):
-            raise TypeError(f"optimizer(params) must return an optimizer or a list of them, not {self.all!r}.")
+            raise TypeError(
+                f"optimizer(params) must return an optimizer, or a list or dict of them, not {self.built!r}."
+            )
         for optimizer in self.all:
             closure = inspect.signature(optimizer.step).parameters.get("closure")
-            if closure is not None and closure.default is closure.empty:
+            if closure is not None and closure.default is closure.empty and not allow_closures:
                 raise TypeError(
-                    f"{type(optimizer).__name__} needs a closure, which train() does not give. Use another."
+                    f"{type(optimizer).__name__} needs a closure. Pass a `step` that gives it one, in place of `loss`."
                 )
             for parameter in _parameters(optimizer):
                 if parameter not in self._names:

@@ -11,11 +11,13 @@ import torch
 from hogwild.checkpoint.format import LearnerState, SharedState
 from hogwild.checkpoint.weights import plain
 from hogwild.model.fingerprint import PrivateWrites
+from hogwild.reporting.logged import Logged
 from hogwild.runtime.process.service import Service
 from hogwild.scheduling.counters import SharedCounters
 from hogwild.scheduling.placement import Placement
 from hogwild.scheduling.scheduler import Assignment
-from hogwild.tuning.stacked_step import Turns
+from hogwild.tuning.turns import Turns
+from hogwild.worker.divergence import Diverged, FiniteWeights
 from hogwild.worker.learner import Learner, StepFactory
 from hogwild.worker.optimizers import ResumeError, StateLayout
 from hogwild.worker.step import clock
@@ -44,10 +46,17 @@ class WorkerService(Service):
     ) -> None:
         self._tasks, self._config, self._counters, self._build_step = tasks, config, counters, build_step
         self._learners: list[Learner] = []
-        self._turns = Turns([])
+        self._turns = Turns([], self._stop_member)
+        self._finite: dict[Learner, FiniteWeights] = {}
+        self._diverged: list[Diverged] = []
         first = tasks[0]
         self._private_writes = PrivateWrites(
-            {"loss": first.loss, "optimizer": first.optimizer, "schedule": config.schedule}
+            {
+                "loss": first.loss,
+                "optimizer": first.optimizer,
+                "schedule": config.schedule,
+                "scheduler": first.scheduler,
+            }
         )
         self._turns_taken = 0
         self._programs = functools.cache(_new_programs)
@@ -60,7 +69,7 @@ class WorkerService(Service):
             Learner(task, self._config, self._counters, placement, self._build_step, self._programs)
             for task, placement in zip(self._tasks, placements, strict=True)
         ]
-        self._turns = Turns(self._learners)
+        self._turns = Turns(self._learners, self._stop_member)
         optimizers = self._learners[0].optimizers
         with_modes = [type(each).__name__ for learner in self._learners for each in learner.optimizers.with_modes]
         return OptimizerOutline(optimizers.describe(), optimizers.shared_layout(), with_modes)
@@ -77,10 +86,11 @@ class WorkerService(Service):
                 except ResumeError as error:
                     return str(error)
         self._learners[0].optimizers.warm_up(self._config.tune)
+        self._finite = {each: FiniteWeights(each) for each in self._learners if each.placement.members > 1}
         return None
 
-    def train(self, assignments: dict[int, Assignment], origin: float) -> Iterator[None]:
-        """`origin` is when the run's seconds were 0. It yields so that an inline worker can be watched."""
+    def train(self, assignments: dict[int, Assignment], origin: float) -> Iterator[Logged | Diverged | None]:
+        """`origin` is when the run's seconds were 0."""
         deadline = origin + (self._config.seconds or math.inf)
         for learner in self._learners:
             learner.optimizers.set_training(True)
@@ -88,19 +98,33 @@ class WorkerService(Service):
             busy = [each for each in self._learners if assignments[each.placement.slot].is_open(each.counters.row)]
             if not busy:
                 break
-            for trainable, assignment in self._turns.next(busy, assignments):
+            for turn in self._turns.next(busy, assignments):
                 # Turns shorten towards the deadline, so that every member gets its part of the time.
-                turn = min(_TURN_SECONDS, max(_SHORTEST_TURN_SECONDS, (deadline - clock()) / (2 * len(busy))))
-                trainable.run(assignment, origin, min(deadline, clock() + turn))
+                length = min(_TURN_SECONDS, max(_SHORTEST_TURN_SECONDS, (deadline - clock()) / (2 * len(busy))))
+                turn.run(origin, min(deadline, clock() + length))
                 self._turns_taken += 1
                 if self._turns_taken.bit_count() == 1:  # ever more rarely
                     self._private_writes.check()
-                yield
+                yield from self._news_of(turn.learners)
         self._private_writes.check()
         for learner in self._learners:  # a model at rest is saved or scored
             learner.optimizers.set_training(False)
         if self._config.device.type == "cuda":
             torch.cuda.synchronize()
+
+    def _news_of(self, learners: Sequence[Learner]) -> Iterator[Logged | Diverged | None]:
+        for learner in filter(self._finite.__contains__, learners):
+            self._finite[learner].keep()
+        while self._diverged:
+            yield self._diverged.pop()
+        sums = {each.placement.member: each.context.logged.take() for each in learners if each.context.logged.totals}
+        yield Logged(sums) if sums else None
+
+    def _stop_member(self, learner: Learner, error: FloatingPointError) -> None:
+        if learner not in self._finite:
+            raise error
+        learner.context.pending.clear()
+        self._diverged.append(self._finite[learner].stop(error))
 
     def state_dicts(self) -> dict[int, LearnerState]:
         self._turns.unstack()

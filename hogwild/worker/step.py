@@ -2,6 +2,7 @@
 
 import math
 import time
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -13,6 +14,7 @@ from hogwild.scheduling.counters import Counter, CounterView
 from hogwild.scheduling.placement import Placement
 from hogwild.tuning.chooser import Chooser
 from hogwild.worker.context import LearnerContext
+from hogwild.worker.optimizers import Optimizers
 from hogwild.worker.task import Task, WorkerConfig
 from hogwild.worker.update import Updater
 
@@ -49,6 +51,7 @@ class StepParts:
     counters: CounterView
     chooser: Chooser
     context: LearnerContext
+    optimizers: Optimizers
 
 
 class EagerStep(Step):
@@ -76,9 +79,13 @@ class EagerStep(Step):
         """The rest of a step whose gradient is in `.grad`."""
         computed = clock()
         if loss is not None:
-            self.update(self.updater, loss, rate_scale)
+            with self.marking_rows(self.updater):
+                self.update(self.updater, loss, rate_scale)
         self.keep_shared()
         return loss, clock() - computed
+
+    def marking_rows(self, updater: Updater) -> AbstractContextManager:
+        return self.task.touched.marking(updater.optimizers) if self.task.touched else nullcontext()
 
     def why_not_compiled(self) -> str | None:
         return None if self.config.device.type == "cpu" else "it is compiled for the CPU only"
@@ -87,9 +94,11 @@ class EagerStep(Step):
         self.bindings.keep_shared(sole_writer=len(self.placement.local_slots) == 1)
 
     def update(self, updater: Updater, loss: float, rate_scale: float) -> None:
-        self._check_gradient(updater, loss)
-        if self.config.clip_grad_norm is not None:
-            updater.clip(self.config.clip_grad_norm)
+        if not updater.has_gradient():
+            raise ValueError(
+                "the loss reached no parameter of the model. Compute it with the `model` that is passed in."
+            )
+        self.check_and_clip(updater, loss)
         updater.step(rate_scale)
 
     def backward(self, batch: Any) -> float | None:
@@ -105,18 +114,17 @@ class EagerStep(Step):
         loss.backward()
         return loss.item()
 
-    def _check_gradient(self, updater: Updater, loss: float) -> None:
-        if not updater.has_gradient():
-            raise ValueError(
-                "the loss reached no parameter of the model. Compute it with the `model` that is passed in."
-            )
+    def check_and_clip(self, updater: Updater, loss: float | None) -> None:
         name = updater.first_non_finite()
-        if name or not math.isfinite(loss):
+        if name or not math.isfinite(loss or 0):
             what = f"the gradient of `{name}` holds NaN or infinity" if name else "the loss is not finite"
             raise FloatingPointError(
-                f"{what} in {self.placement.name} at step {sum(self.counters.model_steps) + 1:.0f} (loss {loss:.4g}). "
+                f"{what} in {self.placement.name} at step {sum(self.counters.model_steps) + 1:.0f}"
+                f"{'' if loss is None else f' (loss {loss:.4g})'}. "
                 "The update was not applied. Look for bad samples, or lower the learning rate."
             )
+        if self.config.clip_grad_norm is not None:
+            updater.clip(self.config.clip_grad_norm)
 
 
 def load_batch(task: Task, item: Any) -> tuple[Any, int]:

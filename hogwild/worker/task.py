@@ -8,6 +8,7 @@ from torch import nn
 
 from hogwild.config import TrainConfig
 from hogwild.data.sources import Source
+from hogwild.distributed.touched import TouchedRows
 from hogwild.model.losses import Loss
 
 
@@ -18,8 +19,11 @@ class Task:
     model: nn.Module
     source: Source
     loss: Loss
+    """Or the user's own `step`."""
     optimizer: Callable | None
     scheduler: Callable | None = None
+    touched: TouchedRows | None = None
+    """Only with several nodes."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +38,10 @@ class WorkerConfig:
     stabilize: bool = False
     tune: bool = False
     compile: bool | None = False
+    has_own_step: bool = False
+    scheduler_every: str | None = None
+    metric: str | None = None
+    minimize: str | None = None
     seed: int = 0
     device: torch.device = torch.device("cpu")
 

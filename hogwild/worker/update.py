@@ -1,7 +1,7 @@
 """From a private gradient to a write of the shared weights."""
 
 import cmath
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, cast
 
 import torch
@@ -67,13 +67,11 @@ class Updater:
         for optimizer in self.optimizers:
             self.step_one(optimizer, rate_scale)
 
-    def step_one(self, optimizer: Optimizer, rate_scale: float) -> None:
+    def step_one(self, optimizer: Optimizer, rate_scale: float, take: Callable[[Optimizer], Any] | None = None) -> Any:
+        """`take` stands in for the optimizer's own `step`."""
+        take = take or _step
         if rate_scale == 1 and self.stabilizer is None:
-            _step(optimizer)
-        else:
-            self._scaled_step(optimizer, rate_scale)
-
-    def _scaled_step(self, optimizer: Optimizer, rate_scale: float) -> None:
+            return take(optimizer)
         groups = optimizer.param_groups
         rates = [group.get("lr") for group in groups]
         if any(rate is None for rate in rates):
@@ -81,9 +79,10 @@ class Updater:
         optimizer.param_groups = [part for group in groups for part in self._scale(group, rate_scale)]
         scaled = [float(group["lr"]) for group in optimizer.param_groups]
         try:
-            _step(optimizer)
+            returned = take(optimizer)
             if scaled != [float(group["lr"]) for group in optimizer.param_groups]:  # it would be undone below
                 raise ValueError(_OWN_RATE.format(type(optimizer).__name__))
+            return returned
         finally:
             optimizer.param_groups = groups
             for group, rate in zip(groups, rates, strict=True):

@@ -4,7 +4,9 @@ import contextlib
 import importlib.metadata
 import json
 import os
+import re
 import signal
+from pathlib import Path
 
 import pytest
 import torch
@@ -21,7 +23,7 @@ from sibling import WIDTH
 with pathlib.Path(__file__).with_name("loads").open("a") as file:
     file.write("x")
 
-def job(lr: float = 0.1, fail: str = "", batch_size: int = 8) -> dict:
+def job(lr: float = 0.1, fail: str = "", batch_size: int = 8, scheduled: bool = False) -> dict:
     """A toy.
 
     Args:
@@ -36,6 +38,7 @@ def job(lr: float = 0.1, fail: str = "", batch_size: int = 8) -> dict:
         "loss": (lambda model, batch: 1 / 0) if fail == "loss" else toys.classify,
         "optimizer": lambda params: torch.optim.SGD(params, lr),
         "evaluate": hogwild.accuracy(toys.blobs()), "maximize": "accuracy",
+        **({"scheduler": torch.optim.lr_scheduler.ConstantLR, "scheduler_every": "step"} if scheduled else {}),
         **({"epoch": 1} if fail == "key" else {}),
     }
 '''
@@ -80,7 +83,9 @@ def test_ctrl_c_exits_with_130_and_saves(tmp_path):
     program = Program("-m", "hogwild", "train", "--epochs", "9999", "--run-dir", tmp_path)
     wait_until(lambda: (tmp_path / "best.pt").exists(), 60)
     os.killpg(program.process.pid, signal.SIGINT)
-    assert "Traceback" not in program.finish(130) and (tmp_path / "checkpoint.pt").exists()
+    output = program.finish(130)
+    assert "Traceback" not in output and (tmp_path / "checkpoint.pt").exists()
+    assert f"holds checkpoint.pt, model.pt, best.pt. To go on: hogwild resume {tmp_path}" in output
 
 
 INTERRUPTED_IMPORT = """
@@ -102,7 +107,7 @@ def test_ctrl_c_is_not_lost_inside_the_import_of_torch():
     assert Program("-c", INTERRUPTED_IMPORT).finish(130).strip() == "hogwild: interrupted"
 
 
-FUNCTIONS = {"optimizer", "collate", "schedule", "evaluate", "callback"}
+FUNCTIONS = {"optimizer", "collate", "schedule", "evaluate", "callback", "step", "scheduler", "subsets"}
 FLAGS = {
     "mode": ("--mode sync", "sync"),
     "workers": ("--workers 3", 3),
@@ -118,7 +123,11 @@ FLAGS = {
     "tune": ("--no-tune", False),
     "compile": ("--no-compile", False),
     "keep_warm": ("--keep-warm", True),
-    "eval_every": ("--eval-every 2.5", 2.5),
+    "eval_every": ("--eval-every 5epochs", "5epochs"),
+    "patience": ("--patience 3", 3),
+    "scheduler_every": ("--scheduled --scheduler-every epoch", "epoch"),
+    "drop_last": ("--drop-last", True),
+    "warm_start": ("--warm-start /runs/old", Path("/runs/old")),
     "maximize": ("--maximize f1", "f1"),
     "minimize": ("--minimize error", "error"),
     "run_dir": ("--run-dir here", "here"),
@@ -175,6 +184,10 @@ def test_the_seed_covers_a_model_that_the_job_builds(command):
         ("train toy --fail key", 2, "'epoch', which is no argument"),
         ("train toy --lr fast", 2, "--lr"),
         ("train toy --learning-rate 1", 2, "--learning-rate"),
+        ("train toy --epocs 1", 2, "Did you mean --epochs?"),
+        ("train toy --fial data", 2, "Did you mean --fail?"),
+        ("train toy --eval-every 0steps", 2, '"500 steps"'),
+        ("resume toy", 2, "must be the folder of a run"),
         ("train toy --members 2", 2, "--ensemble"),
         ("train toy --resume", 2, "--run-dir"),
         ("train toy/sibling.py", 2, "defines no function job"),
@@ -193,7 +206,8 @@ def test_evaluate_repeats_the_runs_scores(mode, command):
     assert "already holds a run" in command(f"train toy --run-dir run {mode}", 2)
     for name in ("model", "checkpoint"):
         scores = command(f"evaluate toy --weights run/{name}.pt").partition("\n")[2]
-        assert scores in trained and scores.count("accuracy") == (4 if mode else 1)
+        values = re.findall(r"accuracy (\S+)", scores)
+        assert len(values) == (4 if mode else 1) and all(value in trained for value in values)
     assert "another model" in command("evaluate --weights run/best.pt", 1)
 
 
@@ -232,7 +246,7 @@ def test_plot_of_a_run_cut_off_in_a_line(command, tmp_path):
     ).read_text()
     figure = plot.draw({"a": plot.curves_of(plot.read_metrics(tmp_path / "a"))})
     panels = {panel.get_title(): len(panel.lines) for panel in figure.axes}
-    assert panels == {"training loss": 1, "accuracy": 3, "samples a second": 1}
+    assert panels == {"training loss": 3, "accuracy": 3, "samples a second": 1}
 
 
 def test_plot_leaves_out_the_rate_of_a_moment():
@@ -251,3 +265,28 @@ def test_plot_of_a_huge_metric(command, tmp_path):
         '{"step": 1, "samples": 1, "seconds": 1, "metrics": {"perplexity": 1e308}}\n'
     )
     assert "Wrote" in command("plot .")
+
+
+def test_plot_draws_logged_values_against_steps():
+    lines = [
+        {"step": 10 * at, "samples": 80 * at, "seconds": at, "train_loss": None, "train": {"kl": at}} for at in (1, 2)
+    ]
+    assert plot.curves_of(lines, "steps") == {
+        "training kl": [(10, 1), (20, 2)],
+        "samples a second": [(10, 80), (20, 80)],
+    }
+    assert plot.draw({"a": plot.curves_of(lines, "samples")}, "samples").axes[0].get_xlabel() == "samples"
+
+
+def test_scale_warns_of_a_busy_machine(command, monkeypatch):
+    monkeypatch.setattr(scale, "busy_cpus", lambda: 1.0)
+    assert "other programs keep 1.0 CPUs busy" in command("scale toy --seconds 0.3 --workers 1 --no-compile")
+
+
+def test_a_job_keeps_a_flag_that_train_gained_later(command, tmp_path):
+    source = JOB.replace("lr: float", "patience: float = 0, lr: float").replace(
+        'print("batch"', 'print(patience, "batch"'
+    )
+    (tmp_path / "toy/job.py").write_text(source)
+    output = command("train --drop-last toy --patience 0.5 --batch-size 64")
+    assert "0.5 batch" in output and "best weights" not in output and "2 steps and 128 samples" in output

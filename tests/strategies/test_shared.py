@@ -101,6 +101,7 @@ def test_the_rate_falls_at_the_same_global_step(workers, tmp_path):
     assert 30 <= notes.read().count(0.1) < 30 + workers and set(notes.read()) == {0.1, 0.05}
 
 
+@pytest.mark.filterwarnings("ignore:.*Pass `steps`")
 @pytest.mark.parametrize("form", ["seconds", "sized", "unsized"])
 def test_progress_runs_from_0_to_1(form, tmp_path):
     notes, batches = Notes(tmp_path), in_order(blobs(), 24)
@@ -108,7 +109,11 @@ def test_progress_runs_from_0_to_1(form, tmp_path):
     limit = {"seconds": 0.5} if form == "seconds" else {"epochs": 2}
     train(mlp(), data, workers=1, schedule=lambda progress: notes.add(progress) or 1, **limit)
     seen = notes.read()
-    expected = {"seconds": sorted(seen), "sized": [step / 8 for step in range(8)], "unsized": [0] * 4 + [0.5] * 4}
+    expected = {
+        "seconds": sorted(seen),
+        "sized": [step / 8 for step in range(8)],
+        "unsized": [0] * 4 + [0.5, 0.625, 0.75, 0.875],
+    }
     assert seen == expected[form] and 0.5 <= seen[-1] <= 1
 
 
@@ -190,7 +195,7 @@ def test_best_is_the_very_snapshot_that_was_scored(goal, tmp_path):
 
 def test_the_run_folder(tmp_path):
     result = train(mlp(), epochs=3, evaluate=lambda model: {"nan": float("nan"), "naïve": 2}, run_dir=tmp_path / "a/b")
-    assert sorted(os.listdir(tmp_path / "a/b")) == ["checkpoint.pt", "metrics.jsonl", "model.pt"]
+    assert sorted(os.listdir(tmp_path / "a/b")) == ["checkpoint.pt", "metrics.jsonl", "model.pt", "run.json"]
     torch.testing.assert_close(torch.load(tmp_path / "a/b/model.pt", weights_only=True), result.model.state_dict())
     *_, progress, evaluation = metrics_lines(tmp_path / "a/b")
     assert progress.keys() == {"step", "samples", "seconds", "train_loss", "staleness"} and progress["train_loss"] > 0

@@ -1,5 +1,6 @@
 """Many workers, emulated by a sleep between a worker's read and its write."""
 
+import re
 import time
 
 import pytest
@@ -32,7 +33,8 @@ def test_twelve_workers_converge_where_textbook_hogwild_diverges(tmp_path, capsy
 
     (stable, told), (textbook, untold) = distance(True), distance(False)
     assert stable < 0.1 and textbook > 10
-    assert told.err.count("Stabilizing") == 1 and "Stabilizing" not in untold.err and "mean staleness" in told.out
+    assert re.search("Stabilizing made dense steps [5-8].% shorter", told.out) and "Stabilizing" not in untold.out
+    assert "mean staleness" in told.out
     assert 7 < max(line["staleness"] for line in metrics_lines(tmp_path / "True")) < 14
 
 

@@ -9,6 +9,7 @@ import socket
 import sys
 import time
 import traceback
+import warnings
 from contextlib import suppress
 from types import GeneratorType
 
@@ -26,6 +27,11 @@ def notify_caller(notice: object) -> None:
     """A `Warning` is issued in the caller. Outside a child, nothing happens."""
     if _caller is not None and os.getpgrp() == os.getpid():  # a DataLoader's process inherits the socket
         pack(notice).send(_caller, channel.NOTICE)
+
+
+def warn_caller(text: str) -> None:
+    """Once for all children, or here if this is the caller."""
+    notify_caller(UserWarning(text)) if _caller else warnings.warn(text, stacklevel=2)
 
 
 def refuse_nested_run() -> None:
@@ -79,8 +85,8 @@ def _answer_calls(connection: socket.socket) -> None:
         if method == "close":
             return
         if isinstance(reply, GeneratorType):
-            for _ in reply:
-                pass
+            for notice in filter(None, reply):
+                notify_caller(notice)
             reply = None
         if kind != channel.NOTICE:
             service.pack_reply(reply).send(connection)

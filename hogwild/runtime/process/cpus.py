@@ -2,6 +2,7 @@
 
 import math
 import os
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -13,6 +14,22 @@ def available_cpus() -> int:
     """The smaller of the affinity mask and the container's CPU quota."""
     count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return max(1, math.ceil(min(count, cgroup_quota())))
+
+
+def busy_cpus(seconds: float = 0.3) -> float:
+    """How many of our CPUs others use while we sleep. 0 where the system does not say."""
+    allowed = {f"cpu{each}" for each in os.sched_getaffinity(0)} if hasattr(os, "sched_getaffinity") else set()
+
+    def ticks() -> tuple[int, int]:
+        lines = map(str.split, _read(Path("/proc/stat")).splitlines())
+        rows = [list(map(int, line[1:9])) for line in lines if line[0] in allowed]
+        return sum(map(sum, rows)), sum(row[3] + row[4] for row in rows)
+
+    total, idle = ticks()
+    time.sleep(seconds)
+    later_total, later_idle = ticks()
+    free = len(allowed) * (later_idle - idle) / (later_total - total) if later_total > total else math.inf
+    return max(0.0, available_cpus() - free)
 
 
 def available_memory(root: Path = _CGROUPS, membership: Path = _MEMBERSHIP) -> float:

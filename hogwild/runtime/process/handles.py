@@ -46,11 +46,11 @@ class Child(Generic[S]):
 class InlineChild(Child[S]):
     """Runs in the caller, during `ProcessManager.poll`."""
 
-    def __init__(self, name: str, rank: int | None, service: S) -> None:
+    def __init__(self, name: str, rank: int | None, service: S, on_notice: Callable[[object], None]) -> None:
         super().__init__(name, rank)
-        self.busy = False
+        self.busy, self._on_notice = False, on_notice
         self._service: S | None = service
-        self._work: Iterator[None] = iter(())
+        self._work: Iterator[object] = iter(())
 
     def call(self, request: Request[S, R], future: Future[R] | None = None) -> Future[R]:
         self.busy, self._future, self._work = True, future or Future(), self._answer(request)
@@ -65,7 +65,9 @@ class InlineChild(Child[S]):
     def advance(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds
         try:
-            for _ in self._work:
+            for notice in self._work:
+                if notice:
+                    self._on_notice(notice)
                 if time.monotonic() >= deadline:
                     return
         except BaseException:
@@ -73,7 +75,7 @@ class InlineChild(Child[S]):
             raise
         self.busy = False
 
-    def _answer(self, request: Request) -> Iterator[None]:
+    def _answer(self, request: Request) -> Iterator[object]:
         method, args, kwargs = request.call
         reply = getattr(self._service, method)(*args, **kwargs)
         self._future.set((yield from reply) if isinstance(reply, GeneratorType) else reply)

@@ -67,7 +67,7 @@ class ProcessManager:
         return process
 
     def start_inline(self, name: str, rank: int | None, service: S) -> InlineChild[S]:
-        self._inline.append(InlineChild(name, rank, service))
+        self._inline.append(InlineChild(name, rank, service, self._take_notice))
         return self._inline[-1]
 
     def poll(self, seconds: float = TICK) -> None:

@@ -8,7 +8,10 @@ from hogwild.runtime.serialization.payload import CopyOnWriteArena, Payload, pac
 
 
 class Service:
-    """A method that is a generator is run to its end. In the caller's own process it may pause at each yield."""
+    """A method that is a generator is run to its end, and what it yields, unless None, is a notice to the caller.
+
+    In the caller's own process it may pause at each yield.
+    """
 
     def pack_reply(self, reply: object) -> Payload:
         return pack(reply)

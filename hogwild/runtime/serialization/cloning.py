@@ -21,8 +21,11 @@ class _Cloner(ModelPickler):
         super().__init__(self.file)
         self.copy_memory = False
         self.parts: dict[int, Any] = {}
+        self.kept: set[int] = set()
 
     def reducer_override(self, obj: Any) -> Any:
+        if id(obj) in self.kept:
+            return self.attach(obj)
         if isinstance(obj, UntypedStorage | Tensor | nn.Module):
             self.parts[id(obj)] = obj
         if isinstance(obj, UntypedStorage):
@@ -75,3 +78,11 @@ def clone(model: Model, companions: Sequence[Any] = ()) -> tuple[Model, list[Any
     cloner.dump(list(companions))
     unpickler = Unpickler(cloner.file.getvalue(), cloner.attachments.__getitem__)
     return unpickler.load(), unpickler.load()
+
+
+def copy_around(models: Sequence[nn.Module], companions: Sequence[Any]) -> list[Any]:
+    """Copies of `companions` that hold the very same models, layers and weights."""
+    cloner = _Cloner()
+    cloner.kept = {id(each) for own in models for each in [*own.modules(), *own.parameters(), *own.buffers()]}
+    cloner.dump(list(companions))
+    return Unpickler(cloner.file.getvalue(), cloner.attachments.__getitem__).load()

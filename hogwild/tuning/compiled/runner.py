@@ -56,6 +56,9 @@ class Runner:
             step.context.log({name: value})
         computed = clock()
         if (update := self._update or self._build_update()) and update(gradients, rate_scale):
+            if touched := step.task.touched:
+                for table, (ids, _) in zip(self._sparse, gradients.sparse, strict=True):
+                    touched.mark(table, ids)
             return loss, clock() - computed
         step.updater.clear()
         set_gradients(self._dense, self._sparse, gradients)

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor, nn
 
 from hogwild.data import batches
-from hogwild.data.sources import Columns, IndexedSource
+from hogwild.data.columns import Columns
+from hogwild.data.sources import IndexedSource
 from hogwild.tuning.chooser import Refusal, SpeedUp
 from hogwild.tuning.compiled import CANNOT_COMPILE, timing
 from hogwild.tuning.compiled.cost import StepCost
@@ -24,6 +25,7 @@ _WOULD_PAY = f"{TOO_SHORT}. If you run it often, compile=True will pay, since th
 _UNFINISHED = "the run ended before the compiler did"
 _MOST_SHAPES = 4
 _MOST_GRAPHS = 6
+_STACK_GAIN = 2
 _POLL_SECONDS = 0.05
 
 
@@ -36,13 +38,15 @@ class CompiledStep(Step):
         self._repeats = len(placement.model_slots) == 1 and bool(config.epochs or config.steps)
         self._timing: timing.Timing = timing.AtOnce()
         if not config.compile:
-            fixed = timing.AtFixedStep(eager.context, placement.members)
+            fixed = timing.AtFixedStep(eager.context, placement.in_worker)
             self._timing = fixed if self._repeats else timing.ByTimeLeft(eager.context)
             record.reason, record.next_check = TOO_SHORT, timing.FIRST_LOOK + eager.steps * (not self._repeats)
-        # The step at which an ensemble switches depends on its size, and a member's draws must not.
+        # The step at which an ensemble switches depends on its workers, and a member's draws must not.
         self._own_masks = bool(config.compile) or placement.members == 1
         self._full = min(source.batch_size, source.size) if isinstance(source, IndexedSource) else 0
-        self._only_our_code = isinstance(source.load, Columns) and not (config.schedule or eager.task.scheduler)
+        self._only_our_code = (
+            isinstance(source.load, Columns) and source.load.is_dense and not (config.schedule or eager.task.scheduler)
+        )
         self._has_bags = any(isinstance(each, nn.EmbeddingBag) and each.sparse for each in eager.task.model.modules())
         self._cost: StepCost | None = None
         self._runners: dict[Program, Runner] = {}
@@ -57,6 +61,21 @@ class CompiledStep(Step):
         record, record.final = self._record, False
         if not self._repeats or (self._eager.config.compile and record.reason):
             record.next_check, record.shapes, record.reason = fresh.next_check, [], fresh.reason
+
+    def prepare(self, seen: Observation) -> None:
+        """For a member of a stack, which is several times as fast as eager steps and so gains later: compile if due."""
+        from hogwild.tuning.compiled.check import refuse_what_a_graph_would_miss
+
+        steps = self._eager.steps
+        if self._record.final or self._record.shapes or steps < timing.FIRST_LOOK:
+            return
+        try:
+            self._cost = self._cost or self._count(seen)
+            if not self._timing.next_look(self._cost, steps // _STACK_GAIN):
+                refuse_what_a_graph_would_miss(self._eager, seen)
+                self._adopt(seen)
+        except Exception as error:
+            self._refuse(error)
 
     def load(self, item: Any) -> tuple[Any, int]:
         batch, samples = self._eager.load(item)
@@ -186,12 +205,16 @@ class CompiledStep(Step):
         matched = self._match(seen.batch())
         if not matched and len(self._traced) >= _MOST_GRAPHS:
             raise Refusal("something that the step reads keeps changing, and each change needs a new graph")
-        program = (matched or self._programs().add(task.loss, task.model, seen.batch(), worker))[0]
+        program = (matched or self._programs().add(task.loss, task.model, self._dense(seen.batch()), worker))[0]
         self._traced.add(program)
         return program
 
     def _match(self, batch: Any) -> "tuple[Program, tuple] | None":
+        batch = self._dense(batch)
         return self._programs().match(self._eager.task.loss, self._eager.task.model, batch, self._eager.context.worker)
+
+    def _dense(self, batch: Any) -> Any:
+        return batches.with_csr_parts(batch) if self._has_bags else batch
 
     def _poll(self, program: "Program") -> bool:
         self._awaited = None if program.library.poll() else program
@@ -209,7 +232,7 @@ class CompiledStep(Step):
     def _shape(self, batch: Any) -> str:
         if not self._has_bags:
             return repr(batches.signature(batch))
-        tensors = [each for each in batches.leaves(batch) if isinstance(each, Tensor) and each.dim()]
+        tensors = [each for each in batches.leaves(self._dense(batch)) if isinstance(each, Tensor) and each.dim()]
         return repr((min(map(len, tensors), default=0), [(each.shape[1:], each.dtype) for each in tensors]))
 
     def _refuse(self, error: Exception) -> None:

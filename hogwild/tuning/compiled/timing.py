@@ -43,8 +43,8 @@ class AtFixedStep(Timing):
 
     waits = True
 
-    def __init__(self, context: LearnerContext, members: int) -> None:
-        self._context, self._members = context, members
+    def __init__(self, context: LearnerContext, learners: int) -> None:
+        self._context, self._learners = context, learners
 
     def next_look(self, cost: StepCost, steps: int) -> int:
         # Compiling begins halfway, so that the code is there in time.
@@ -57,7 +57,7 @@ class AtFixedStep(Timing):
         return (self._context.fraction() or 0) * self._switch(cost) < self._context.step + 1
 
     def _switch(self, cost: StepCost) -> int:
-        return int(4 * cost.compiling_seconds / (cost.eager_seconds * self._members))
+        return int(4 * cost.compiling_seconds / (cost.eager_seconds * self._learners))
 
 
 class ByTimeLeft(Timing):

@@ -1,0 +1,92 @@
+"""Reads a text of any size in pieces, and cuts it into batches for skip-gram."""
+
+import codecs
+import itertools
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import torch
+
+import hogwild
+
+PIECE_BYTES = 1 << 18
+UNKNOWN, LINE_END = -1, -2
+LINE_MARK = b"\xff"  # no UTF-8 text holds this byte
+
+
+def pieces(path: Path, rank: int = 0, count: int = 1) -> Iterator[bytes]:
+    """One of `count` parts of the file. A word belongs to the part in which it begins."""
+    size = path.stat().st_size
+    start, end = size * rank // count, size * (rank + 1) // count
+    with path.open("rb") as file:
+
+        def rest_of_word() -> bytes:
+            return b"".join(iter(lambda: file.read(1).strip(), b""))
+
+        if start:
+            file.seek(start - 1)
+            rest_of_word()
+        elif file.read(3) != codecs.BOM_UTF8:
+            file.seek(0)
+        while file.tell() < end:
+            piece = file.read(min(PIECE_BYTES, end - file.tell()))
+            yield piece if piece[-1:].isspace() else piece + rest_of_word()
+
+
+class Corpus:
+    def __init__(self, path: Path, min_count: int, subsample: float) -> None:
+        if not path.is_file():
+            raise FileNotFoundError(f"{path} does not exist. Pass --text a UTF-8 file with spaces between its words.")
+        counts: Counter[bytes] = Counter()
+        for piece in pieces(path):
+            try:
+                piece.decode()
+            except UnicodeDecodeError:
+                raise ValueError(f"{path} is not UTF-8 text. Unpack it, or save it again as UTF-8.") from None
+            counts.update(piece.split())
+        common = [(word, count) for word, count in counts.most_common() if count >= min_count]
+        if len(common) < 2:
+            raise ValueError(f"{path} has fewer than two words that occur {min_count} times. Lower --min-count.")
+        self.path, self.words = path, [word for word, _ in common]
+        frequencies = np.array([count for _, count in common], np.float64)
+        self.size = int(frequencies.sum())
+        ratio = (subsample or 1) * self.size / frequencies
+        self.keep = np.minimum(1, np.sqrt(ratio) + ratio)
+        self.kept = int(self.keep @ frequencies)
+        # Each word fills a share of this table that is its count to the power of 3/4.
+        shares = np.cumsum(frequencies**0.75) / (frequencies**0.75).sum()
+        self.noise = np.searchsorted(shares, np.linspace(0, 1, 20 * len(common), endpoint=False)).astype(np.int32)
+
+    def numbered(self, worker: hogwild.Worker, draws: np.random.Generator) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """For each piece of the worker's part: the words that subsampling keeps, and the line of each."""
+        numbers = dict(zip(self.words, itertools.count())) | {LINE_MARK: LINE_END}
+        for piece in pieces(self.path, worker.rank, worker.count):
+            tokens = piece.replace(b"\n", b" %s " % LINE_MARK).split()
+            words = np.fromiter(map(numbers.get, tokens, itertools.repeat(UNKNOWN)), np.int64, len(tokens))
+            kept = (words >= 0) & (draws.random(len(words)) < self.keep[words])
+            yield words[kept], np.cumsum(words == LINE_END)[kept]
+
+
+class Batches:
+    """One worker's epoch, as batches of (reach, negatives, words, lines). The last two are a window longer each way."""
+
+    def __init__(self, corpus: Corpus, size: int, window: int, negatives: int, worker: hogwild.Worker) -> None:
+        self.corpus, self.size, self.window, self.negatives, self.worker = corpus, size, window, negatives, worker
+
+    def __len__(self) -> int:
+        """As expected after subsampling. Only the schedule and the bar use it."""
+        return max(1, self.corpus.kept // self.worker.count // self.size)
+
+    def __iter__(self) -> Iterator[tuple[torch.Tensor, ...]]:
+        draws, size, window, noise = np.random.default_rng(self.worker.seed), self.size, self.window, self.corpus.noise
+        for words, lines in self.corpus.numbered(self.worker, draws):
+            count = -(-len(words) // size)
+            margins = window, count * size - len(words) + window
+            reach = draws.integers(1, window + 1, count * size) * (np.arange(count * size) < len(words))
+            negatives = noise[draws.integers(len(noise), size=(count, size, self.negatives))].astype(np.int64)
+            columns = [torch.from_numpy(reach).view(count, size), torch.from_numpy(negatives)]
+            for column in (np.pad(words, margins), np.pad(lines, margins, constant_values=-1)) if count else ():
+                columns.append(torch.from_numpy(column).unfold(0, size + 2 * window, size))
+            yield from zip(*columns, strict=True)

@@ -1,0 +1,105 @@
+"""Skip-gram with negative sampling: a text file in, word vectors out."""
+
+import os
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from corpus import Batches, Corpus
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+import hogwild
+
+
+class SkipGram(nn.Module):
+    def __init__(self, words: int, size: int) -> None:
+        super().__init__()
+        self.vectors = nn.Embedding(words, size, sparse=True)
+        self.contexts = nn.Embedding(words, size, sparse=True)
+        nn.init.uniform_(self.vectors.weight, -0.5 / size, 0.5 / size)
+        nn.init.zeros_(self.contexts.weight)
+
+
+def skip_gram_loss(model: SkipGram, batch: tuple[Tensor, ...]) -> Tensor:
+    """Each word predicts those within its reach on the same line. Its pairs share one draw of negatives."""
+    reach, negatives, words, lines = batch
+    count, window = len(reach), (len(words) - len(reach)) // 2
+    middle = slice(window, window + count)
+    vectors, contexts = model.vectors(words[middle]), model.contexts(words)
+    loss, pairs = 0, 0
+    for distance in (*range(-window, 0), *range(1, window + 1)):
+        near = slice(window + distance, window + distance + count)
+        is_pair = (reach >= abs(distance)) & (lines[near] == lines[middle])
+        loss, pairs = loss + is_pair * F.softplus(-(vectors * contexts[near]).sum(1)), pairs + is_pair
+    noise = F.softplus((vectors[:, None] * model.contexts(negatives)).sum(2)).sum(1)
+    return (loss + pairs * noise).mean()
+
+
+def job(
+    text: Path = Path("data/text.txt"),
+    size: int = 100,
+    window: int = 5,
+    negatives: int = 5,
+    min_count: int = 5,
+    subsample: float = 1e-3,
+    lr: float = 0.15,
+    batch_size: int = 512,
+) -> dict[str, Any]:
+    """Skip-gram word vectors.
+
+    Args:
+        text: A UTF-8 file with spaces between its words. No window crosses the end of a line.
+        size: Numbers in a word's vector.
+        window: The furthest that a word's context reaches to each side.
+        negatives: Random words that each word is told apart from.
+        min_count: Rarer words are left out.
+        subsample: Words that are more frequent than this share are often skipped. 0 skips none.
+        lr: RowAdagrad's first learning rate, which falls to 0.
+        batch_size: Words in a batch.
+    """
+    if min(size, window, negatives, batch_size) < 1:
+        raise ValueError("--size, --window, --negatives and --batch-size must be at least 1.")
+    corpus = Corpus(text, min_count, subsample)
+
+    def model() -> SkipGram:
+        built = SkipGram(len(corpus.words), size)
+        built.words = b"\n".join(corpus.words).decode()
+        return built
+
+    return {
+        "model": model,
+        "data": partial(Batches, corpus, batch_size, window, negatives),
+        "loss": skip_gram_loss,
+        "optimizer": lambda params: hogwild.optim.RowAdagrad(params, lr),
+        "schedule": lambda progress: max(1 - progress, 1e-4),
+        "epochs": 5,
+    }
+
+
+def write_vectors(model: SkipGram, path: Path) -> None:
+    """In word2vec's text format."""
+    words, vectors = model.words.split("\n"), model.vectors.weight.detach()
+    line = "%s" + " %.5g" * vectors.shape[1] + "\n"
+    with path.open("w", encoding="utf-8") as file:
+        file.write(f"{len(words)} {vectors.shape[1]}\n")
+        file.writelines(line % (word, *vector.tolist()) for word, vector in zip(words, vectors, strict=True))
+
+
+def main(text: Path, out: Path, /, epochs: int = 5, size: int = 100, min_count: int = 5, compile: bool = True) -> None:
+    """Train word vectors on TEXT, and write them to OUT."""
+    if not os.access(out.absolute().parent, os.W_OK) or out.is_dir() or (out.exists() and out.samefile(text)):
+        raise SystemExit(f"the vectors cannot be written to {out}. Name a new file in a folder that exists.")
+    try:
+        arguments = job(text, size, min_count=min_count)
+    except (OSError, ValueError) as error:
+        raise SystemExit(error) from None
+    result = hogwild.train(**arguments | {"epochs": epochs, "compile": compile})
+    if os.environ.get("RANK", "0") == "0":
+        write_vectors(result.model, out)
+
+
+if __name__ == "__main__":
+    import tyro
+
+    tyro.cli(main)

@@ -1,0 +1,172 @@
+"""Data that is held as columns, from which batches are cut with no Python for each sample."""
+
+import copy
+import sys
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+_NUMPY_TYPES = (torch.int64, torch.int32, torch.float32, torch.float64)
+
+
+@dataclass
+class SparseRows:
+    """The three arrays of a CSR matrix."""
+
+    starts: np.ndarray
+    ids: np.ndarray
+    values: np.ndarray
+    width: int
+
+    def __len__(self) -> int:
+        return len(self.starts) - 1
+
+    def take(self, rows: np.ndarray) -> Tensor:
+        firsts, starts = self.starts[rows], np.zeros(len(rows) + 1, np.int64)
+        lengths = self.starts[rows + 1] - firsts
+        np.cumsum(lengths, out=starts[1:])
+        entries = np.repeat(firsts - starts[:-1], lengths) + np.arange(starts[-1])
+        ids, values = torch.from_numpy(self.ids[entries]).long(), torch.from_numpy(self.values[entries])
+        with warnings.catch_warnings(action="ignore"):  # torch calls its CSR tensors beta
+            return torch.sparse_csr_tensor(
+                torch.from_numpy(starts), ids, values, (len(rows), self.width), check_invariants=False
+            )
+
+
+class Columns:
+    # Defaults, which pickles of release 0.1.0 lack.
+    converted: Sequence[int] = ()
+    """The places of the columns whose floating-point values take `float_type`."""
+    float_type = torch.float32
+    indices: np.ndarray | None = None
+    """For a subset: which row each sample is."""
+
+    def __init__(self, columns: Sequence[Any], bundle: Callable[[list], Any]) -> None:
+        self.columns, self.bundle = columns, bundle
+
+    def __call__(self, rows: np.ndarray) -> Any:
+        rows = rows if self.indices is None else self.indices[rows]
+        parts = [_take(column, rows) for column in self.columns]
+        for place in self.converted:
+            parts[place] = parts[place].to(self.float_type)
+        return self.bundle(parts)
+
+    def __getitem__(self, row: int) -> Any:
+        """One sample, for a `collate` function."""
+        parts = [column[row] for column in self.columns]
+        for place in self.converted:
+            parts[place] = torch.as_tensor(parts[place], dtype=self.float_type)
+        return self.bundle(parts)
+
+    @property
+    def is_dense(self) -> bool:
+        return not any(isinstance(each, SparseRows) for each in self.columns)
+
+    def on(self, device: torch.device) -> "Columns":
+        moved = copy.copy(self)
+        if device.type != "cpu":
+            moved.columns = [torch.as_tensor(each).to(device) for each in self.columns]
+        return moved
+
+
+def _take(column: Any, rows: np.ndarray) -> Tensor:
+    if not isinstance(column, Tensor):
+        return column.take(rows) if isinstance(column, SparseRows) else torch.from_numpy(column[rows])
+    if (
+        column.dim() == 1
+        and column.dtype in _NUMPY_TYPES
+        and column.is_cpu
+        and not (column.requires_grad or column.is_sparse)
+    ):
+        return torch.from_numpy(column.numpy().take(rows))  # several times as fast on single numbers
+    return column.index_select(0, torch.from_numpy(rows).to(column.device))
+
+
+@dataclass
+class _AsDict:
+    keys: list
+
+    def __call__(self, parts: list) -> dict:
+        return dict(zip(self.keys, parts, strict=True))
+
+
+def columns_of(data: tuple | Mapping, collates: bool) -> tuple[Columns, int]:
+    """Also returns the number of samples. With `collates`, the user's function gets them one by one."""
+    given = dict(data) if isinstance(data, Mapping) else dict(enumerate(data))
+    plain = [_plain(each, f"`data[{key!r}]`", collates) for key, each in given.items()]
+    if len(set(lengths := [len(each) for each in plain])) > 1:
+        raise ValueError(f"the columns in `data` must have equal lengths, but they have {lengths}.")
+    columns = Columns(plain, _AsDict(list(given)) if isinstance(data, Mapping) else tuple)
+    columns.converted = [
+        place
+        for place, (own, original) in enumerate(zip(plain, given.values(), strict=True))
+        if own is not original and np.asarray(own.values if isinstance(own, SparseRows) else own).dtype.kind == "f"
+    ]
+    return columns, lengths[0] if lengths else 0
+
+
+def is_pandas(value: object, *kinds: str) -> bool:
+    """Without importing it: whoever holds such an object has done that."""
+    return "pandas" in sys.modules and isinstance(value, tuple(getattr(sys.modules["pandas"], each) for each in kinds))
+
+
+def is_sparse_matrix(value: object) -> bool:
+    if isinstance(value, Tensor):
+        return value.layout != torch.strided and value.dim() == 2 and value.dense_dim() == 0
+    return "scipy.sparse" in sys.modules and sys.modules["scipy.sparse"].issparse(value)
+
+
+def _plain(column: Any, name: str, collates: bool) -> Tensor | np.ndarray | SparseRows:
+    if is_pandas(column, "Series"):
+        return _numbers(column, name if column.name is None else f"column {column.name!r} of `data`")
+    if is_pandas(column, "DataFrame"):
+        parts = [_numbers(each, f"column {label!r} of {name}") for label, each in column.items()]
+        if not parts:
+            raise ValueError(f"{name} has no columns.")
+        return np.stack(parts, 1)
+    if is_sparse_matrix(column) and not (collates and isinstance(column, Tensor)):
+        if collates or column.ndim != 2:
+            raise TypeError(f"{name} is sparse, so it needs two dimensions and is batched without `collate`.")
+        return _sparse_rows(column)
+    if not isinstance(column, Tensor | np.ndarray) or not column.ndim:
+        raise TypeError(
+            f"{name} is a {type(column).__name__} with no rows to cut. A column is a tensor, an array, a pandas "
+            "object or a sparse matrix, with a row for each sample; pass other samples as a list."
+        )
+    if isinstance(column, np.ndarray) and not collates and not (column.dtype.kind in "biufc" and column.dtype.isnative):
+        raise TypeError(f"{name} is an array of {column.dtype}. Convert it to numbers, or pass `collate`.")
+    return column
+
+
+def _numbers(series: Any, name: str) -> np.ndarray:
+    if missing := int(series.isna().sum()):
+        raise ValueError(
+            f"{name} has {missing:,} missing values. Fill them with fillna(), or drop their rows with dropna()."
+        )
+    series = series.infer_objects()
+    if series.dtype.kind in "mM":
+        raise TypeError(f"{name} holds dates or durations. Turn them into numbers, such as days since the first.")
+    if series.dtype.kind not in "biufc":
+        raise TypeError(f"{name} holds text or categories. Number them, as with .astype('category').cat.codes.")
+    if is_pandas(series.dtype, "SparseDtype"):
+        raise TypeError(f"{name} is sparse. Pass its frame as a sparse matrix: frame.sparse.to_coo().")
+    values = series.to_numpy(getattr(series.dtype, "numpy_dtype", None))
+    # Category codes are int8 and a loss wants int64.
+    return values.astype(np.int64, copy=False) if values.dtype.kind in "iu" else values
+
+
+def _sparse_rows(matrix: Any) -> SparseRows:
+    if isinstance(matrix, Tensor):
+        with warnings.catch_warnings(action="ignore"):
+            csr = matrix.detach().cpu().to_sparse_csr()
+        return SparseRows(csr.crow_indices().numpy(), csr.col_indices().numpy(), csr.values().numpy(), csr.shape[1])
+    csr = matrix.tocsr()
+    if not csr.has_canonical_format:  # torch needs each row's ids sorted and distinct
+        csr = csr.copy()
+        csr.sum_duplicates()
+    return SparseRows(csr.indptr, csr.indices, csr.data, csr.shape[1])

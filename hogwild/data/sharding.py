@@ -1,0 +1,44 @@
+"""Lets an iterable dataset that splits itself, by `get_worker_info()` or by rank, read only this worker's part."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from hogwild.runtime import internals
+
+
+@dataclass
+class WorkerInfo:
+    """What `get_worker_info()` returns. A dataset that asks both who it is and how many there are splits itself."""
+
+    place: int
+    count: int
+    seed: int
+    dataset: Any
+    node: tuple[int, int] | None
+    """The rank and the number of nodes, if the dataset splits itself by them too."""
+    _asked: set[str] = field(default_factory=set)
+
+    @property
+    def id(self) -> int:
+        self._asked.add("id")
+        return self.place
+
+    @property
+    def num_workers(self) -> int:
+        self._asked.add("num_workers")
+        return self.count
+
+    @property
+    def rng(self) -> None:
+        return None
+
+    @property
+    def was_used_to_split(self) -> bool:
+        return len(self._asked) == 2
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        with internals.as_loader_worker(self if self.count > 1 else None), internals.as_rank(self.node):
+            yield

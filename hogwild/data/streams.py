@@ -1,0 +1,170 @@
+"""Data that can only be read in order."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils import data as torchdata
+
+from hogwild.context import Worker
+from hogwild.data import batches
+from hogwild.data.generators import map_style_datasets_in
+from hogwild.data.order import checksums, reporting_order
+from hogwild.data.sharding import WorkerInfo
+from hogwild.runtime.randomness import PrivateRNG, derive_seed
+from hogwild.runtime.serialization import cloning
+
+_END = object()
+_PROBED_ITEMS = 4
+
+
+class IterableSource:
+    """Data that can only be read in order. Each worker opens its own iterator, once an epoch."""
+
+    load: Callable | None = None
+    """None where the items are batches already."""
+
+    def open(self, worker: Worker, seed: int) -> tuple[Iterable, int | None]:
+        """This worker's items of one epoch, and their number if it is known."""
+        raise NotImplementedError
+
+    def sample_makers(self) -> list[Any]:
+        return [self.load]
+
+    def describe(self) -> str:
+        return "a stream"
+
+    def use_type_of(self, model: nn.Module) -> None:
+        """Its batches are used as they come."""
+
+    def first_checksums(self) -> list[int] | None:
+        """Of a few samples, if it is one dataset that gives the same ones each time."""
+        return None
+
+    def split_by_node(self, node: int, workers: Sequence[int]) -> None:
+        """Each node has a part of its own, which only its workers share. `workers` has their numbers."""
+
+    def close(self) -> None:
+        """Let go of the last iterator."""
+
+
+class PerWorkerSource(IterableSource):
+    def __init__(self, function: Callable[[Worker], Iterable]) -> None:
+        self._function = function
+        self._last: Iterable | None = None
+
+    def open(self, worker: Worker, seed: int) -> tuple[Iterable, int | None]:
+        items = self._function(worker)
+        if items is None:
+            raise TypeError("data(worker) returned None; it must return an iterable of batches, or yield them.")
+        if isinstance(items, Iterator) and items is self._last:
+            raise ValueError("data(worker) returned the iterator that the last epoch used up; build a new one.")
+        self._last = items
+        return _marking_columns(items, tuple), length_of(items)
+
+    def close(self) -> None:
+        self._last = None
+
+    def sample_makers(self) -> list[Any]:
+        return [*map_style_datasets_in(self._function)]
+
+
+class StridedSource(IterableSource):
+    """One sequence that every worker runs through, keeping each `count`-th item, unless it splits itself."""
+
+    def __init__(
+        self, items: Iterable, load: Callable | None, group: int = 0, shufflers: Sequence = (), drop_last: bool = False
+    ) -> None:
+        """With `group`, that many items make one. `shufflers` may have `set_epoch` or a `generator`."""
+        self._items, self.load, self._group, self._shufflers, self._drop_last = items, load, group, shufflers, drop_last
+        generators = [getattr(shuffler, "generator", None) for shuffler in shufflers]
+        self._generators = [(each, each.initial_seed()) for each in generators if isinstance(each, torch.Generator)]
+        self._node: tuple[int, Sequence[int]] | None = None
+
+    def first_checksums(self) -> list[int] | None:
+        def read() -> list[int]:
+            with PrivateRNG(0).active():
+                [copy] = cloning.copy_around([], [self._items])
+                return list(checksums(list(itertools.islice(copy, _PROBED_ITEMS))))
+
+        return first if isinstance(self._items, torchdata.IterableDataset) and (first := read()) == read() else None
+
+    def split_by_node(self, node: int, workers: Sequence[int]) -> None:
+        self._node = node, workers
+
+    def open(self, worker: Worker, seed: int) -> tuple[Iterable, int | None]:
+        if self._node:
+            node, workers = self._node
+            worker = replace(worker, rank=worker.rank - sum(workers[:node]), count=workers[node])
+        if (length := length_of(self._items)) is not None:
+            whole, rest = divmod(length, self._group or 1)
+            length = len(range(worker.rank, whole + bool(rest and not self._drop_last), worker.count))
+        return self._own_items(worker, seed), length
+
+    def _own_items(self, worker: Worker, seed: int) -> Iterator:
+        # A sequence that shuffles must shuffle alike in all workers, or they would repeat and miss samples.
+        common = PrivateRNG(derive_seed(seed, "order", worker.member or 0, worker.epoch))
+        for generator, own_seed in self._generators:
+            generator.manual_seed(derive_seed(own_seed, worker.member or 0, worker.epoch))
+        # As in a DataLoader, the workers' seeds less their ids are equal.
+        base_seed, node = derive_seed(seed, "loader", worker.epoch), self._node and (self._node[0], len(self._node[1]))
+        count = worker.count if isinstance(self._items, torchdata.IterableDataset) else 1
+        info = WorkerInfo(worker.rank, count, base_seed + worker.rank, self._items, node or None)
+        with common.active(), info.active():
+            for shuffler in self._shufflers:
+                if hasattr(shuffler, "set_epoch"):
+                    shuffler.set_epoch(worker.epoch)
+            items = iter(_marking_columns(self._items, batches.ColumnList))
+            first = list(itertools.islice(items, 1))
+        if not (first or info.was_used_to_split):
+            raise ValueError(f"`data` is empty in epoch {worker.epoch}. Its __iter__ must start afresh on every call.")
+        whole = items = reporting_order(
+            itertools.chain(first, items), worker, node[0] if node else 0, info.was_used_to_split
+        )
+        if self._group:
+            items = iter(lambda: list(itertools.islice(whole, self._group)), [])
+            items = (each for each in items if len(each) == self._group or not self._drop_last)
+        mine = items if info.was_used_to_split else itertools.islice(items, worker.rank, None, worker.count)
+        while True:
+            with common.active(), info.active():
+                item = next(mine, _END)
+            if item is _END:
+                return
+            yield item
+
+
+class LoaderSource(IterableSource):
+    """A DataLoader over an iterable dataset. Several workers take the place of its own processes."""
+
+    def __init__(self, loader: torchdata.DataLoader, shufflers: Sequence) -> None:
+        self._whole, self._collate = StridedSource(loader, None, shufflers=shufflers), loader.collate_fn
+        self._shared = StridedSource(loader.dataset, None, loader.batch_size or 0, shufflers, loader.drop_last)  # type: ignore[arg-type]
+
+    def open(self, worker: Worker, seed: int) -> tuple[Iterable, int | None]:
+        if worker.count == 1:
+            return self._whole.open(worker, seed)
+        items, length = self._shared.open(worker, seed)
+        return map(self._collate, items), length
+
+    def first_checksums(self) -> list[int] | None:
+        return self._shared.first_checksums()
+
+    def split_by_node(self, node: int, workers: Sequence[int]) -> None:
+        self._shared.split_by_node(node, workers)
+
+
+def _marking_columns(items: Iterable, kind: type) -> Iterable:
+    """The lists that a DataLoader makes by default hold columns, though they look like lists of samples."""
+    if not (isinstance(items, torchdata.DataLoader) and items.collate_fn is torchdata.default_collate):
+        return items
+    return (kind(batch) if type(batch) is list else batch for batch in items)
+
+
+def length_of(items: Any) -> int | None:
+    try:
+        return len(items)
+    except (TypeError, NotImplementedError):
+        return None

@@ -1,0 +1,88 @@
+"""Starts a new run from the weights and optimizer state of an earlier one, whose tables may have grown since."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from hogwild.checkpoint import folder
+from hogwild.checkpoint.format import Checkpoint, LearnerState, check_checkpoint, is_checkpoint
+from hogwild.checkpoint.weights import refuse_other_model
+from hogwild.config import TrainConfig
+from hogwild.distributed.cluster import Nodes
+from hogwild.driver import resuming
+
+
+def refuse_same_folder(config: TrainConfig) -> None:
+    if (
+        config.warm_start
+        and config.run_dir
+        and _file(config).parent.resolve() == Path(config.run_dir).expanduser().resolve()
+    ):
+        raise ValueError("`warm_start` is never changed, so the new run needs another `run_dir`.")
+
+
+def read(config: TrainConfig, nodes: Nodes) -> Checkpoint | None:
+    """Only the leader needs the file, and only it gets the weights."""
+    earlier = None
+    if config.warm_start is not None and nodes.rank == 0:
+        if not (path := _file(config)).is_file():
+            raise FileNotFoundError(
+                f"`warm_start` must be a run's folder or its {folder.CHECKPOINT}, but {path} is absent."
+            )
+        if not is_checkpoint(content := folder.read(path)):
+            raise ValueError(
+                f"{path} has no optimizer state. Give `warm_start` the run's folder or its {folder.CHECKPOINT}."
+            )
+        earlier = check_checkpoint(content, path)
+    without_weights: Checkpoint | None = {**earlier, "model": {}, "scores": None} if earlier else None
+    told = nodes.from_leader(without_weights)
+    return earlier or told
+
+
+def load(
+    earlier: Checkpoint, model: nn.Module, members: Sequence[nn.Module], config: TrainConfig, nodes: Nodes
+) -> Checkpoint:
+    """Loads the weights, and returns the checkpoint with only the state that a new run takes over."""
+    for name, value in (("mode", config.mode), ("members", len(members))):
+        resuming.refuse_change(earlier, name, value, config.warm_start, warm=True)
+    rows = _load_weights(model, earlier["model"], _file(config)) if nodes.rank == 0 else {}
+    grown = nodes.from_leader(
+        [{name: rows[each] for name, each in own.named_parameters() if each in rows} for own in members]
+    )
+
+    def carried(slot: int, state: LearnerState) -> LearnerState:
+        # The old rates may have decayed, so the groups keep the settings that the new call gives them.
+        optimizers = [
+            each and {**each, "param_groups": [{} for _ in each["param_groups"]]} for each in state["optimizers"]
+        ]
+        own = grown[slot if len(members) > 1 else 0]
+        return {"optimizers": optimizers, "random": None, "attributes": {}, "grown": own}
+
+    return {**earlier, "learners": [each and carried(slot, each) for slot, each in enumerate(earlier["learners"])]}
+
+
+def _load_weights(model: nn.Module, weights: dict, path: Path) -> dict[Tensor, int]:
+    """Returns the earlier number of rows of each table that has grown."""
+    tables = {each.weight for each in model.modules() if isinstance(each, nn.Embedding | nn.EmbeddingBag)}
+    rows, current = {}, model.state_dict(keep_vars=True)
+    grown = {
+        name: old
+        for name, old in weights.items()
+        if isinstance(old, Tensor) and isinstance(new := current.get(name), Tensor) and new in tables
+        if (old.shape[1:], old.dtype) == (new.shape[1:], new.dtype) and len(old) < len(new)
+    }
+    whole = weights.copy()
+    vars(whole).update(vars(weights))  # the versions of the layers
+    whole.update({name: current[name].detach() for name in grown})
+    model.load_state_dict(refuse_other_model(model, whole, path))
+    with torch.no_grad():
+        for name, old in grown.items():
+            current[name][: len(old)], rows[current[name]] = old, len(old)
+    return rows
+
+
+def _file(config: TrainConfig) -> Path:
+    path = Path(config.warm_start or "").expanduser()
+    return path / folder.CHECKPOINT if path.is_dir() else path

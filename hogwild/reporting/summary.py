@@ -1,0 +1,122 @@
+"""The lines that a run prints as it ends."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from hogwild.checkpoint.format import BestState, SpeedUpState
+from hogwild.config import TrainConfig
+from hogwild.reporting.metrics import is_members
+from hogwild.results import Result
+from hogwild.scheduling.counters import Counter, Ending
+from hogwild.scheduling.scheduler import RunProgress
+
+_MOST_ROWS = 40
+_NAMES = {"stacking": "stacked"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Summary:
+    result: Result
+    config: TrainConfig
+    progress: RunProgress
+    processes: int
+    is_ensemble: bool
+    has_staleness: bool
+    speed_ups: list[dict[str, SpeedUpState]]
+    """For each learner, those that it has tried."""
+    restored: dict[int, BestState]
+    """The members that went back to their best weights."""
+    metrics: dict[str, float]
+    avoidable_start_up: float | None
+
+    def lines(self, totals: np.ndarray, seconds: float, loss: float | None) -> list[str]:
+        """`totals` and `seconds` are those of this call, without what was resumed."""
+        result, count = self.result, len(self.progress.schedulers)
+        equal = len({each.total(Counter.STEPS) for each in self.progress.schedulers}) == 1
+        lines = [
+            f"Trained {f'{count} members, ' * self.is_ensemble}{result.steps:,} steps and {result.samples:,} samples"
+            f"{' each' * (self.is_ensemble and equal)} in {result.seconds:.1f} s; stopped by {result.stopped}."
+        ]
+        if totals[Counter.STEPS] and seconds > 0:
+            lines += self._how_it_ran(totals, seconds, loss)
+        if self.avoidable_start_up:
+            lines.append(f"Starting took {self.avoidable_start_up:.1f} s. keep_warm=True spares that in the next call.")
+        if self.is_ensemble:
+            return lines + self._members()
+        lines += describe_metrics(self.metrics)
+        return lines + [
+            f"The model has its best weights: {self.config.metric} {_number(best['score'])} at step {best['step']:,}."
+            for best in self.restored.values()
+        ]
+
+    def _how_it_ran(self, totals: np.ndarray, seconds: float, loss: float | None) -> list[str]:
+        used = [name for own in self.speed_ups for name in _in_use(own)]
+        staleness, shortened = (totals[each] / totals[Counter.STEPS] for each in (Counter.STALENESS, Counter.DAMPING))
+        facts = [
+            f"{self.processes} worker{'s' * (self.processes != 1)}" if self.processes else "no workers",
+            f"{totals[Counter.SAMPLES] / len(self.progress.schedulers) / seconds:,.0f} samples/s",
+            *([] if loss is None else [f"loss {loss:.4g}"]),
+            *[f"mean staleness {staleness:.2f}"] * self.has_staleness,
+            *(f"{used.count(name)} members stacked" if name == "stacked" else name for name in dict.fromkeys(used)),
+        ]
+        refused = {name: each["reason"] for own in self.speed_ups[::-1] for name, each in own.items() if each["reason"]}
+        lines = [", ".join(facts).capitalize() + "."]
+        lines += [f"No {name}{' for some' * (_NAMES.get(name, name) in used)}: {why}." for name, why in refused.items()]
+        if shortened >= 0.005:
+            lines.append(
+                f"Stabilizing made dense steps {shortened:.0%} shorter on average, since other updates landed between "
+                "a worker's read and its write. stabilize=False turns this off."
+            )
+        return lines
+
+    def _members(self) -> list[str]:
+        """A table, best first. Without a goal, by the first metric, where less is better only of a loss or error."""
+        whole = {name: value for name, value in self.metrics.items() if not is_members(name)}
+        key = self.config.metric or next(iter(whole), "")
+        less_is_better = (
+            bool(self.config.minimize)
+            if self.config.metric
+            else any(word in key.lower() for word in ("loss", "error", "mse", "mae", "perplexity"))
+        )
+
+        def rank(member: int) -> float:
+            score = self.metrics.get(f"member{member}/{key}", np.nan)
+            return np.inf if np.isnan(score) else score if less_is_better else -score
+
+        rows, members = [["member", *whole, "steps", "ran"]], sorted(range(len(self.speed_ups)), key=rank)
+        for member in members[:_MOST_ROWS]:
+            scheduler, scores = self.progress.schedulers[member], [f"member{member}/{name}" for name in whole]
+            how = [name for name in _in_use(self.speed_ups[member]) if name in ("stacked", "compiled step")] or [
+                "in turn"
+            ]
+            how += {Ending.PATIENCE: ["stopped by patience"], Ending.DIVERGED: ["diverged"]}.get(scheduler.ending, [])  # type: ignore[arg-type]
+            how += [f"best at step {self.restored[member]['step']:,}"] if member in self.restored else []
+            cells = [_number(self.metrics[name]) if name in self.metrics else "-" for name in scores]
+            rows.append([str(member), *cells, f"{scheduler.total(Counter.STEPS):,}", ", ".join(how)])
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = ["  ".join([*map(str.rjust, row[:-1], widths), row[-1]]) for row in rows]
+        lines += [f"and {len(members) - _MOST_ROWS:,} more"] * (len(members) > _MOST_ROWS)
+        return lines + [f"ensemble: {line}" for line in describe_metrics(whole)]
+
+
+def _in_use(speed_ups: dict[str, SpeedUpState]) -> list[str]:
+    return [
+        _NAMES.get(name, name)
+        for name, each in speed_ups.items()
+        if not each["reason"] and name != "convolution kernels"
+    ]
+
+
+def _number(value: float) -> str:
+    return f"{value:.4f}" if 0.1 <= abs(value) < 1000 else f"{value:.4g}"
+
+
+def describe_metrics(metrics: dict[str, float]) -> list[str]:
+    """A line for each member of an ensemble, then one for the whole."""
+    by_owner: dict[str, list[str]] = {}
+    for name, value in sorted(metrics.items(), key=lambda item: not is_members(item[0])):
+        owner, _, short = name.partition("/") if is_members(name) else ("", "", name)
+        by_owner.setdefault(owner, []).append(f"{short} {_number(value)}")
+    whole = "ensemble: " if len(by_owner) > 1 else ""
+    return [(f"member {owner[6:]}: " if owner else whole) + ", ".join(scores) for owner, scores in by_owner.items()]
