@@ -57,7 +57,7 @@ def test_mnist_as_an_ensemble(tmp_path, capsys):
     write_mnist(tmp_path)
     assert train_example("mnist", tmp_path, "--dry-run --ensemble --members 4") == 0
     output = capsys.readouterr().out
-    assert "10 steps" in output and "member 3: accuracy" in output and "ensemble: accuracy" in output
+    assert "10 steps" in output and re.search(r"\n +3 +0\.\d+ +10  ", output) and "ensemble: accuracy" in output
 
 
 @pytest.mark.parametrize(

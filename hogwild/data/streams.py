@@ -147,7 +147,12 @@ class LoaderSource(IterableSource):
         if worker.count == 1:
             return self._whole.open(worker, seed)
         items, length = self._shared.open(worker, seed)
-        return map(self._collate, items), length
+        return map(self._batch_of, items), length
+
+    def _batch_of(self, samples: Any) -> Any:
+        batch = self._collate(samples)
+        is_columns = self._collate is torchdata.default_collate and type(batch) is list
+        return batches.ColumnList(batch) if is_columns else batch
 
     def first_checksums(self) -> list[int] | None:
         return self._shared.first_checksums()

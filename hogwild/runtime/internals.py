@@ -212,12 +212,32 @@ def is_compiled(module: nn.Module) -> bool:
     return wrapped or isinstance(module, torch.jit.ScriptModule)
 
 
-def strict_dynamo() -> AbstractContextManager:
-    """Settings under which Dynamo guards hooks and plain numbers, and traces recurrent layers."""
+@contextmanager
+def strict_dynamo() -> Iterator[None]:
+    """Settings under which Dynamo guards hooks and plain numbers, and traces recurrent layers and any user's code."""
+    from torch._dynamo.symbolic_convert import InliningInstructionTranslator as Translator
+
+    find_global = Translator.get_globals_source_and_value
+
+    def find_in_own_namespace(self: Translator, name: str) -> tuple:
+        # Dynamo imports the module that `__name__` names, but a function that came by value has globals of its own.
+        module = self.f_globals.get("__name__")
+        if module is None or getattr(sys.modules.get(module), "__dict__", None) is self.f_globals:
+            return find_global(self, name)
+        del self.f_globals["__name__"]
+        try:
+            return find_global(self, name)
+        finally:
+            self.f_globals["__name__"] = module
+
     limits = dict.fromkeys(["recompile_limit", "accumulated_recompile_limit"], 100_000)  # each learner keeps its own
-    return torch._dynamo.config.patch(
-        {"skip_nnmodule_hook_guards": False, "specialize_float": True, "allow_rnn": True} | limits
-    )
+    settings = {"skip_nnmodule_hook_guards": False, "specialize_float": True, "allow_rnn": True} | limits
+    with torch._dynamo.config.patch(settings):
+        Translator.get_globals_source_and_value = find_in_own_namespace  # type: ignore[method-assign]
+        try:
+            yield
+        finally:
+            Translator.get_globals_source_and_value = find_global  # type: ignore[method-assign]
 
 
 def run_if_guards_hold(function: Callable) -> Callable:

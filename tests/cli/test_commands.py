@@ -215,7 +215,8 @@ def test_scale(command):
     lines = command("scale toy --seconds 1.2 --workers 3 --no-compile").splitlines()
     rows = [line for line in lines if "%" in line]
     assert [row[:9] for row in rows[-3:]] == ["1 worker ", "2 workers", "3 workers"] and "plain loop" in rows[0]
-    assert lines[-1].startswith("Recommendation") and " MB" in rows[-1] and not os.path.exists("runs")
+    assert any(line.startswith("Recommendation") for line in lines[-2:])
+    assert " MB" in rows[-1] and not os.path.exists("runs")
 
 
 @pytest.mark.parametrize(("flags", "says"), [("", "1 worker, compiled"), ("--mode sync", "Not compiled: mode='sync'")])

@@ -78,8 +78,8 @@ def test_a_wrong_update_never_reaches_the_weights(name, monkeypatch, capsys):
 def test_a_stack_that_is_wrong_for_one_member_only_from_a_later_step_is_dropped(monkeypatch, capsys):
     step, options = stack.Stack.step, {"mode": "independent", "members": 3, "workers": 0, "steps": 40, **IN_ORDER}
 
-    def wrong_for_short_batches(self, batch, rate_scale):
-        losses = step(self, batch, rate_scale)
+    def wrong_for_short_batches(self, batch, *rest):
+        losses = step(self, batch, *rest)
         self._tensors["model.2.bias"].data[2] += 0.01 * (batch[0].shape[1] < 8)
         return losses
 

@@ -1,5 +1,6 @@
 """The logic of the compiled step, on a back end that runs its graph as it is."""
 
+import copy
 import itertools
 import random
 
@@ -239,3 +240,39 @@ def test_dropout_masks_are_fair_and_unrelated():
     for place, mask in enumerate(masks):
         kernels.fill_mask(mask, 0.7, (5 << 31) + place // 2, place % 2)
     assert abs(masks.mean() - 0.7) < 0.005 and np.abs(np.corrcoef(masks) - np.eye(40)).max() < 0.06
+
+
+SCRIPT = """
+import torch
+from torch.nn import functional as F
+
+SCALE = 1.0
+
+class Doubled(torch.autograd.Function):
+    forward = staticmethod(lambda context, value: 2 * value)
+    backward = staticmethod(lambda context, gradient: 2 * gradient)
+
+class Net(torch.nn.Linear):
+    def forward(self, inputs):
+        return Doubled.apply(F.gelu(super().forward(inputs)))
+
+def loss(model, batch):
+    return SCALE * F.cross_entropy(model(batch[0]), batch[1])
+
+def schedule(progress):
+    global SCALE
+    SCALE = 1.0 if progress < 0.5 else 0.25
+    return 1
+"""
+
+
+@pytest.mark.parametrize("module", ["__main__", "a_job_file"])
+def test_code_from_a_script_is_compiled_and_its_globals_stay_live(module, capsys):
+    exec(SCRIPT, code := {"__name__": module})
+    start, options = code["Net"](6, 3).double(), {"workers": 1, "epochs": 3, "schedule": code["schedule"]}
+    options = {**COMPILED, **options, "optimizer": cheaply(), "progress": True}
+    models = [
+        train(copy.deepcopy(start), DATA, code["loss"], **options | {"compile": on}).model for on in (True, False)
+    ]
+    assert_same(*models, 1e-7)
+    assert ", compiled step" in capsys.readouterr().out

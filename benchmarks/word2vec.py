@@ -1,0 +1,88 @@
+"""The word2vec example against gensim, on Debian's dict-gcide."""
+
+import functools
+import gzip
+import re
+import tempfile
+import time
+from pathlib import Path
+
+from torch.nn import functional as F
+
+from benchmarks import workloads
+from benchmarks.measuring import REPOSITORY
+from hogwild.cli import jobs
+
+DICTIONARY = Path("/usr/share/dictd/gcide.dict.dz")
+EPOCHS = 5
+GENSIM = {"alpha": 0.05}
+SOONER = {"epochs": 2}
+
+
+@functools.cache
+def _folder():
+    return tempfile.TemporaryDirectory()
+
+
+@functools.cache
+def text():
+    """The definitions in lower case, a paragraph a line, without sources and pronunciations."""
+    entries = gzip.decompress(DICTIONARY.read_bytes()).decode("latin-1").lower()
+    paragraphs = re.sub(r"\[[^\]]*\]|\\[^\\\n]*\\", " ", entries).split("\n\n")
+    path = Path(_folder().name, "gcide.txt")
+    path.write_text("\n".join(" ".join(re.findall("[a-z]{2,}", each)) for each in paragraphs))
+    return path
+
+
+@functools.cache
+def job(path, **flags):
+    words = [word for name, value in flags.items() for word in (f"--{name.replace('_', '-')}", str(value))]
+    return jobs.call(REPOSITORY / "examples/word2vec/job.py", ["--text", str(path), *words], {})
+
+
+def similarity(vectors):
+    """Spearman's correlation with the human scores of WordSim-353."""
+    from gensim.test.utils import datapath
+
+    return vectors.evaluate_word_pairs(datapath("wordsim353.tsv"))[1][0]
+
+
+def score(model):
+    from gensim.models import KeyedVectors
+
+    vectors = KeyedVectors(model.vectors.embedding_dim)
+    vectors.add_vectors(model.words.split("\n"), model.vectors.weight.detach().numpy())
+    return similarity(vectors)
+
+
+def with_gensim(path, seed, epochs=EPOCHS, out=None, **settings):
+    """From `corpus_file`, which is its fastest input."""
+    from gensim.models import Word2Vec
+
+    model = Word2Vec(sg=1, vector_size=100, window=5, negative=5, workers=2, seed=seed, **GENSIM | settings)
+    model.build_vocab(corpus_file=str(path))
+    started = time.monotonic()
+    model.train(corpus_file=str(path), total_words=model.corpus_total_words, epochs=epochs)
+    seconds = time.monotonic() - started
+    return model.wv.save_word2vec_format(out) if out else {"seconds": seconds, "score": similarity(model.wv)}
+
+
+def with_hogwild(path, seed, epochs=EPOCHS, loss=None, **flags):
+    own = job(path, **flags)
+    result = workloads.train(own, compile=True, epochs=epochs, seed=seed, loss=loss or own["loss"])
+    return {"seconds": result.seconds, "score": score(result.model)}
+
+
+def loss_with_negatives_for_each_pair(model, batch):
+    """The original program's work: a word with n pairs meets 5 n negatives, and the batch brings 6 pairs' worth."""
+    reach, negatives, words, lines = batch
+    count, window = len(reach), (len(words) - len(reach)) // 2
+    middle = slice(window, window + count)
+    vectors, contexts = model.vectors(words[middle]), model.contexts(words)
+    loss, pairs = 0, 0
+    for distance in (*range(-window, 0), *range(1, window + 1)):
+        near = slice(window + distance, window + distance + count)
+        is_pair = (reach >= abs(distance)) & (lines[near] == lines[middle])
+        loss, pairs = loss + is_pair * F.softplus(-(vectors * contexts[near]).sum(1)), pairs + is_pair
+    noise = F.softplus((vectors[:, None] * model.contexts(negatives)).sum(2)).mean(1)
+    return (loss + 5 * pairs * noise).mean()
