@@ -11,7 +11,10 @@ from hogwild.runtime.process.cpus import available_cpus
 from hogwild.runtime.process.launcher import fork_server
 from hogwild.worker import WORKER_MODULES
 
-PARTS = ["command", "throughput", "compiled", "compiling", "ensemble", "sparse", "pool", "nodes", "many_workers"]
+PARTS = [
+    *("compiled", "compiling", "command", "throughput", "release", "ensemble", "loading"),
+    *("word2vec", "text", "ranking", "sparse", "trees", "pool", "a3c", "nodes", "many_workers"),
+]
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)

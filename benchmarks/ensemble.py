@@ -1,37 +1,69 @@
 """Independent mode against training the members in turn."""
 
-import importlib.util
-import sys
+import itertools
 import time
-from statistics import mean
+from statistics import harmonic_mean, mean
 
-import cloudpickle
 import torch
+from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
+import hogwild
 from benchmarks import baselines, workloads
-from benchmarks.measuring import fresh, in_turns, rates_table
+from benchmarks.measuring import faster, fresh, heading, in_turns, rates_table, ratio, row
 
 
-def in_turn(job, members, steps, threads):
-    rates = [baselines.job_loop(job, steps, threads, seed)[0] for seed in range(members)]
-    return members / sum(1 / rate for rate in rates)
+def sweep(data, kind):
+    """The job, and the learning rate of each member."""
+    if kind == "cnn":
+        return workloads.cnn(data), [0.01] * 4
+    job = workloads.small_mlp() if kind == "small" else workloads.mlp(data)
+
+    def with_dropout():
+        layers = [[each, nn.Dropout(0.1)] if isinstance(each, nn.ReLU) else [each] for each in job["model"]()]
+        return nn.Sequential(*itertools.chain(*layers))
+
+    return {**job, "model": with_dropout}, torch.logspace(-3.5, -2, 32).tolist() if kind == "small" else [1e-3] * 16
 
 
-def torchensemble_rate(data, kind, members, samples):
-    """Its second fit is timed, so that its processes have started."""
+def optimizer_at(job, rate):
+    def build(params):
+        optimizer = job["optimizer"](params)
+        optimizer.param_groups[0]["lr"] = rate
+        return optimizer
+
+    return build
+
+
+def in_turn(job, rates, steps, threads):
+    return harmonic_mean(baselines.job_loop(job, steps, threads, 0, optimizer_at(job, rate))[0] for rate in rates)
+
+
+def joblib_rate(data, kind, steps):
+    """Each process's own loops are timed, so neither starting nor sending the data counts."""
+    import joblib
+
+    return sum(joblib.Parallel(2)(joblib.delayed(half_in_turn)(data, kind, steps, half) for half in range(2)))
+
+
+def half_in_turn(data, kind, steps, half):
+    job, rates = sweep(data, kind)
+    return in_turn(job, rates[half::2], steps, 1)
+
+
+def torchensemble_rate(data, kind, steps):
+    """Its second fit is timed, so that its processes have started. All its members have one learning rate."""
     from torchensemble import VotingClassifier
 
-    job = getattr(workloads, kind)(data)
-    cloudpickle.register_pickle_by_value(sys.modules["hogwild_job"])  # joblib's workers cannot import a job file
-    ensemble = VotingClassifier(estimator=job["model"](), n_estimators=members, cuda=False, n_jobs=2)
+    job, rates = sweep(data, kind)
+    ensemble = VotingClassifier(estimator=job["model"](), n_estimators=len(rates), cuda=False, n_jobs=2)
     ensemble.set_criterion(job["loss"])
-    ensemble.set_optimizer("Adam") if kind == "mlp" else ensemble.set_optimizer("SGD", lr=0.01, momentum=0.5)
-    for count in (64, samples):
+    ensemble.set_optimizer("SGD", lr=0.01, momentum=0.5) if kind == "cnn" else ensemble.set_optimizer("Adam")
+    for count in (64, 64 * steps):
         loader = DataLoader(TensorDataset(*(column[:count].clone() for column in job["data"])), 64, shuffle=True)
         started = time.monotonic()
         ensemble.fit(loader, epochs=1, log_interval=10**9, save_model=False)
-    return members * samples / (time.monotonic() - started)
+    return len(rates) * 64 * steps / (time.monotonic() - started)
 
 
 def on_gpu(job, repeats):
@@ -46,28 +78,37 @@ def on_gpu(job, repeats):
     rates_table(in_turns({"hogwild, 64 MLPs on a GPU": ours, "in turn": loop}, repeats), "hogwild, 64 MLPs on a GPU")
 
 
-def compare(data, kind, members, baseline_steps, repeats):
-    job, name, trained = getattr(workloads, kind)(data), f"hogwild, {members} {kind.upper()}s", []
+def compare(name, data, kind, steps, epochs, repeats):
+    (job, rates), trained = sweep(data, kind), []
 
-    def ours(turn):
-        trained.append(workloads.train(job, mode="independent", members=members, epochs=1, seed=turn))
-        return members * trained[-1].samples / trained[-1].seconds
+    def ours(seed, compiled):
+        def optimizer(params):
+            return optimizer_at(job, rates[hogwild.current_worker().member])(params)
+
+        options = {"mode": "independent", "members": len(rates), "epochs": epochs, "compile": compiled}
+        trained.append(workloads.train(job, optimizer=optimizer, seed=seed, **options))
+        return len(rates) * trained[-1].samples / trained[-1].seconds
 
     contenders = {
-        "in turn, 1 thread": lambda turn: in_turn(job, members, baseline_steps, 1),
-        name: ours,
-        "in turn, 2 threads": lambda turn: in_turn(job, members, baseline_steps, 2),
+        "loop 1": lambda turn: in_turn(job, rates, steps, 1),
+        "default": lambda turn: ours(turn, None),
+        "loop 2": lambda turn: in_turn(job, rates, steps, 2),
+        "joblib": lambda turn: joblib_rate(data, kind, 2 * steps),
+        "torchensemble": lambda turn: fresh(torchensemble_rate, data, kind, 2 * steps),
     }
-    if importlib.util.find_spec("torchensemble"):
-        contenders["torchensemble, n_jobs=2"] = lambda turn: fresh(torchensemble_rate, data, kind, members, 12_800)
-    rates_table(in_turns(contenders, repeats), name, "samples/s of all members")
+    if kind != "cnn":
+        contenders["compiled"] = lambda turn: ours(turn, True)
+    found = in_turns(contenders, repeats)
+    loop, columns = faster(found["loop 1"], found["loop 2"]), ("compiled", "default", "joblib", "torchensemble")
     whole = mean(workloads.score(job, result.model)["accuracy"] for result in trained)
     each = mean(workloads.score(job, member)["accuracy"] for result in trained for member in result.model)
-    print(f"\nAfter one epoch the ensemble scores {whole:.2%}, and its mean member {each:.2%}.")
+    row(name, *(ratio(found[own], loop) if own in found else "" for own in columns), f"{whole:.1%}, {each:.1%}")
 
 
 def run(data, repeats):
-    compare(data, "mlp", 16, 150, repeats)
-    compare(data, "cnn", 4, 70, repeats)
+    heading("times a plain loop", "`compile=True`", "default", "joblib", "torchensemble", "accuracy, and of a member")
+    compare("32 MLPs of 20-64-64-2", data, "small", 100, 2, repeats)
+    compare("16 MLPs of 784-128-64-10", data, "mlp", 100, 1, repeats)
+    compare("4 MNIST CNNs", data, "cnn", 70, 1, repeats)
     if torch.cuda.is_available():
         on_gpu(workloads.mlp(data), repeats)

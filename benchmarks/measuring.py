@@ -6,7 +6,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
-from statistics import median
+from statistics import mean, median
 
 REPOSITORY = Path(__file__).parents[1]
 
@@ -51,6 +51,16 @@ def rates_table(rates, ours, unit="samples/s"):
         row(name, f"{median(values):,.0f}", "" if name == ours else ratio(rates[ours], values))
 
 
+def peer_table(results, title, quality):
+    """The first contender is the peer. Each result has `seconds` and `score`."""
+    heading(title, "seconds", "times as fast", quality)
+    peer = next(iter(results.values()))
+    for name, runs in results.items():
+        seconds, scores = column(runs, "seconds"), column(runs, "score")
+        speed_up = "" if runs is peer else ratio(column(peer, "seconds"), seconds)
+        row(name, f"{median(seconds):.3g}", speed_up, f"{mean(scores):.3f} ({min(scores):.3f} to {max(scores):.3f})")
+
+
 def python(*arguments, env=None):
     """The seconds that a fresh interpreter took, and its output."""
     started = time.monotonic()
@@ -66,3 +76,10 @@ def fresh(function, *arguments, nodes=0):
     torchrun = ["benchmarks/loopback_torchrun.py", "--nproc-per-node", nodes] if nodes else []
     call = [function.__module__, function.__name__, json.dumps(arguments, default=str)]
     return json.loads(python(*torchrun, "-m", "benchmarks.call", *call)[1].splitlines()[-1])
+
+
+def fresh_seconds(function, *arguments):
+    """What that takes as a whole process."""
+    started = time.monotonic()
+    fresh(function, *arguments)
+    return time.monotonic() - started

@@ -10,8 +10,7 @@ from pathlib import Path
 from torch.nn import functional as F
 
 from benchmarks import workloads
-from benchmarks.measuring import REPOSITORY
-from hogwild.cli import jobs
+from benchmarks.measuring import fresh_seconds, in_turns, peer_table, python
 
 DICTIONARY = Path("/usr/share/dictd/gcide.dict.dz")
 EPOCHS = 5
@@ -36,8 +35,7 @@ def text():
 
 @functools.cache
 def job(path, **flags):
-    words = [word for name, value in flags.items() for word in (f"--{name.replace('_', '-')}", str(value))]
-    return jobs.call(REPOSITORY / "examples/word2vec/job.py", ["--text", str(path), *words], {})
+    return workloads.job_of("word2vec")(Path(path), **flags)
 
 
 def similarity(vectors):
@@ -86,3 +84,20 @@ def loss_with_negatives_for_each_pair(model, batch):
         loss, pairs = loss + is_pair * F.softplus(-(vectors * contexts[near]).sum(1)), pairs + is_pair
     noise = F.softplus((vectors[:, None] * model.contexts(negatives)).sum(2)).mean(1)
     return (loss + 5 * pairs * noise).mean()
+
+
+def run(data, repeats):
+    path = text()
+    with_hogwild(path, 0, 1)  # it fills the cache, as the first of a user's runs does
+    contenders = {
+        "gensim": lambda turn: with_gensim(path, turn),
+        "hogwild, the example": lambda turn: with_hogwild(path, turn),
+        "hogwild, with as many negatives as gensim": lambda turn: with_hogwild(
+            path, turn, loss=loss_with_negatives_for_each_pair, negatives=30
+        ),
+        f"hogwild, {SOONER['epochs']} epochs": lambda turn: with_hogwild(path, turn, **SOONER),
+    }
+    peer_table(in_turns(contenders, repeats), "skip-gram", "WordSim-353")
+    out = Path(_folder().name, "vectors.txt")
+    ours, theirs = python("examples/word2vec/job.py", path, out)[0], fresh_seconds(with_gensim, path, 0, EPOCHS, out)
+    print(f"\nWhole processes, from the text to a file of vectors: hogwild {ours:.0f} s, gensim {theirs:.0f} s.")

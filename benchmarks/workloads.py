@@ -1,6 +1,8 @@
 """The examples' jobs, and the MLP."""
 
 import functools
+import sys
+import types
 from pathlib import Path
 
 import torch
@@ -8,13 +10,22 @@ from torch import nn
 
 import hogwild
 from benchmarks.measuring import REPOSITORY
-from hogwild.cli import jobs
 
 
 @functools.cache
 def example(name, data):
     folder = {"mnist": "mnist", "ratings": "ml-latest-small", "trees": "sst"}[name]
-    return jobs.call(REPOSITORY / "examples" / name / "job.py", ["--data-dir", str(Path(data) / folder)], {})
+    return job_of(name)(data_dir=Path(data) / folder)
+
+
+@functools.cache
+def job_of(name):
+    """An example's `job` function. It is loaded by public means only, so that the last release can run it too."""
+    sys.path.insert(0, str(REPOSITORY / "examples" / name))
+    module = types.ModuleType(f"{name}_job")
+    path = REPOSITORY / "examples" / name / "job.py"
+    exec(compile(path.read_text(encoding="utf-8"), path, "exec"), vars(module))
+    return module.job
 
 
 def cnn(data):

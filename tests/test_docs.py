@@ -71,7 +71,7 @@ def test_commands_parse_and_links_lead_somewhere(page):
     for block in re.findall(r"```sh\n(.*?)```", text, re.DOTALL):
         for command in re.findall(r"-m hogwild (.*)", block):
             _, rest = flags.parsers()[0].parse_known_args(shlex.split(command, comments=True))
-            source = (REPOSITORY / rest[0] / "job.py").read_text() if rest else ""
+            source = (REPOSITORY / rest[0] / "job.py").read_text() if rest[1:] else ""
             assert all(f"    {word[2:].replace('-', '_')}:" in source for word in rest if word.startswith("--"))
     prose = re.sub(r"```.*?```|`[^`]*`", "", text, flags=re.DOTALL)  # `members[0](x)` is no link
     for target, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", prose):

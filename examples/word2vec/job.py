@@ -43,7 +43,7 @@ def job(
     negatives: int = 5,
     min_count: int = 5,
     subsample: float = 1e-3,
-    lr: float = 0.15,
+    lr: float = 0.05,
     batch_size: int = 512,
 ) -> dict[str, Any]:
     """Skip-gram word vectors.
@@ -55,7 +55,7 @@ def job(
         negatives: Random words that each word is told apart from.
         min_count: Rarer words are left out.
         subsample: Words that are more frequent than this share are often skipped. 0 skips none.
-        lr: RowAdagrad's first learning rate, which falls to 0.
+        lr: The first learning rate for one pair of words, as in the original program. It falls to 0.
         batch_size: Words in a batch.
     """
     if min(size, window, negatives, batch_size) < 1:
@@ -71,7 +71,10 @@ def job(
         "model": model,
         "data": partial(Batches, corpus, batch_size, window, negatives),
         "loss": skip_gram_loss,
-        "optimizer": lambda params: hogwild.optim.RowAdagrad(params, lr),
+        # A row starts with the steps of plain SGD at `lr`, and slows down once its gradients have added up.
+        "optimizer": lambda params: hogwild.optim.RowAdagrad(
+            params, 1.0, initial_accumulator_value=(lr * batch_size) ** -2
+        ),
         "schedule": lambda progress: max(1 - progress, 1e-4),
         "epochs": 5,
     }

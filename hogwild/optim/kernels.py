@@ -6,10 +6,9 @@ the divisor.
 """
 
 import numpy as np
-from numba import njit
 from numpy import ndarray
 
-from hogwild.runtime.native import compiled, prefetch
+from hogwild.runtime.native import compiled, inlined, prefetch
 
 _AHEAD = 6
 _LONGEST_FETCH = 1024
@@ -50,7 +49,7 @@ def _chain(rows: ndarray, gradients: ndarray, height: int) -> tuple[ndarray, nda
     return firsts[:count], later
 
 
-@njit(inline="always")
+@inlined
 def _fetch(table: ndarray, row: int) -> None:
     """Rows lie far apart, or in another core's cache, so the processor cannot foresee them."""
     start = np.intp(table.ctypes.data) + row * table.strides[0]
@@ -58,7 +57,7 @@ def _fetch(table: ndarray, row: int) -> None:
         prefetch(start + offset)
 
 
-@njit(inline="always")
+@inlined
 def _visit(weights: ndarray, first: ndarray, second: ndarray, rows: ndarray, firsts: ndarray, turn: int) -> tuple:
     """The entry and the row whose turn it is."""
     if len(rows) == 0:
@@ -71,7 +70,7 @@ def _visit(weights: ndarray, first: ndarray, second: ndarray, rows: ndarray, fir
     return firsts[turn], rows[firsts[turn]]
 
 
-@njit(inline="always")
+@inlined
 def _gather(
     total: ndarray, weights: ndarray, row: int, gradients: ndarray, later: ndarray, entry: int, decay: float
 ) -> None:

@@ -8,15 +8,20 @@ from numba import carray, njit, types
 from numba.extending import intrinsic
 
 LANES = 16
+# Reordered sums let a norm be vectorised; infinities and NaN keep their meaning.
+_SETTINGS: dict[str, Any] = {"error_model": "numpy", "fastmath": {"reassoc", "contract"}}
 
 
 def compiled(function: Callable) -> Any:
-    """Reordered sums let a norm be vectorised; infinities and NaN keep their meaning."""
-    settings: dict[str, Any] = {"error_model": "numpy", "fastmath": {"reassoc", "contract"}}
     try:
-        return njit(cache=True, **settings)(function)
+        return njit(cache=True, **_SETTINGS)(function)
     except RuntimeError:  # neither the package nor the home folder is writable
-        return njit(**settings)(function)
+        return njit(**_SETTINGS)(function)
+
+
+def inlined(function: Callable) -> Any:
+    """For a helper that allocates nothing. Counting references to its arrays would cost more than a row does."""
+    return njit(forceinline=True, _nrt=False, **_SETTINGS)(function)
 
 
 @intrinsic

@@ -220,7 +220,7 @@ def test_scale(command):
 
 
 @pytest.mark.parametrize(("flags", "says"), [("", "1 worker, compiled"), ("--mode sync", "Not compiled: mode='sync'")])
-def test_scale_tries_the_compiled_step(flags, says, command, tmp_path):
+def test_scale_tries_the_compiled_step(flags, says, command, tmp_path, cheap_back_end):
     (tmp_path / "toy/job.py").write_text(JOB.replace("lambda params: torch.optim.SGD(params, lr)", "toys.cheaply()"))
     assert says in command(f"scale toy --seconds 0.6 --workers 1 {flags}")
 
