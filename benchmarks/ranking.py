@@ -17,8 +17,8 @@ from benchmarks import workloads
 from benchmarks.measuring import column, fresh_seconds, heading, in_turns, peer_table, row
 
 FACTORS = 64
-IMPLICIT = {"learning_rate": 0.01, "regularization": 0.01, "iterations": 100}
-OURS = {"lr": 0.1, "decay": 0.01, "epochs": 10, "batch_size": 1024}
+IMPLICIT = {"learning_rate": 0.005, "regularization": 0.01, "iterations": 100}
+OURS = {"lr": 0.12, "decay": 0.01, "epochs": 20, "batch_size": 1024}
 
 
 @functools.cache
@@ -82,6 +82,7 @@ def fit(train, sizes, seed, settings, **options):
         "data": tuple(train),
         "loss": loss,
         "optimizer": lambda params: hogwild.optim.RowAdagrad(params, own["lr"]),
+        "schedule": lambda progress: 1 - progress,
     }
     return workloads.train(job, compile=True, seed=seed, epochs=own["epochs"], batch_size=own["batch_size"], **options)
 

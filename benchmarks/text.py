@@ -17,8 +17,8 @@ import hogwild
 from benchmarks import workloads
 from benchmarks.measuring import fresh_seconds, in_turns, peer_table
 
-FASTTEXT = {"lr": 0.05, "epoch": 5, "dim": 10}
-OURS = {"lr": 0.1, "epochs": 5, "size": 10, "batch_size": 512}
+FASTTEXT = {"lr": 0.1, "epoch": 2, "dim": 10}
+OURS = {"lr": 0.3, "epochs": 2, "size": 10, "batch_size": 1024}
 
 
 @functools.cache

@@ -6,16 +6,17 @@ import re
 import tempfile
 import time
 from pathlib import Path
+from statistics import median
 
 from torch.nn import functional as F
 
 from benchmarks import workloads
-from benchmarks.measuring import fresh_seconds, in_turns, peer_table, python
+from benchmarks.measuring import column, fresh_seconds, in_turns, peer_table, python
 
 DICTIONARY = Path("/usr/share/dictd/gcide.dict.dz")
 EPOCHS = 5
-GENSIM = {"alpha": 0.05}
-SOONER = {"epochs": 2}
+GENSIM = {"alpha": 0.075}
+SOONER = {"epochs": 5, "window": 10, "subsample": 1e-4, "adds_contexts": True}
 
 
 @functools.cache
@@ -65,9 +66,11 @@ def with_gensim(path, seed, epochs=EPOCHS, out=None, **settings):
     return model.wv.save_word2vec_format(out) if out else {"seconds": seconds, "score": similarity(model.wv)}
 
 
-def with_hogwild(path, seed, epochs=EPOCHS, loss=None, **flags):
+def with_hogwild(path, seed, epochs=EPOCHS, loss=None, adds_contexts=False, **flags):
     own = job(path, **flags)
     result = workloads.train(own, compile=True, epochs=epochs, seed=seed, loss=loss or own["loss"])
+    if adds_contexts:
+        result.model.vectors.weight.data += result.model.contexts.weight.data
     return {"seconds": result.seconds, "score": score(result.model)}
 
 
@@ -88,16 +91,15 @@ def loss_with_negatives_for_each_pair(model, batch):
 
 def run(data, repeats):
     path = text()
-    with_hogwild(path, 0, 1)  # it fills the cache, as the first of a user's runs does
     contenders = {
         "gensim": lambda turn: with_gensim(path, turn),
         "hogwild, the example": lambda turn: with_hogwild(path, turn),
-        "hogwild, with as many negatives as gensim": lambda turn: with_hogwild(
-            path, turn, loss=loss_with_negatives_for_each_pair, negatives=30
-        ),
-        f"hogwild, {SOONER['epochs']} epochs": lambda turn: with_hogwild(path, turn, **SOONER),
+        "hogwild, other settings": lambda turn: with_hogwild(path, turn, **SOONER),
     }
-    peer_table(in_turns(contenders, repeats), "skip-gram", "WordSim-353")
+    peer_table(results := in_turns(contenders, repeats), "skip-gram", "WordSim-353")
+    seconds = EPOCHS * with_hogwild(path, 0, 1, loss_with_negatives_for_each_pair, negatives=30)["seconds"]
+    share = median(column(results["gensim"], "seconds")) / seconds
+    print(f"\nWith negatives of its own for each pair, one epoch runs at {share:.2f} times gensim's speed.")
     out = Path(_folder().name, "vectors.txt")
     ours, theirs = python("examples/word2vec/job.py", path, out)[0], fresh_seconds(with_gensim, path, 0, EPOCHS, out)
     print(f"\nWhole processes, from the text to a file of vectors: hogwild {ours:.0f} s, gensim {theirs:.0f} s.")

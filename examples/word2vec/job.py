@@ -43,7 +43,7 @@ def job(
     negatives: int = 5,
     min_count: int = 5,
     subsample: float = 1e-3,
-    lr: float = 0.05,
+    lr: float = 0.075,
     batch_size: int = 512,
 ) -> dict[str, Any]:
     """Skip-gram word vectors.
@@ -58,9 +58,11 @@ def job(
         lr: The first learning rate for one pair of words, as in the original program. It falls to 0.
         batch_size: Words in a batch.
     """
-    if min(size, window, negatives, batch_size) < 1:
-        raise ValueError("--size, --window, --negatives and --batch-size must be at least 1.")
+    if min(size, window, negatives, batch_size, lr) <= 0:
+        raise ValueError("--size, --window, --negatives, --batch-size and --lr must be above 0.")
     corpus = Corpus(text, min_count, subsample)
+    # With this sum a row starts with the steps of plain SGD at `lr`, and slows down once its gradients have added up.
+    first_sum = (0.6 / (lr * batch_size)) ** 2
 
     def model() -> SkipGram:
         built = SkipGram(len(corpus.words), size)
@@ -71,10 +73,7 @@ def job(
         "model": model,
         "data": partial(Batches, corpus, batch_size, window, negatives),
         "loss": skip_gram_loss,
-        # A row starts with the steps of plain SGD at `lr`, and slows down once its gradients have added up.
-        "optimizer": lambda params: hogwild.optim.RowAdagrad(
-            params, 1.0, initial_accumulator_value=(lr * batch_size) ** -2
-        ),
+        "optimizer": lambda params: hogwild.optim.RowAdagrad(params, 0.6, initial_accumulator_value=first_sum),
         "schedule": lambda progress: max(1 - progress, 1e-4),
         "epochs": 5,
     }

@@ -1,5 +1,6 @@
 """From the forward graph to a graph of plain operations that gives the loss and every gradient."""
 
+import functools
 import json
 import warnings
 from collections.abc import Sequence
@@ -35,6 +36,24 @@ class GradientGraph:
     dense: list[int]
     tables: list[tuple[int, bool]]
     """With whether the ids may hold padding."""
+
+
+def _short_sum(values: Tensor, dims: list[int] | None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
+    """A sum over a few vectors of each sample, such as its negatives, as additions.
+
+    Inductor would vectorise it along the short, strided dimension, which made a skip-gram step six times as slow.
+    """
+    if dtype or values.dtype not in (torch.float32, torch.float64) or values.dim() < 3 or len(dims or ()) != 1:
+        return NotImplemented
+    dim = dims[0] % values.dim()  # type: ignore[index]
+    if not (0 < dim < values.dim() - 1 and 2 <= values.shape[dim] <= _LONGEST_SHORT_SUM):
+        return NotImplemented
+    total = functools.reduce(torch.add, values.unbind(dim)).contiguous()
+    return total.unsqueeze(dim) if keepdim else total
+
+
+_LONGEST_SHORT_SUM = 32
+_DECOMPOSITIONS = {**DECOMPOSITIONS, aten.sum.dim_IntList: _short_sum}
 
 
 def trace(graph: Graph, inputs: Sequence[Any]) -> GradientGraph:
@@ -77,7 +96,7 @@ def trace(graph: Graph, inputs: Sequence[Any]) -> GradientGraph:
         return [each.clone(memory_format=torch.contiguous_format) for each in results]
 
     with internals.python_dispatcher(), warnings.catch_warnings(action="ignore"):
-        tracer = make_fx(loss_and_gradients, DECOMPOSITIONS, tracing_mode="fake", _allow_non_fake_inputs=True)
+        tracer = make_fx(loss_and_gradients, _DECOMPOSITIONS, tracing_mode="fake", _allow_non_fake_inputs=True)
         module = tracer(*(inputs[place] for place in used), *vectors)
     sparse = {place for place, _ in tables} | {nodes.index(bag.arguments["weight"]) for bag in bags}
     if sparse & set(dense):
