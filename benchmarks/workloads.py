@@ -1,10 +1,11 @@
 """The examples' jobs, and the MLP."""
 
 import functools
+import importlib.util
 import sys
-import types
 from pathlib import Path
 
+import cloudpickle
 import torch
 from torch import nn
 
@@ -22,9 +23,10 @@ def example(name, data):
 def job_of(name):
     """An example's `job` function. It is loaded by public means only, so that the last release can run it too."""
     sys.path.insert(0, str(REPOSITORY / "examples" / name))
-    module = types.ModuleType(f"{name}_job")
-    path = REPOSITORY / "examples" / name / "job.py"
-    exec(compile(path.read_text(encoding="utf-8"), path, "exec"), vars(module))
+    spec = importlib.util.spec_from_file_location(f"{name}_job", REPOSITORY / "examples" / name / "job.py")
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    cloudpickle.register_pickle_by_value(module)
     return module.job
 
 

@@ -1,10 +1,12 @@
 """Calls that wait, and how they are run together."""
 
+import itertools
 import threading
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from types import CodeType
 from typing import Any
 
 import numpy as np
@@ -18,6 +20,9 @@ from hogwild.runtime.process.child import warn_caller
 
 Row = tuple["Call", int]
 """One of a call's outputs."""
+_kinds: dict[tuple, int] = {}
+_kind_numbers = itertools.count()
+_MOST_KINDS = 4096
 
 
 @dataclass
@@ -63,48 +68,36 @@ class Output:
     """One output of the calls that ran together, with a row for each."""
 
     def __init__(self, rows: Tensor) -> None:
-        self.rows, self.kind = rows, (rows.shape[1:], rows.dtype, rows.device)
+        self.rows, self.kind = rows, _kind_number(rows.shape[1:], rows)
         self.unbound: tuple[Tensor, ...] = ()
 
 
 class Call:
     __slots__ = (
-        "signature",
-        "inputs",
-        "writes",
-        "depth",
-        "site",
-        "queue",
-        "outputs",
-        "row",
-        "error",
-        "trial",
-        "__weakref__",
+        *("signature", "inputs", "writes", "depth", "code", "line", "queue"),
+        *("outputs", "row", "error", "trial", "__weakref__"),
     )
 
     def __init__(
-        self, signature: Signature, inputs: list[Tensor | Row], writes: list, depth: int, site: tuple, queue: "Queue"
+        self, signature: Signature, inputs: Sequence, writes: int, depth: int, code: CodeType, line: int, queue: "Queue"
     ) -> None:
-        self.signature, self.inputs, self.writes, self.depth, self.site, self.queue = (
-            signature,
-            inputs,
-            writes,
-            depth,
-            site,
-            queue,
-        )
+        self.signature, self.queue, self.depth = signature, queue, depth
+        self.inputs: Sequence[Tensor | Row] = inputs
+        self.code, self.line = code, line
+        self.writes = writes
+        """The sum of the counts of writes to its plain inputs, which only grow. -1 if it has none."""
         self.outputs: Sequence[Output] = ()
         self.row = 0
         self.error: Exception | None = None
         self.trial: list[Tensor] | None = None
 
     def fail(self, error: Exception) -> Exception:
-        where = "The batched call was made at {}, line {}.".format(*self.site)
+        where = f"The batched call was made at {self.code.co_filename}, line {self.line}."
         if len(error.args) == 1 and isinstance(error.args[0], str):
             error.args = (f"{error.args[0]}\n{where}",)
         else:
             error.add_note(where)
-        self.error, self.inputs, self.writes = error, [], []
+        self.error, self.inputs = error, ()
         return error
 
 
@@ -112,53 +105,56 @@ class Queue:
     """One thread's waiting calls. It holds them weakly, so a call whose placeholders are dropped never runs."""
 
     def __init__(self) -> None:
-        self.signatures: weakref.WeakValueDictionary[Any, Signature] = weakref.WeakValueDictionary()
+        self.signatures: dict[Any, weakref.ref[Signature]] = {}
         self._calls: list[weakref.ref[Call]] = []
         self._prune_at = 4096
         self._lock = threading.Lock()  # another thread may use a placeholder
+        self.is_running_here = False
+        """Whether this queue's own thread is inside a batched function, whichever queue that came from."""
 
     def add(self, call: Call) -> None:
         with self._lock:
             self._calls.append(weakref.ref(call))
             if len(self._calls) > self._prune_at:
                 self._calls = [each for each in self._calls if each() is not None]
+                self.signatures = {key: each for key, each in list(self.signatures.items()) if each() is not None}
                 self._prune_at = 4096 + 2 * len(self._calls)
 
     def run(self) -> None:
-        if local.is_running:
+        if local.queue.is_running_here:
             raise RuntimeError("a batched function uses a placeholder that is none of its arguments. Pass it as one.")
         with self._lock:
             levels: dict[int, list[Call]] = defaultdict(list)
-            for call in (each() for each in self._calls):
+            for call in [each() for each in self._calls]:
                 if call is not None and not call.outputs and call.error is None:
                     levels[call.depth].append(call)
-            local.is_running, errors = True, []
+            local.queue.is_running_here, errors = True, []
             try:
                 for depth in sorted(levels):
                     for group in _groups(levels.pop(depth)):
                         errors += _run_group(group)
             finally:
-                local.is_running = False
+                local.queue.is_running_here = False
             self._calls = []
-            self.signatures.clear()
+            self.signatures = {}
         if errors:
             raise errors[0]
 
 
 class _Local(threading.local):
     def __init__(self) -> None:
-        self.queue, self.is_running = Queue(), False
+        self.queue = Queue()
 
 
 local = _Local()
 
 
-def gather(items: Sequence[Tensor | Row]) -> Tensor:
+def gather(items: Sequence[Any]) -> Tensor:
     """As `torch.stack`, by one `index_select` in place of a slice for each item."""
     starts: dict[Output, int] = {}
     parts, plain, places, height = list[Tensor](), list[Tensor](), list[int](), 0
     for item in items:
-        if isinstance(item, tuple):
+        if type(item) is tuple:
             call = item[0]
             if (start := starts.get(output := call.outputs[item[1]])) is None:
                 start = starts[output] = height
@@ -178,26 +174,36 @@ def gather(items: Sequence[Tensor | Row]) -> Tensor:
     return whole.index_select(0, torch.from_numpy(index).to(whole.device))
 
 
-def kind_of(item: Tensor | Row) -> tuple:
-    return item[0].outputs[item[1]].kind if isinstance(item, tuple) else (item.shape, item.dtype, item.device)
+def kind_of(item: Any) -> int:
+    """Items of one kind have the same shape, type and device. A number is much quicker to compare than those."""
+    return item[0].outputs[item[1]].kind if type(item) is tuple else _kind_number(item.shape, item)
+
+
+def _kind_number(shape: torch.Size, like: Tensor) -> int:
+    if (number := _kinds.get(key := (shape, like.dtype, like.device))) is None:
+        if len(_kinds) > _MOST_KINDS:  # a kind that gets a second number only makes for smaller groups
+            _kinds.clear()
+        number = _kinds[key] = next(_kind_numbers)
+    return number
 
 
 def _groups(calls: list[Call]) -> list[list[Call]]:
     groups: dict[tuple, list[Call]] = defaultdict(list)
-    stale = {each: each.surroundings.were_written for each in {call.signature for call in calls}}
+    stale = {each for each in {call.signature for call in calls} if each.surroundings.were_written}
     for call in calls:
-        if stale[call.signature] or (call.writes and any(internals.write_count(t) != n for t, n in call.writes)):
-            call.fail(
-                RuntimeError(
-                    "an input or a weight was changed in place before this call had run. Use its result first."
-                )
-            )
+        if call.signature in stale or (call.writes >= 0 and call.writes != _writes_to(call.inputs)):
+            reason = "an input or a weight was changed in place before this call had run. Use its result first."
+            call.fail(RuntimeError(reason))
             continue
         try:
             groups[(call.signature, *map(kind_of, call.inputs))].append(call)
         except IndexError:  # an input has no outputs, since its call has failed
             call.error = next(each[0].error for each in call.inputs if isinstance(each, tuple) and each[0].error)
     return list(groups.values())
+
+
+def _writes_to(inputs: Sequence[Any]) -> int:
+    return sum([internals.write_count(each) for each in inputs if type(each) is not tuple])
 
 
 def _run_group(calls: list[Call]) -> list[Exception]:
@@ -225,24 +231,22 @@ def _run_group(calls: list[Call]) -> list[Exception]:
 
 
 def _run_together(signature: Signature, calls: list[Call]) -> list[Tensor]:
-    columns = list(zip(*(call.inputs for call in calls), strict=True))
+    columns = list(zip(*[call.inputs for call in calls], strict=True))
     inputs: list[Any] = [
         own[0] if type(own[0]) is not tuple and all(each is own[0] for each in own) else None for own in columns
     ]
-    dims = [0 if each is None else None for each in inputs]
-    alike: dict[tuple, list[int]] = defaultdict(list)
-    for place in (place for place, dim in enumerate(dims) if dim == 0):
+    mapped = [each is None for each in inputs]
+    alike: dict[int, list[int]] = defaultdict(list)
+    for place in itertools.compress(range(len(mapped)), mapped):
         alike[kind_of(columns[place][0])].append(place)
     for places in alike.values():
         whole = gather([item for place in places for item in columns[place]])
         for place, part in zip(places, whole.chunk(len(places)) if len(places) > 1 else [whole], strict=True):
             inputs[place] = part
-    # The first argument tells vmap how many items there are, even if no other differs between them.
-    mapped = torch.vmap(lambda _, *tensors: tuple(signature.apply(tensors)), (0, *dims), randomness="different")
-    return list(mapped(torch.empty(len(calls)), *inputs))
+    return internals.flat_vmap(signature.apply, len(calls), inputs, mapped)
 
 
 def _finish(calls: list[Call], tensors: list[Tensor]) -> None:
     outputs = [Output(each) for each in tensors]
     for row, call in enumerate(calls):
-        call.row, call.outputs, call.inputs, call.writes, call.trial = row, outputs, [], [], None
+        call.row, call.outputs, call.inputs, call.trial = row, outputs, (), None

@@ -9,19 +9,23 @@ from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled, is_inference_mode_enabled
+from torch.compiler import is_compiling
+from torch.nn import Module
 
 from hogwild.batching.calls import Call, Habits, Row, Signature, local
 from hogwild.batching.placeholder import Placeholder, placeholder_for, value_of
-from hogwild.batching.structure import TENSOR, Form, flatten, outline, rebuild
+from hogwild.batching.structure import OBJECT, TENSOR, Form, flatten, outline, rebuild
 from hogwild.batching.surroundings import Modes, Surroundings, current_modes, under
 from hogwild.runtime import internals, randomness
+from hogwild.runtime.internals import any_autocast, counted_writes, in_functorch
 from hogwild.runtime.serialization import reachable
 
 P = ParamSpec("P")
 R = TypeVar("R")
 _MARK = "is_batched"
 _MOST_RESULTS = 4096
+_NO_KEYWORDS = flatten({}, [], [])
 _TORCH = os.path.join(os.path.dirname(torch.__file__), "")
 _habits: weakref.WeakKeyDictionary[Callable, Habits] = weakref.WeakKeyDictionary()
 
@@ -32,7 +36,7 @@ def batched(function: Callable[P, R]) -> Callable[P, R]:
     A call returns a placeholder, or a tuple of them, which can be passed to batched functions at no cost. Any other
     use runs all waiting calls, grouped by function, depth and shapes, and then behaves as the tensor.
     """
-    if isinstance(function, type | torch.nn.Module) or not callable(function):
+    if isinstance(function, type | Module) or not callable(function):
         raise TypeError(f"@batched marks a function or a method, such as `forward`, not {function!r:.60}.")
 
     @functools.wraps(function)
@@ -49,21 +53,33 @@ def uses_batched(*holders: object) -> bool:
 
 
 def defer(function: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
-    if torch.compiler.is_compiling() or local.is_running or internals.in_functorch():
+    """It runs once for every node, so it is written for speed: few calls and few new objects."""
+    if is_compiling() or (queue := local.queue).is_running_here or in_functorch():
         return function(*args, **kwargs)
-    if internals.any_autocast():
+    if any_autocast():
         _habits.setdefault(function, Habits()).warn(function, "vmap does not give the types that autocast asks for.")
         return function(*args, **kwargs)
     inputs: list[Any] = []
     objects: list[Any] = []
-    queue, depth, writes = local.queue, 0, []
-    arguments = flatten((args, kwargs), inputs, objects)
-    for place, each in enumerate(inputs):
+    key: list[Any] = [function, is_grad_enabled(), is_inference_mode_enabled()]
+    for each in args:
+        if type(each) is Placeholder or type(each) is Tensor:
+            inputs.append(each)
+            key.append(TENSOR)
+        elif isinstance(each, Module):
+            objects.append(each)
+            key.append((OBJECT, id(each), type(each)))
+        else:
+            key.append(flatten(each, inputs, objects))
+    key.append(flatten(kwargs, inputs, objects) if kwargs else _NO_KEYWORDS)
+    depth, place, writes = 0, -1, -1
+    for each in inputs:
+        place += 1
         if type(each) is Placeholder:
             source = each.row_[0]
             if each.value_ is None and source.queue is queue:
                 inputs[place] = each.row_
-                if not source.outputs and source.depth >= depth:
+                if source.depth >= depth and not source.outputs:
                     depth = source.depth + 1
                 continue
             each = inputs[place] = value_of(each)
@@ -72,17 +88,18 @@ def defer(function: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
         if each.is_inference():  # its changes are not counted
             inputs[place] = each.clone()
         else:
-            writes.append((each, internals.write_count(each)))
-    key = function, arguments, (modes := current_modes())
-    signature = queue.signatures.get(key)
-    if signature is None or not signature.surroundings.are_current:
-        if (signature := _signature_of(function, arguments, inputs, objects, modes)) is None:
+            writes = max(writes, 0) + counted_writes(each)
+    known = queue.signatures.get(whole_key := tuple(key))
+    signature = known() if known else None
+    if signature is None or not signature.surroundings.are_current():
+        arguments = tuple, ((tuple, whole_key[3:-1]), whole_key[-1])
+        if (signature := _signature_of(function, arguments, inputs, objects, current_modes())) is None:
             return function(*args, **kwargs)
-        queue.signatures[key] = signature
+        queue.signatures[whole_key] = weakref.ref(signature)
     frame = sys._getframe(2)
-    while frame.f_back and frame.f_code.co_filename.startswith(_TORCH):
+    while (code := frame.f_code).co_filename.startswith(_TORCH) and frame.f_back:
         frame = frame.f_back
-    queue.add(call := Call(signature, inputs, writes, depth, (frame.f_code.co_filename, frame.f_lineno), queue))
+    queue.add(call := Call(signature, inputs, writes, depth, code, frame.f_lineno, queue))
     if signature.result is TENSOR:
         return placeholder_for(call, 0)
     return rebuild(signature.result, (placeholder_for(call, place) for place in range(signature.outputs)), iter(()))
@@ -114,17 +131,17 @@ def _try_out(
     buffers = [
         (each, each.clone()) for each in surroundings.tensors if not each.requires_grad and each.nbytes < 1 << 20
     ]
-    before, outputs, others, local.is_running = randomness.get_state(), list[Tensor](), list[Any](), True
+    before, outputs, others, local.queue.is_running_here = randomness.get_state(), list[Tensor](), list[Any](), True
     try:
         with under((False, False)):
             copies = [_trial_value(each).clone() for each in inputs]
             args, kwargs = rebuild(arguments, iter(copies), iter(objects))
             result = flatten(function(*args, **kwargs), outputs, others)
     finally:
-        local.is_running = False
+        local.queue.is_running_here = False
         if drawn := randomness.drawn_from(before, randomness.get_state()):
             randomness.set_state(before)
-    if not surroundings.are_current or any(map(internals.write_count, copies)):
+    if not surroundings.are_current() or any(map(internals.write_count, copies)):
         surroundings.undo_assignments()
         for buffer, old in (pair for pair in buffers if not torch.equal(*pair)):
             buffer.copy_(old)

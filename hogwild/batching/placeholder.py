@@ -1,7 +1,7 @@
 """What a deferred call returns."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -22,7 +22,7 @@ class Placeholder(Tensor):
     @classmethod
     def __torch_function__(cls, function: Callable, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         joins = function is torch.stack and len(args) == 1 and not kwargs
-        if joins and len(set(map(kind_of, rows := [_ready(each) for each in args[0]]))) == 1:
+        if joins and len(set(map(kind_of, rows := _all_ready(args[0])))) == 1:
             return gather(rows)
         return function(*_values(args), **_values(kwargs or {}))
 
@@ -49,6 +49,15 @@ def value_of(placeholder: Placeholder) -> Tensor:
         # In memory of its own, since changing it in place must not touch the other calls' rows.
         placeholder.value_ = output.unbound[call.row].clone()
     return placeholder.value_
+
+
+def _all_ready(items: Sequence[Tensor]) -> list[Tensor | Row]:
+    if internals.in_custom_function():
+        return list(map(_ready, items))
+    return [
+        each.row_ if type(each) is Placeholder and each.row_[0].outputs and each.value_ is None else _ready(each)
+        for each in items
+    ]
 
 
 def _ready(item: Tensor) -> Tensor | Row:

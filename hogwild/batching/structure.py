@@ -13,12 +13,11 @@ Form = str | tuple
 
 def flatten(value: Any, tensors: list, objects: list) -> Form:
     """Torch's pytree would cost more than the rest of a deferred call."""
+    if (kind := type(value)) in PLAIN_TYPES:
+        return kind, value
     if isinstance(value, Tensor):
         tensors.append(value)
         return TENSOR
-    kind = type(value)
-    if kind in PLAIN_TYPES:
-        return kind, value
     if kind is tuple or kind is list or (isinstance(value, tuple) and hasattr(kind, "_fields")):
         return kind, tuple([flatten(each, tensors, objects) for each in value])
     if kind is dict:

@@ -1,8 +1,8 @@
 """What a function reads besides its tensor arguments, as it was when a call was made."""
 
-import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from operator import is_not
 from types import CellType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
@@ -48,7 +48,7 @@ class Surroundings:
         self._walk(function, objects)
         self._values = self._current()
         self._counted = [each for each in self.tensors if not each.is_inference()]
-        self._writes = internals.write_counts(self._counted)
+        self._writes = [*map(internals.counted_writes, self._counted)]
 
     @property
     def settings(self) -> tuple:
@@ -60,14 +60,18 @@ class Surroundings:
     @property
     def were_written(self) -> bool:
         """Such a change cannot be taken back for a while, as an assignment can."""
-        return internals.write_counts(self._counted) != self._writes or (
-            bool(self._lists)
-            and any(len(now) != len(old) or any(map(operator.is_not, now, old)) for now, old in self._lists)
+        return [*map(internals.counted_writes, self._counted)] != self._writes or (
+            bool(self._lists) and any(len(now) != len(old) or any(map(is_not, now, old)) for now, old in self._lists)
         )
 
-    @property
     def are_current(self) -> bool:
-        return not (any(map(operator.is_not, self._current(), self._values)) or self.were_written)
+        """Each call asks, so the usual case takes no detour."""
+        if self._cells or self._lists:
+            return not (any(map(is_not, self._current(), self._values)) or self.were_written)
+        return (
+            not any(map(is_not, map(dict.get, self._tables, self._keys), self._values))
+            and [*map(internals.counted_writes, self._counted)] == self._writes
+        )
 
     @contextmanager
     def restored(self) -> Iterator[None]:

@@ -1,6 +1,7 @@
 """Every call of a private interface of torch, cloudpickle or CPython."""
 
 import atexit
+import operator
 import os
 import sys
 import weakref
@@ -12,6 +13,7 @@ import torch
 from cloudpickle import cloudpickle
 from torch import Tensor, nn
 from torch._dispatch.python import enable_python_dispatcher
+from torch._functorch import vmap
 from torch.multiprocessing import reductions
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
@@ -140,14 +142,19 @@ def write_count(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
-def write_counts(tensors: list[Tensor]) -> list[int]:
-    """As `write_count`, for tensors that were not made in inference mode."""
-    return [each._version for each in tensors]
-
-
+counted_writes = operator.attrgetter("_version")
+"""As `write_count`, for a tensor that was not made in inference mode."""
 any_autocast = torch._C._is_any_autocast_enabled
 in_functorch = torch._C._are_functorch_transforms_active
 new_subclass_tensor = Tensor._make_subclass
+
+
+def flat_vmap(function: Callable, size: int, inputs: list[Tensor], mapped: list[bool]) -> list[Tensor]:
+    """`torch.vmap` from a list of tensors to a list, without the pytrees that cost as much as a small function."""
+    vmap.lazy_load_decompositions()
+    with vmap.vmap_increment_nesting(size, "different") as level:
+        given = [vmap._add_batch_dim(each, 0, level) if own else each for each, own in zip(inputs, mapped, strict=True)]
+        return [vmap._remove_batch_dim(each, level, size, 0) for each in function(given)]
 
 
 def in_custom_function() -> bool:

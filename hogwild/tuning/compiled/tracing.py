@@ -3,7 +3,7 @@
 import functools
 import json
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -53,7 +53,7 @@ def _short_sum(values: Tensor, dims: list[int] | None, keepdim: bool = False, *,
 
 
 _LONGEST_SHORT_SUM = 32
-_DECOMPOSITIONS = {**DECOMPOSITIONS, aten.sum.dim_IntList: _short_sum}
+_DECOMPOSITIONS: dict[Any, Callable] = {**DECOMPOSITIONS, aten.sum.dim_IntList: _short_sum}
 
 
 def trace(graph: Graph, inputs: Sequence[Any]) -> GradientGraph:
