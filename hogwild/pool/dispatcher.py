@@ -1,6 +1,7 @@
 """The caller's side of a pool: keeps the workers' model current, and spreads a call over them."""
 
 import itertools
+import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
@@ -11,42 +12,49 @@ from torch import Tensor, nn
 
 from hogwild.errors import WorkerError
 from hogwild.model.fingerprint import Fingerprint
-from hogwild.pool.service import CHUNK_NUMBER_BYTES, Answer, Call, Gradients, PoolService, T
-from hogwild.runtime import memory, randomness, shared_storages
+from hogwild.pool.service import CHUNK_NUMBER_BYTES, Answer, Call, PoolService, T
+from hogwild.runtime import internals, memory, randomness, shared_storages
 from hogwild.runtime.channel import Descriptor
 from hogwild.runtime.process.handles import Process
 from hogwild.runtime.process.manager import ProcessManager
 from hogwild.runtime.process.service import Constructor, R, Request
 from hogwild.runtime.serialization import cloning, reachable
-from hogwild.runtime.serialization.messages import MessageWriter, TensorBuffer, read_tensor
+from hogwild.runtime.serialization.messages import Handles, MessageWriter, TensorBuffer
 from hogwild.runtime.serialization.module_state import ModuleGlobals
 from hogwild.runtime.serialization.payload import naming_unpicklable, pack, pack_plain
 
 PRELOAD = ["hogwild.pool.service"]
 MOST_CHUNKS = 1024
 """Their numbers are queued before anyone reads, and the smallest pipe holds 4 KB."""
+_SHRINKING = 1.5
+"""Each chunk costs a backward pass and a copy of the gradient, so the first takes two thirds of a worker's share."""
 
 
 def shrinking_chunks(count: int, workers: int) -> list[range]:
-    """Large chunks first and single items last, so that workers end together whatever an item costs."""
+    """Large chunks first and small ones last, so that workers end together whatever an item costs."""
     chunks, start = [], 0
     while start < count:
-        size = max(-(-(count - start) // (2 * workers)), -(-count // MOST_CHUNKS))
+        size = max(math.ceil((count - start) / (_SHRINKING * workers)), math.ceil(count / MOST_CHUNKS))
         chunks.append(range(start, min(count, start + size)))
         start = chunks[-1].stop
     return chunks
 
 
-def add_up(gradients: Iterable[Gradients]) -> dict[int, Tensor]:
+def add_up(gradients: Iterable[Handles]) -> dict[int, Tensor]:
     """The sum for each leaf, in the order given and in memory of its own."""
     parts: dict[int, list[Tensor]] = {}
     for handles in gradients:
-        for place, handle in handles.items():
-            parts.setdefault(place, []).append(read_tensor(handle))
+        for place, tensor in handles.read(copy=False).items():
+            parts.setdefault(place, []).append(tensor)
     return {place: _sum(tensors) for place, tensors in parts.items()}
 
 
 def _sum(tensors: list[Tensor]) -> Tensor:
+    if len(tensors) > 1 and all(each.is_sparse and each.sparse_dim() == tensors[0].sparse_dim() for each in tensors):
+        indices, values = zip(*map(internals.sparse_parts, tensors), strict=True)  # adding would copy all at each part
+        return torch.sparse_coo_tensor(
+            torch.cat(indices, 1), torch.cat(values), tensors[0].shape, check_invariants=False
+        )
     first, *rest = sorted(tensors, key=lambda each: each.is_sparse)  # sparse adds into dense, not the reverse
     total = first.clone()
     for tensor in rest:
@@ -127,9 +135,7 @@ class Dispatcher:
                 "the graph of this pool.map was in workers that have ended. Call backward inside the `with` block."
             )
         self._buffer.clear()
-        handles = {
-            chunk: {place: self._buffer.put(each) for place, each in own.items()} for chunk, own in gradients.items()
-        }
+        handles = {chunk: self._buffer.put(own.items()) for chunk, own in gradients.items()}
         return add_up(self._ask(holders, str, partial(PoolService.backward, number=number, gradients=handles)))
 
     def forget(self, number: int, holders: Sequence[Process], urgent: bool) -> None:

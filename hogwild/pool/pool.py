@@ -17,7 +17,6 @@ from hogwild.model.sharing import refuse_unshareable
 from hogwild.pool.dispatcher import MOST_CHUNKS, Dispatcher, add_up, shrinking_chunks
 from hogwild.pool.service import Call, PoolService, needs_gradient
 from hogwild.runtime.process.cpus import available_cpus
-from hogwild.runtime.serialization.messages import read_tensor
 from hogwild.runtime.serialization.payload import naming_unpicklable
 
 Key = TypeVar("Key")
@@ -119,10 +118,11 @@ class Pool:
         with self._lock:
             call, leaves = self._write(fn, items, {"fn": fn, "inputs": items})
             graph = _RemoteGraph(self._dispatcher, self._lock, call, leaves)
-            tensors = iter(_Mapped.apply(graph, *[leaves[place] for place in graph.places]))
-        return [
-            result for message in graph.messages for result in message.open([next(tensors) for _ in message.handles])
-        ]
+            is_tracked = any(kind[0] for message in graph.messages for kind in message.kinds)
+            tensors = iter(
+                _Mapped.apply(graph, *map(leaves.__getitem__, graph.places)) if is_tracked else graph.outputs()
+            )
+        return [result for message in graph.messages for result in message.open([next(tensors) for _ in message.kinds])]
 
     def _write(
         self, function: Callable, items: list, named: dict, chunks: list[range] | None = None
@@ -164,10 +164,11 @@ class _RemoteGraph:
             large = time.monotonic() - started > _SMALL_GRAPH_SECONDS
             weakref.finalize(self.token, dispatcher.forget, call.number, self._holders, large).atexit = False
 
+    def outputs(self) -> list[Tensor]:
+        return [tensor for message in self.messages for tensor in message.copy_tensors()]
+
     def backward(self, output_gradients: Sequence[Tensor | None]) -> list[Tensor | None]:
-        outputs = [
-            (chunk, place) for chunk, message in enumerate(self.messages) for place in range(len(message.handles))
-        ]
+        outputs = [(chunk, place) for chunk, message in enumerate(self.messages) for place in range(len(message.kinds))]
         by_chunk: dict[int, dict[int, Tensor]] = {}
         for (chunk, place), gradient in zip(outputs, output_gradients, strict=True):
             if gradient is not None and self.messages[chunk].kinds[place][0]:
@@ -180,7 +181,7 @@ class _RemoteGraph:
 class _Mapped(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, graph: _RemoteGraph, *leaves: Tensor) -> tuple[Tensor, ...]:
-        outputs = [read_tensor(handle).clone() for message in graph.messages for handle in message.handles]
+        outputs = graph.outputs()
         tracked = [kind[0] for message in graph.messages for kind in message.kinds]
         context.mark_non_differentiable(*[each for each, needed in zip(outputs, tracked, strict=True) if not needed])
         context.set_materialize_grads(False)

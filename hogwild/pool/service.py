@@ -17,14 +17,12 @@ from hogwild.runtime.channel import Descriptor
 from hogwild.runtime.memory import Segment
 from hogwild.runtime.process.failures import describe_exception
 from hogwild.runtime.process.service import Service
-from hogwild.runtime.serialization.messages import MessageWriter, TensorBuffer, TensorHandle, TensorMessage, read_tensor
+from hogwild.runtime.serialization.messages import Handles, MessageWriter, TensorBuffer, TensorMessage
 from hogwild.runtime.serialization.module_state import ModuleGlobals
 from hogwild.runtime.serialization.payload import Payload, pack_plain
 
 T = TypeVar("T")
 CHUNK_NUMBER_BYTES = 4
-Gradients = dict[int, TensorHandle]
-"""By the number of the leaf, or of the output, that each belongs to."""
 
 
 @dataclass
@@ -99,7 +97,7 @@ class PoolService(Service):
     def close(self) -> None:
         self._graphs.clear()
 
-    def gradients(self, call: Call) -> Iterator[tuple[int, tuple[list, Gradients]]]:
+    def gradients(self, call: Call) -> Iterator[tuple[int, tuple[list, Handles]]]:
         """For each chunk: what the function noted of each item, and the sum of its losses' gradients."""
         function, items, leaves = self._open(call)
         for chunk in self._my_chunks(call):
@@ -122,27 +120,29 @@ class PoolService(Service):
             with torch.set_grad_enabled(call.grad_enabled), _autocast(call):
                 for self._item in call.chunks[chunk]:
                     results.append(function(items[self._item]))
-            writer = MessageWriter({}, reply=True)
-            yield chunk, writer.write(results, self._buffer)
-            outputs[chunk] = writer.attachments
+            if all(type(each) is Tensor for each in results):  # the usual results need no pickler
+                message, outputs[chunk] = TensorMessage.of(None, results, self._buffer), results
+            else:
+                writer = MessageWriter({}, reply=True)
+                message, outputs[chunk] = writer.write(results, self._buffer), writer.attachments
+            yield chunk, message
 
-    def backward(self, number: int, gradients: dict[int, Gradients]) -> Iterator[tuple[int, Gradients]]:
+    def backward(self, number: int, gradients: dict[int, Handles]) -> Iterator[tuple[int, Handles]]:
         leaves, outputs = self._graphs[number]
         for leaf in leaves.values():
             leaf.grad = None
         for chunk in outputs.keys() & gradients.keys():
-            roots = [outputs[chunk][place] for place in gradients[chunk]]
+            own = gradients[chunk].read(copy=False)
             # The graph is kept: only the caller knows whether it will be asked for again.
-            torch.autograd.backward(
-                roots, [read_tensor(handle) for handle in gradients[chunk].values()], retain_graph=True
-            )
+            internals.backward_retaining([outputs[chunk][place] for place in own], list(own.values()))
             yield chunk, self._take_gradients(leaves)
 
     def _open(self, call: Call) -> tuple[Any, Sequence[Any], dict[int, Tensor]]:
         leaves = {place: each for place, each in enumerate(self._preloaded) if needs_gradient(each)}
         tensors: list[Tensor] = []
-        for handle, (tracked, is_leaf, is_parameter) in zip(call.message.handles, call.message.kinds, strict=True):
-            tensor = read_tensor(handle).clone()
+        for tensor, (tracked, is_leaf, is_parameter) in zip(
+            call.message.copy_tensors(), call.message.kinds, strict=True
+        ):
             tensor = nn.Parameter(tensor, tracked) if is_parameter else tensor.requires_grad_(tracked)
             if tracked:
                 leaves[len(self._preloaded) + len(tensors)] = tensor
@@ -165,12 +165,11 @@ class PoolService(Service):
             yield chunk
             chunk = _next_chunk(self._queue)
 
-    def _take_gradients(self, leaves: dict[int, Tensor]) -> Gradients:
-        handles = {}
-        for place, leaf in leaves.items():
-            if leaf.grad is not None:
-                handles[place], leaf.grad = self._buffer.put(leaf.grad), None
-        return handles
+    def _take_gradients(self, leaves: dict[int, Tensor]) -> Handles:
+        found = [(place, gradient) for place, leaf in leaves.items() if (gradient := leaf.grad) is not None]
+        for place, _ in found:
+            leaves[place].grad = None
+        return self._buffer.put(found)
 
 
 def _take_in(preloaded: list[Any]) -> tuple[list[Any], Bindings]:

@@ -103,7 +103,7 @@ def test_backward_uses_the_forward_mask_and_a_seed_repeats_it():
 def test_uneven_samples_are_balanced():
     with hogwild.Pool(workers=2) as pool:
         takers = pool.map(lambda seconds: time.sleep(seconds) or os.getpid(), [0.5] + [0] * 7)
-    assert takers.count(takers[0]) == 2
+    assert takers.count(takers[0]) == 3  # its first chunk, and no other
 
 
 def test_dropped_graphs_are_freed_in_the_workers(tmp_path):

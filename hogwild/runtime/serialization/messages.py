@@ -4,8 +4,9 @@ import ctypes
 import functools
 import io
 import marshal
+import math
 import types
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -24,22 +25,35 @@ _IMPORTABLE = set(
 )
 
 
-class DenseHandle(NamedTuple):
-    segment: memory.Segment
-    offset: int
-    dtype: torch.dtype
-    shape: tuple[int, ...]
+class Handles(NamedTuple):
+    """Where numbered tensors lie in a buffer. Those of one shape and type share one entry, which keeps a message short."""
 
+    stacks: list[tuple[memory.Segment, int, torch.dtype, tuple[int, ...], list[int]]]
+    """Each with its offset, the type and shape of its tensors, and their numbers."""
+    sparse: dict[int, tuple["Handles", tuple[int, ...], bool]]
+    """The indices and values, the shape, and whether it is coalesced."""
+    others: dict[int, Tensor]
+    """An empty or unusual tensor travels as itself."""
 
-class SparseHandle(NamedTuple):
-    indices: "TensorHandle"
-    values: "TensorHandle"
-    shape: tuple[int, ...]
-    is_coalesced: bool
-
-
-TensorHandle = DenseHandle | SparseHandle | Tensor
-"""Where a tensor lies in a buffer. An empty or unusual tensor travels as itself."""
+    def read(self, copy: bool) -> dict[int, Tensor]:
+        """Without `copy` they are views of the buffer, which are valid until its writer's next message."""
+        tensors = dict(self.others)
+        for segment, offset, dtype, shape, numbers in self.stacks:
+            size = math.prod(shape)
+            for place, number in enumerate(numbers):
+                start = offset + place * size * dtype.itemsize
+                if copy:  # one operation of torch's, where a view and its clone would be three
+                    tensors[number] = tensor = torch.empty(shape, dtype=dtype, device="cpu")
+                    ctypes.memmove(tensor.data_ptr(), segment.address + start, size * dtype.itemsize)
+                else:
+                    flat = torch.frombuffer(segment, dtype=dtype, count=size, offset=start)
+                    tensors[number] = flat if len(shape) == 1 else flat.view(shape)
+        for number, (handles, shape, coalesced) in self.sparse.items():
+            parts = handles.read(copy)
+            tensors[number] = torch.sparse_coo_tensor(
+                parts[0], parts[1], shape, is_coalesced=coalesced, check_invariants=False
+            )
+        return tensors
 
 
 class TensorBuffer:
@@ -56,48 +70,57 @@ class TensorBuffer:
         """Call it only once the readers are done."""
         self._end = 0
 
-    def put(self, tensor: Tensor) -> TensorHandle:
-        """A handle that `read_tensor` turns back into the tensor's values."""
-        if not tensor.is_cpu:
-            raise TypeError(f"a Pool works on the CPU, but got a tensor on {tensor.device}")
-        tensor = tensor.detach()
-        if tensor.is_sparse:
-            indices, values = map(self.put, internals.sparse_parts(tensor))
-            return SparseHandle(indices, values, tuple(tensor.shape), tensor.is_coalesced())
-        tensor = tensor.resolve_conj().resolve_neg()
-        if not is_plain_tensor(tensor) or not tensor.numel():
-            return tensor
-        tensor = tensor.contiguous()
-        if self._end + tensor.nbytes > len(self.segment):  # earlier handles keep the old segment alive
-            self.segment, self._end = memory.Segment.create(2 * (self._end + tensor.nbytes)), 0
-        offset, self._end = self._end, self._end + memory.aligned(tensor.nbytes)
-        ctypes.memmove(self.segment.address + offset, tensor.data_ptr(), tensor.nbytes)
-        return DenseHandle(self.segment, offset, tensor.dtype, tuple(tensor.shape))
+    def put(self, numbered: Iterable[tuple[int, Tensor]]) -> Handles:
+        handles, alike = Handles([], {}, {}), dict[tuple, dict[int, Tensor]]()
+        for number, tensor in numbered:
+            if not tensor.is_cpu:
+                raise TypeError(f"a Pool works on the CPU, but got a tensor on {tensor.device}")
+            if type(tensor) is not Tensor:  # a subclass may give a plain tensor
+                tensor = tensor.detach()
+            if tensor.is_sparse:
+                parts = self.put(enumerate(internals.sparse_parts(tensor.detach())))
+                handles.sparse[number] = parts, tuple(tensor.shape), tensor.is_coalesced()
+            elif is_plain_tensor(tensor) and tensor.numel():
+                alike.setdefault((tensor.dtype, tensor.shape), {})[number] = tensor
+            else:
+                handles.others[number] = tensor.detach().resolve_conj().resolve_neg()
+        for (dtype, shape), own in alike.items():
+            offset = self._reserve(len(own) * shape.numel() * dtype.itemsize)
+            for place, tensor in enumerate(own.values()):
+                tensor = tensor.contiguous()
+                ctypes.memmove(self.segment.address + offset + place * tensor.nbytes, tensor.data_ptr(), tensor.nbytes)
+            handles.stacks.append((self.segment, offset, dtype, tuple(shape), list(own)))
+        return handles
 
-
-def read_tensor(handle: TensorHandle) -> Tensor:
-    """A view of the buffer, valid until its writer's next message."""
-    if isinstance(handle, Tensor):
-        return handle
-    if isinstance(handle, SparseHandle):
-        indices, values, shape, coalesced = handle
-        return torch.sparse_coo_tensor(
-            read_tensor(indices), read_tensor(values), shape, is_coalesced=coalesced, check_invariants=False
-        )
-    segment, offset, dtype, shape = handle
-    return torch.frombuffer(segment, dtype=dtype, count=torch.Size(shape).numel(), offset=offset).view(shape)
+    def _reserve(self, size: int) -> int:
+        if self._end + size > len(self.segment):  # earlier handles keep the old segment alive
+            self.segment, self._end = memory.Segment.create(2 * (self._end + size)), 0
+        offset, self._end = self._end, self._end + memory.aligned(size)
+        return offset
 
 
 @dataclass
 class TensorMessage:
     """An object without its tensors, which the reader puts back in any form that it likes."""
 
-    content: bytes
-    handles: list[TensorHandle]
+    content: bytes | None
+    """None if the object is just the list of its tensors."""
+    handles: Handles
     kinds: list[tuple[bool, bool, bool]]
     """For each tensor: whether it needs a gradient, is a leaf, is a parameter."""
 
+    @classmethod
+    def of(cls, content: bytes | None, tensors: Sequence[Tensor], buffer: TensorBuffer) -> "TensorMessage":
+        kinds = [(each.requires_grad, each.is_leaf, isinstance(each, nn.Parameter)) for each in tensors]
+        return cls(content, buffer.put(enumerate(tensors)), kinds)
+
+    def copy_tensors(self) -> list[Tensor]:
+        tensors = self.handles.read(copy=True)
+        return [tensors[place] for place in range(len(tensors))]
+
     def open(self, tensors: Sequence[Tensor], preloaded: Sequence[Any] = ()) -> Any:
+        if self.content is None:
+            return tensors
         return Unpickler(self.content, lambda place: tensors[place] if place >= 0 else preloaded[~place]).load()
 
 
@@ -114,8 +137,7 @@ class MessageWriter(CodePickler):
     def write(self, obj: Any, buffer: TensorBuffer) -> TensorMessage:
         with self.dumping():
             self.dump(obj)
-        kinds = [(each.requires_grad, each.is_leaf, isinstance(each, nn.Parameter)) for each in self.attachments]
-        return TensorMessage(self._file.getvalue(), [buffer.put(each) for each in self.attachments], kinds)
+        return TensorMessage.of(self._file.getvalue(), self.attachments, buffer)
 
     def reducer_override(self, obj: Any) -> Any:
         if id(obj) in _IMPORTABLE:
