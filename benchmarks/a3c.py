@@ -9,6 +9,7 @@ from benchmarks import workloads
 from benchmarks.measuring import column, heading, in_turns, row
 
 SOLVED, MOST_SECONDS = 475, 120
+A2C_SETTINGS = {"n_steps": 16, "learning_rate": 2e-3}
 
 
 def with_hogwild(workers, seed, **flags):
@@ -18,13 +19,16 @@ def with_hogwild(workers, seed, **flags):
     return {"seconds": result.seconds, "moves": result.samples, "solved": result.stopped == "callback"}
 
 
-def with_a2c(seed):
-    """Eight games side by side and otherwise the defaults, on one thread, which is faster than two."""
+def with_a2c(seed, **settings):
+    """With the example's games, length and rate, on one thread."""
     from stable_baselines3 import A2C
     from stable_baselines3.common.env_util import make_vec_env
 
     torch.set_num_threads(1)
-    agent, started = A2C("MlpPolicy", make_vec_env("CartPole-v1", 8, seed), seed=seed), time.monotonic()
+    agent, started = (
+        A2C("MlpPolicy", make_vec_env("CartPole-v1", 8, seed), seed=seed, **A2C_SETTINGS | settings),
+        time.monotonic(),
+    )
 
     def is_solved():
         return len(agent.ep_info_buffer) == 100 and sum(column(agent.ep_info_buffer, "r")) >= 100 * SOLVED

@@ -1,8 +1,9 @@
 """Independent mode against training the members in turn."""
 
+import importlib.util
 import itertools
 import time
-from statistics import harmonic_mean, mean
+from statistics import harmonic_mean
 
 import torch
 from torch import nn
@@ -79,36 +80,39 @@ def on_gpu(job, repeats):
 
 
 def compare(name, data, kind, steps, epochs, repeats):
-    (job, rates), trained = sweep(data, kind), []
+    job, rates = sweep(data, kind)
 
     def ours(seed, compiled):
         def optimizer(params):
             return optimizer_at(job, rates[hogwild.current_worker().member])(params)
 
-        options = {"mode": "independent", "members": len(rates), "epochs": epochs, "compile": compiled}
-        trained.append(workloads.train(job, optimizer=optimizer, seed=seed, **options))
-        return len(rates) * trained[-1].samples / trained[-1].seconds
+        options = {
+            "mode": "independent",
+            "members": len(rates),
+            "epochs": epochs if compiled else 1,
+            "compile": compiled,
+        }
+        return len(rates) * workloads.rate(job, optimizer=optimizer, seed=seed, **options)
 
     contenders = {
         "loop 1": lambda turn: in_turn(job, rates, steps, 1),
         "default": lambda turn: ours(turn, None),
         "loop 2": lambda turn: in_turn(job, rates, steps, 2),
         "joblib": lambda turn: joblib_rate(data, kind, 2 * steps),
-        "torchensemble": lambda turn: fresh(torchensemble_rate, data, kind, 2 * steps),
     }
+    if importlib.util.find_spec("torchensemble"):
+        contenders["torchensemble"] = lambda turn: fresh(torchensemble_rate, data, kind, 2 * steps)
     if kind != "cnn":
         contenders["compiled"] = lambda turn: ours(turn, True)
     found = in_turns(contenders, repeats)
     loop, columns = faster(found["loop 1"], found["loop 2"]), ("compiled", "default", "joblib", "torchensemble")
-    whole = mean(workloads.score(job, result.model)["accuracy"] for result in trained)
-    each = mean(workloads.score(job, member)["accuracy"] for result in trained for member in result.model)
-    row(name, *(ratio(found[own], loop) if own in found else "" for own in columns), f"{whole:.1%}, {each:.1%}")
+    row(name, *(ratio(found[own], loop) if own in found else "" for own in columns))
 
 
 def run(data, repeats):
-    heading("times a plain loop", "`compile=True`", "default", "joblib", "torchensemble", "accuracy, and of a member")
-    compare("32 MLPs of 20-64-64-2", data, "small", 100, 2, repeats)
-    compare("16 MLPs of 784-128-64-10", data, "mlp", 100, 1, repeats)
+    heading("times a plain loop", "`compile=True`", "default", "joblib", "torchensemble")
+    compare("32 MLPs of 20-64-64-2", data, "small", 60, 8, repeats)
+    compare("16 MLPs of 784-128-64-10", data, "mlp", 60, 3, repeats)
     compare("4 MNIST CNNs", data, "cnn", 70, 1, repeats)
     if torch.cuda.is_available():
         on_gpu(workloads.mlp(data), repeats)

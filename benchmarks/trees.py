@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from benchmarks import baselines, workloads
 from benchmarks.measuring import faster, fresh, heading, in_turns, ratio, row
 
-STEPS = 60
+STEPS = 30
 
 
 def undecorated_loss(model, trees):
@@ -73,16 +73,16 @@ def data_parallel(data):
 
 def run(data, repeats):
     job = workloads.example("trees", data)
-    plain, epoch = undecorated(job), len(job["data"]) // 25
+    plain = undecorated(job)
     contenders = {
         "undecorated, plain loop with 2 threads": lambda turn: serial(plain, 2),
         "undecorated, plain loop with 1 thread": lambda turn: serial(plain, 1),
         "undecorated, sync mode": lambda turn: workloads.rate(plain, steps=2 * STEPS, shuffle=False, mode="sync"),
         "undecorated, DistributedDataParallel": lambda turn: fresh(data_parallel, data, nodes=2),
-        "`@batched`, plain loop with 1 thread": lambda turn: serial(job, 1, epoch),
-        "`@batched`, sync mode": lambda turn: workloads.rate(job, epochs=1, mode="sync"),
-        "`@batched`, shared mode": lambda turn: workloads.rate(job, epochs=2),
-        "batched by hand, plain loop with 1 thread": lambda turn: serial({**job, "loss": hand_batched_loss}, 1, epoch),
+        "`@batched`, plain loop with 1 thread": lambda turn: serial(job, 1, 150),
+        "`@batched`, sync mode": lambda turn: workloads.rate(job, steps=200, mode="sync"),
+        "`@batched`, shared mode": lambda turn: workloads.rate(job, epochs=1),
+        "batched by hand, plain loop with 1 thread": lambda turn: serial({**job, "loss": hand_batched_loss}, 1, 150),
     }
     rates = in_turns(contenders, 2 * repeats - 1)
     base = faster(*list(rates.values())[:2])
@@ -90,9 +90,9 @@ def run(data, repeats):
     for name, values in rates.items():
         row(name, f"{median(values):,.0f}", "" if values is base else ratio(values, base))
     scores = []
-    for loss in (job["loss"], undecorated_loss):
-        models = (workloads.train(job, loss=loss, epochs=3, seed=seed).model for seed in range(repeats))
+    for loss, seeds in ((job["loss"], repeats), (undecorated_loss, 1)):
+        models = (workloads.train(job, loss=loss, epochs=3, seed=seed).model for seed in range(seeds))
         scores.append(mean(workloads.score(job, model)["test_accuracy"] for model in models))
     print(
-        f"\nTest accuracy after three epochs in shared mode: {scores[0]:.1%} with `@batched`, {scores[1]:.1%} without."
+        f"\nTest accuracy after three epochs of shared mode: {scores[0]:.1%} with `@batched`, {scores[1]:.1%} without."
     )

@@ -75,6 +75,10 @@ class TrainConfig:
         return self.step is not None
 
     @property
+    def may_stop_early(self) -> bool:
+        return self.callback is not None or self.patience is not None
+
+    @property
     def evaluates(self) -> bool:
         return any(each is not None for each in (self.evaluate, self.callback, self.eval_every))
 

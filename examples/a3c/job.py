@@ -56,7 +56,7 @@ def actor_critic_loss(model: nn.Module, batch: tuple[Tensor, ...]) -> Tensor:
     return (surprise * advantages.detach()).mean() + 0.5 * advantages.square().mean()
 
 
-def job(lr: float = 1e-3, games: int = 8, length: int = 5, solved: float = 475) -> dict[str, Any]:
+def job(lr: float = 2e-3, games: int = 8, length: int = 16, solved: float = 475) -> dict[str, Any]:
     """A3C on Gymnasium's CartPole, until it is solved.
 
     Args:
@@ -72,6 +72,7 @@ def job(lr: float = 1e-3, games: int = 8, length: int = 5, solved: float = 475) 
         "loss": actor_critic_loss,
         "optimizer": lambda params: hogwild.optim.RMSprop(params, lr, eps=1e-5),
         "clip_grad_norm": 0.5,
+        "compile": False,  # the time goes into playing, not into the step
         "seconds": 300,
         "eval_every": 0.25,
         "callback": lambda evaluation: evaluation.train.get("episode_return", 0) >= solved,

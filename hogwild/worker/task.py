@@ -39,6 +39,7 @@ class WorkerConfig:
     tune: bool = False
     compile: bool | None = False
     has_own_step: bool = False
+    may_stop_early: bool = False
     scheduler_every: str | None = None
     metric: str | None = None
     minimize: str | None = None

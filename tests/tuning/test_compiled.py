@@ -3,6 +3,7 @@
 import copy
 import itertools
 import random
+import types
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from toys import assert_same, blobs, cheaply, classify, in_order, mlp, serial, s
 
 import hogwild
 from hogwild.tuning.compiled import cost, kernels, program, runner, timing
+from hogwild.tuning.compiled.cost import StepCost
 
 pytestmark = pytest.mark.usefixtures("cheap_back_end")
 COMPILED = {"workers": 0, "compile": True, "batch_size": 8, "shuffle": False, "optimizer": sgd}
@@ -276,3 +278,15 @@ def test_code_from_a_script_is_compiled_and_its_globals_stay_live(module, capsys
     ]
     assert_same(*models, 1e-7)
     assert ", compiled step" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("may_stop_early", "elapsed", "pays"), [(False, 1, True), (True, 1, False), (True, 15, False), (True, 30, True)]
+)
+def test_a_limit_that_a_callback_may_cut_short_is_not_believed(may_stop_early, elapsed, pays, monkeypatch):
+    now = [0]
+    monkeypatch.setattr(timing, "clock", lambda: now[0])
+    decider = timing.ByTimeLeft(types.SimpleNamespace(fraction=lambda: now[0] / 300), may_stop_early)
+    decider.next_look(cost := StepCost(), 0)
+    now[0] = elapsed
+    assert decider.compiling_pays(cost) == pays

@@ -26,7 +26,7 @@ _IMPORTABLE = set(
 
 
 class Handles(NamedTuple):
-    """Where numbered tensors lie in a buffer. Those of one shape and type share one entry, which keeps a message short."""
+    """Where numbered tensors lie in a buffer. Those of one shape and type share an entry, to keep messages short."""
 
     stacks: list[tuple[memory.Segment, int, torch.dtype, tuple[int, ...], list[int]]]
     """Each with its offset, the type and shape of its tensors, and their numbers."""

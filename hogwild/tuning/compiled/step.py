@@ -39,7 +39,7 @@ class CompiledStep(Step):
         self._timing: timing.Timing = timing.AtOnce()
         if not config.compile:
             fixed = timing.AtFixedStep(eager.context, placement.in_worker)
-            self._timing = fixed if self._repeats else timing.ByTimeLeft(eager.context)
+            self._timing = fixed if self._repeats else timing.ByTimeLeft(eager.context, config.may_stop_early)
             record.reason, record.next_check = TOO_SHORT, timing.FIRST_LOOK + eager.steps * (not self._repeats)
         # The step at which an ensemble switches depends on its workers, and a member's draws must not.
         self._own_masks = bool(config.compile) or placement.members == 1

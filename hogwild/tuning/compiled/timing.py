@@ -1,5 +1,6 @@
 """When to compile. A run that repeats decides by counts of steps, and any other by the time that is left."""
 
+import math
 from typing import Protocol
 
 from hogwild.tuning.compiled.cost import StepCost
@@ -65,8 +66,8 @@ class ByTimeLeft(Timing):
 
     waits = False
 
-    def __init__(self, context: LearnerContext) -> None:
-        self._context = context
+    def __init__(self, context: LearnerContext, may_stop_early: bool) -> None:
+        self._context, self._most_left = context, 2.0 if may_stop_early else math.inf
         self._first: tuple[float, float] | None = None
 
     def next_look(self, cost: StepCost, steps: int) -> int:
@@ -83,5 +84,6 @@ class ByTimeLeft(Timing):
     def _seconds_left(self) -> float:
         assert self._first is not None
         (started, then), now = self._first, self._context.fraction() or 0
-        # Where the end is not in sight, a run is taken to go on for half as long again.
-        return (clock() - started) * ((1 - now) / (now - then) if now > then else 0.5)
+        # Where the end is not in sight, a run is taken to go on for half as long again. A limit that a callback or
+        # patience may cut short, such as a generous time-out, is believed only as far as the run has borne it out.
+        return (clock() - started) * min((1 - now) / (now - then) if now > then else 0.5, self._most_left)
