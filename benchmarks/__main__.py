@@ -13,7 +13,7 @@ from hogwild.worker import WORKER_MODULES
 
 PARTS = [
     *("compiled", "compiling", "command", "throughput", "release", "ensemble", "loading"),
-    *("word2vec", "text", "ranking", "sparse", "trees", "pool", "a3c", "nodes", "many_workers"),
+    *("word2vec", "text", "ranking", "sparse", "trees", "pool", "a3c", "nodes", "hosts", "many_workers"),
 ]
 
 if __name__ == "__main__":

@@ -3,9 +3,13 @@
 import os
 import time
 from statistics import mean, median
+from unittest.mock import patch
 
-from benchmarks import baselines, workloads
+import torch
+
+from benchmarks import baselines, word2vec, workloads
 from benchmarks.measuring import column, fresh, heading, in_turns, ratio, row
+from hogwild.distributed.averaging import Averager
 
 
 class Slowed:
@@ -50,7 +54,57 @@ def ratings(data, workers, seed):
     return workloads.score(job, workloads.train(job, workers=workers, epochs=job["epochs"], seed=seed).model)["rmse"]
 
 
+def large_table(data, workers, seed):
+    """The ratings example, with its users and films spread thinly over two million rows."""
+    job, spread, sent = workloads.example("ratings", data), 1_000_000, []
+    small = job["model"]()
+    steps = [spread // each.num_embeddings for each in (small.user_factors, small.item_factors)]
+    users, items, stars = job["data"]
+    all_reduce, merge = torch.distributed.all_reduce, Averager.merge
+
+    def counting(tensor, **options):
+        if sent:
+            sent[-1] += tensor.nbytes
+        return all_reduce(tensor, **options)
+
+    large = type(small)(spread, spread, 100, small.mean.item())
+    own = {"model": large, "data": (users * steps[0], items * steps[1], stars), "batch_size": 256}
+    merging = patch.object(Averager, "merge", lambda *args, **options: sent.append(0) or merge(*args, **options))
+    with patch("torch.distributed.all_reduce", counting), merging:
+        result = workloads.train(job | own, workers=workers, epochs=40, seed=seed, compile=False)
+    rmse = job["evaluate"](lambda users, items: large(users * steps[0], items * steps[1]).detach())["rmse"]
+    return {"rate": result.samples / result.seconds, "rmse": rmse, "bytes": max(sent, default=0)}
+
+
+def word_vectors(workers, path):
+    result = workloads.train(word2vec.job(path), workers=workers, compile=True, epochs=word2vec.EPOCHS, seed=0)
+    return {"seconds": result.seconds, "score": word2vec.score(result.model)}
+
+
+def sparse_models(data, repeats):
+    contenders = {
+        "2 nodes of 1 worker": lambda turn: fresh(large_table, data, 1, turn, nodes=2),
+        "1 node of 2 workers": lambda turn: fresh(large_table, data, 2, turn),
+    }
+    results = in_turns(contenders, repeats)
+    heading("2 million rows of 100", "ratings/s", "against 1 node", "RMSE", "most bytes an averaging")
+    for name, runs in results.items():
+        rates, base = column(runs, "rate"), column(results["1 node of 2 workers"], "rate")
+        row(
+            name,
+            f"{median(rates):,.0f}",
+            ratio(rates, base),
+            f"{mean(column(runs, 'rmse')):.3f}",
+            f"{max(column(runs, 'bytes')):,}",
+        )
+    if word2vec.DICTIONARY.exists():
+        two, one = fresh(word_vectors, 1, word2vec.text(), nodes=2), word_vectors(2, word2vec.text())
+        print("\nword2vec on 2 nodes: {seconds:.1f} s, WordSim-353 {score:.3f}.".format(**two), end=" ")
+        print("On one: {seconds:.1f} s, {score:.3f}.".format(**one))
+
+
 def run(data, repeats):
+    sparse_models(data, repeats)
     contenders = {
         "2 nodes of 1 worker": lambda turn: fresh(with_hogwild, data, 1, False, turn, nodes=2),
         "1 node of 2 workers": lambda turn: with_hogwild(data, 2, False, turn),

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import torch
 from torch import nn
 
 from hogwild.config import TrainConfig
@@ -24,6 +25,7 @@ class Snapshot:
     """A copy of the model. It stays as it was scored until the next update, so `best.pt` can be written from it."""
 
     def __init__(self, model: nn.Module, config: TrainConfig, seed: int, with_members: bool) -> None:
+        self._device = config.device
         self._live = cloning.storages_of(model)
         self.model, (evaluate, self._copies) = cloning.clone(model, [config.evaluate, self._live])
         seed = derive_seed(seed, "evaluate")
@@ -41,6 +43,10 @@ class Snapshot:
         for live, copy in zip(self._live, self._copies, strict=True):
             if live.nbytes() == copy.nbytes():
                 memory.copy(live, copy)
+        if (
+            self._device.type == "cuda"
+        ):  # the copies are only queued, and the evaluator's stream would not wait for them
+            torch.cuda.synchronize(self._device)
 
 
 class EvalScheduler:

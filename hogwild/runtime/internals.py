@@ -1,6 +1,7 @@
 """Every call of a private interface of torch, cloudpickle or CPython."""
 
 import atexit
+import copy
 import operator
 import os
 import sys
@@ -18,6 +19,8 @@ from torch.multiprocessing import reductions
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils.data._utils import worker as loader_worker
+
+_ACCELERATOR_PROBE = "_accelerator_graph_capture_health_check"
 
 
 def swap_memory(first: torch.UntypedStorage, second: torch.UntypedStorage) -> None:
@@ -190,6 +193,19 @@ def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
 def allow_scheduler_step_first(optimizer: torch.optim.Optimizer) -> None:
     """Torch would warn of a scheduler that advances before this very optimizer has stepped."""
     optimizer._opt_called = True  # type: ignore[attr-defined]
+
+
+def skip_accelerator_probe(optimizer: torch.optim.Optimizer) -> None:
+    """Each step of torch's optimizers asks for the accelerator's stream, which takes GPU memory in every worker."""
+    vars(optimizer)[_ACCELERATOR_PROBE] = type(None)
+
+
+def copy_optimizer(optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
+    """A shallow copy. Torch's own keeps nothing but the defaults, the state and the groups."""
+    copied = copy.copy(optimizer)
+    if _ACCELERATOR_PROBE in vars(optimizer):
+        skip_accelerator_probe(copied)
+    return copied
 
 
 def outside_transforms() -> AbstractContextManager:

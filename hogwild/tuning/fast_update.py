@@ -1,6 +1,5 @@
 """Fused kernels for torch's SGD, Adam and AdamW, and a row kernel for SGD's sparse gradients."""
 
-import copy
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -141,7 +140,7 @@ def _step_with_row_kernel(optimizer: Optimizer) -> None:
 
 def _small_copy(optimizer: Optimizer, names: Mapping[Tensor, str]) -> tuple[Optimizer, dict[Tensor, str]]:
     """Over some rows of each parameter that has a gradient. These rules treat all elements alike."""
-    small, small_names = copy.copy(optimizer), {}
+    small, small_names = internals.copy_optimizer(optimizer), {}
     small.state, small.param_groups = defaultdict(dict), []
     for group in optimizer.param_groups:
         small.param_groups.append({**group, "params": []})

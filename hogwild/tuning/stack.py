@@ -1,6 +1,5 @@
 """Several ensemble members as one model, through `torch.func.vmap`."""
 
-import copy
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
@@ -10,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call, vmap
 
+from hogwild.runtime import internals
 from hogwild.tuning.stacked_dropout import OwnDropout
 from hogwild.worker.learner import Learner
 from hogwild.worker.update import Updater
@@ -119,7 +119,7 @@ class Stack:
         views = {name: each.detach()[index] for name, each in self._tensors.items()}
         names, optimizers = {tensor: name for name, tensor in self._members[place].items()}, []
         for number, own in enumerate(self._learners[place].optimizers.all):
-            stacked = copy.copy(own)
+            stacked = internals.copy_optimizer(own)
             stacked.state = defaultdict(dict)
             stacked.param_groups = [
                 {**group, "params": [views[names[each]] for each in group["params"]]} for group in own.param_groups

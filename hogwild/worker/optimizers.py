@@ -36,6 +36,8 @@ class Optimizers:
         self.built = (factory or default)(list(self._names))
         self.all: list[Optimizer] = leaves(self.built)
         self._check(allow_closures)
+        for optimizer in self.all if all(each.is_cpu for each in self._names) else ():
+            internals.skip_accelerator_probe(optimizer)
         self._scheduled: set[str] = set()
         self.with_modes = [each for each in self.all if all(callable(getattr(each, name, None)) for name in _MODES)]
         """Those that keep other weights for evaluation than for training, as schedule-free optimizers do."""

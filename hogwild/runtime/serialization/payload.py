@@ -17,13 +17,12 @@ import cloudpickle
 import numpy as np
 import torch
 from torch import Tensor, UntypedStorage
-from torch.multiprocessing.reductions import reduce_tensor
 
 from hogwild.runtime import channel, internals, memory
 from hogwild.runtime.channel import BorrowedDescriptor, Descriptor
 from hogwild.runtime.serialization import arrays, functions, usercode
 from hogwild.runtime.serialization.module_state import NamedValues
-from hogwild.runtime.serialization.reducers import ModelPickler, Unpickler, attachment
+from hogwild.runtime.serialization.reducers import ModelPickler, Unpickler, attachment, reduce_by_handle
 
 T = TypeVar("T")
 _LARGEST_INLINE = 256
@@ -144,7 +143,7 @@ class _Packer(CodePickler):
         if isinstance(obj, Descriptor):
             return self.attach(obj)
         if isinstance(obj, Tensor) and obj.is_cuda:
-            return reduce_tensor(obj if obj.is_leaf else obj.detach())
+            return reduce_by_handle(obj)
         if isinstance(obj, UntypedStorage):
             return self._reduce_storage(obj)
         if isinstance(obj, NamedValues):  # it comes last, when all of the job's code has been met

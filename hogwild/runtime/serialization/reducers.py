@@ -15,6 +15,7 @@ from typing import Any
 import cloudpickle
 import torch
 from torch import Tensor, nn
+from torch.multiprocessing.reductions import reduce_tensor
 from torch.nn.utils import parametrize
 
 from hogwild.runtime import internals, randomness
@@ -117,13 +118,27 @@ def _reduce_tensor(tensor: Tensor) -> Any:
         if not _is_strided(tensor):
             return NotImplemented
         view = tensor.untyped_storage(), tensor.dtype, tensor.storage_offset(), tuple(tensor.shape), tensor.stride()
-        arguments = (type(tensor), *view, tensor.requires_grad)
-        before, after = internals.tensor_hooks(tensor)
-        if not tensor.is_leaf:
-            before = OrderedDict({-1: _refuse_stale_graph})
+        return _with_extras(tensor, _build_tensor, (type(tensor), *view, tensor.requires_grad))
+
+
+def reduce_by_handle(tensor: Tensor) -> tuple:
+    """For a CUDA tensor. Torch's reduction shares its memory, but drops its hooks, attributes and subclass."""
+    with internals.without_subclass_code():
+        shared = reduce_tensor(tensor.detach())
+        return _with_extras(tensor, _build_from_handle, (type(tensor), *shared, tensor.requires_grad))
+
+
+def _with_extras(tensor: Tensor, build: Callable, arguments: tuple) -> tuple:
+    before, after = internals.tensor_hooks(tensor)
+    if not tensor.is_leaf:
+        before = OrderedDict({-1: _refuse_stale_graph})
     if not (before or after or vars(tensor)):
-        return _build_tensor, arguments
-    return _build_tensor, arguments, (vars(tensor), before, after), None, None, _restore_extras
+        return build, arguments
+    return build, arguments, (vars(tensor), before, after), None, None, _restore_extras
+
+
+def _build_from_handle(kind: type[Tensor], rebuild: Callable, arguments: tuple, requires_grad: bool) -> Tensor:
+    return _as_kind(rebuild(*arguments), kind, requires_grad)
 
 
 def _build_tensor(
@@ -136,6 +151,10 @@ def _build_tensor(
     requires_grad: bool,
 ) -> Tensor:
     tensor = torch.empty(0, dtype=dtype, device=storage.device).set_(storage, offset, shape, stride)
+    return _as_kind(tensor, kind, requires_grad)
+
+
+def _as_kind(tensor: Tensor, kind: type[Tensor], requires_grad: bool) -> Tensor:
     with internals.without_subclass_code():
         return (tensor if kind is Tensor else tensor.as_subclass(kind)).requires_grad_(requires_grad)
 
