@@ -38,6 +38,7 @@ def survive(fault, folder):
         assert wait_until(lambda: len(trained_samples(folder)) > soak_job.SAMPLES / 2, PATIENCE), logs[0].read_text()
         node = next(each for each in hosts.processes(1) if each.ppid() == launchers[1].pid)
         hosts.cut(1) if "link" in fault else node.kill() if "killed" in fault else node.suspend()
+        earlier, notes = trained_samples(folder), set(folder.glob("worker-*"))
         struck, limit = time.monotonic(), 3 if "3 s" in fault else PATIENCE
         seconds = wait_until(lambda: "lost contact" in logs[0].read_text(), limit) and time.monotonic() - struck
         hosts.mend(1)
@@ -46,7 +47,9 @@ def survive(fault, folder):
         assert wait_until(lambda: None not in [each.poll() for each in launchers], PATIENCE), logs[0].read_text()
         assert [each.returncode for each in launchers] == [0, 0], "".join(map(Path.read_text, logs))
         assert wait_until(lambda: not (hosts.processes(0) or hosts.processes(1)), 5)
-    counts = collections.Counter(trained_samples(folder))
+    # What the workers trained between the fault and their restart was never saved, so it does not count.
+    later = [int(word) for path in set(folder.glob("worker-*")) - notes for word in path.read_text().split()]
+    counts = collections.Counter(earlier + later if seconds else trained_samples(folder))
     return seconds or None, [counts[sample] for sample in range(soak_job.SAMPLES)]
 
 

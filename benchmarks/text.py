@@ -18,7 +18,7 @@ from benchmarks import workloads
 from benchmarks.measuring import fresh_seconds, in_turns, peer_table
 
 FASTTEXT = {"lr": 0.1, "epoch": 2, "dim": 10}
-OURS = {"lr": 0.3, "epochs": 2, "size": 10, "batch_size": 1024}
+OURS = {"lr": 0.3, "epochs": 3, "size": 10, "batch_size": 1024, "sum": 1e-6}
 
 
 @functools.cache
@@ -89,7 +89,7 @@ def with_hogwild(data, seed, split="test", compiled=True, **settings):
         "model": lambda: Classifier(train[0].shape[1], own["size"]),
         "data": train,
         "loss": lambda model, batch: F.cross_entropy(model(batch[0]), batch[1]),
-        "optimizer": lambda params: hogwild.optim.RowAdagrad(params, own["lr"]),
+        "optimizer": lambda params: hogwild.optim.RowAdagrad(params, own["lr"], initial_accumulator_value=own["sum"]),
         "schedule": lambda progress: 1 - progress,
         "evaluate": hogwild.accuracy(bags(data, split)),
     }
