@@ -28,7 +28,7 @@ def is_possible():
 
 
 class Network(contextlib.ExitStack):
-    """With `delay`, a packet takes that many milliseconds from host to host. That needs vde-wirefilter."""
+    """With `delay`, a packet takes that many milliseconds from host to host. That needs vdeplug and vde-wirefilter."""
 
     def __init__(self, count, delay=0):
         super().__init__()
@@ -67,12 +67,7 @@ class Network(contextlib.ExitStack):
     def _plug_in(self, rank):
         switch, host = self._switch, self._hosts[rank]
         if self._delay:
-            wire = ["wirefilter", "-v", f"tap://eth{rank}:tap://port{rank}", "-d", self._delay / 2]
-            running = self._start(
-                ["ip", "netns", "exec", switch, *wire], stdin=subprocess.PIPE, stdout=subprocess.DEVNULL
-            )
-            while running.poll() is None and f"port{rank}:" not in _ip(f"-n {switch} link"):
-                time.sleep(0.02)
+            self._wire(f"eth{rank}", f"port{rank}")
         else:
             _ip(f"-n {switch} link add eth{rank} type veth peer name port{rank}")
         _ip(f"-n {switch} link set eth{rank} netns {host}")
@@ -80,6 +75,23 @@ class Network(contextlib.ExitStack):
         _ip(f"-n {host} link set eth{rank} up")
         _ip(f"-n {host} link set lo up")
         self.mend(rank)
+
+    def _wire(self, *ends):
+        """Two tap devices, with a filter in each direction that holds packets back."""
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        plugs = [
+            self._start(["ip", "netns", "exec", self._switch, "vde_plug", f"tap://{end}"], **pipes) for end in ends
+        ]
+        for source, target in (plugs, plugs[::-1]):
+            self._start(
+                ["wirefilter", "-d", self._delay / 2],
+                stdin=source.stdout,
+                stdout=target.stdin,
+                stderr=subprocess.DEVNULL,
+            )
+        for plug, end in zip(plugs, ends, strict=True):
+            while plug.poll() is None and f"{end}:" not in _ip(f"-n {self._switch} link"):
+                time.sleep(0.02)
 
     def _start(self, command, **options):
         process = self.enter_context(subprocess.Popen(list(map(str, command)), **options))

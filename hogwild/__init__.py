@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from hogwild.results import Evaluation, Result
     from hogwild.trainer import train
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Ensemble",
     "Evaluation",
