@@ -134,7 +134,7 @@ class PoolService(Service):
         for chunk in outputs.keys() & gradients.keys():
             own = gradients[chunk].read(copy=False)
             # The graph is kept: only the caller knows whether it will be asked for again.
-            internals.backward_retaining([outputs[chunk][place] for place in own], list(own.values()))
+            torch.autograd.backward([outputs[chunk][place] for place in own], list(own.values()), retain_graph=True)
             yield chunk, self._take_gradients(leaves)
 
     def _open(self, call: Call) -> tuple[Any, Sequence[Any], dict[int, Tensor]]:

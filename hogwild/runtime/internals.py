@@ -160,13 +160,6 @@ def flat_vmap(function: Callable, size: int, inputs: list[Tensor], mapped: list[
         return [vmap._remove_batch_dim(each, level, size, 0) for each in function(given)]
 
 
-def backward_retaining(roots: list[Tensor], gradients: list[Tensor]) -> None:
-    """`backward(retain_graph=True)` without the checks in Python, which cost as much as a small graph."""
-    torch.autograd.graph._engine_run_backward(
-        tuple(roots), tuple(gradients), True, False, (), allow_unreachable=True, accumulate_grad=True
-    )
-
-
 def in_custom_function() -> bool:
     """Inside the `forward` of an autograd Function, where alone both kinds of gradient are off."""
     return not (torch.is_grad_enabled() or torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
