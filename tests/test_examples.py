@@ -170,6 +170,16 @@ def test_word2vec_workers_read_each_word_once(count, tmp_path, monkeypatch):
     assert read == two_topics()[1:].split()
 
 
+@pytest.mark.parametrize(("space", "line_end"), [(" ", "\r"), ("\u00a0", "\n"), ("\u3000", "\r\n"), ("\t", "\n\n")])
+def test_word2vec_reads_other_spaces_and_line_ends(space, line_end, tmp_path, monkeypatch):
+    corpus = example_module("word2vec", "corpus", monkeypatch)
+    (path := tmp_path / "text").write_bytes(f"a{space}b{line_end}c{space}a{line_end}".encode())
+    whole = corpus.Corpus(path, 1, 0)
+    [(words, lines)] = whole.numbered(hogwild.Worker(0, 1), corpus.np.random.default_rng(0))
+    assert [whole.words[word] for word in words] == [b"a", b"b", b"c", b"a"]
+    assert lines[0] == lines[1] < lines[2] == lines[3]
+
+
 def test_word2vec_writes_vectors_that_tell_topics_apart(tmp_path, monkeypatch):
     (tmp_path / "text").write_bytes(two_topics().encode())
     Program(EXAMPLES / "word2vec/job.py", "text", "out", "--size", 8, "--no-compile", cwd=tmp_path).finish()

@@ -2,6 +2,7 @@
 
 import codecs
 import itertools
+import re
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,6 +15,7 @@ import hogwild
 PIECE_BYTES = 1 << 18
 UNKNOWN, LINE_END = -1, -2
 LINE_MARK = b"\xff"  # no UTF-8 text holds this byte
+UNICODE_SPACE = re.compile(r"[^\S\x00-\x7f]")
 
 
 def pieces(path: Path, rank: int = 0, count: int = 1) -> Iterator[bytes]:
@@ -32,7 +34,13 @@ def pieces(path: Path, rank: int = 0, count: int = 1) -> Iterator[bytes]:
             file.seek(0)
         while file.tell() < end:
             piece = file.read(min(PIECE_BYTES, end - file.tell()))
-            yield piece if piece[-1:].isspace() else piece + rest_of_word()
+            yield with_plain_spaces(piece if piece[-1:].isspace() else piece + rest_of_word())
+
+
+def with_plain_spaces(piece: bytes) -> bytes:
+    """`bytes.split` knows ASCII alone, and would take words around a no-break space for one."""
+    piece = piece.replace(b"\r", b"\n")
+    return piece if piece.isascii() else UNICODE_SPACE.sub(" ", piece.decode()).encode()
 
 
 class Corpus:
@@ -40,12 +48,11 @@ class Corpus:
         if not path.is_file():
             raise FileNotFoundError(f"{path} does not exist. Pass --text a UTF-8 file with spaces between its words.")
         counts: Counter[bytes] = Counter()
-        for piece in pieces(path):
-            try:
-                piece.decode()
-            except UnicodeDecodeError:
-                raise ValueError(f"{path} is not UTF-8 text. Unpack it, or save it again as UTF-8.") from None
-            counts.update(piece.split())
+        try:
+            for piece in pieces(path):
+                counts.update(piece.split())
+        except UnicodeDecodeError:
+            raise ValueError(f"{path} is not UTF-8 text. Unpack it, or save it again as UTF-8.") from None
         common = [(word, count) for word, count in counts.most_common() if count >= min_count]
         if len(common) < 2:
             raise ValueError(f"{path} has fewer than two words that occur {min_count} times. Lower --min-count.")
