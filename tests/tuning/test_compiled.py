@@ -1,8 +1,10 @@
 """The logic of the compiled step, on a back end that runs its graph as it is."""
 
 import copy
+import fcntl
 import itertools
 import random
+import time
 import types
 
 import numpy as np
@@ -14,6 +16,8 @@ from toys import assert_same, blobs, cheaply, classify, in_order, mlp, serial, s
 import hogwild
 from hogwild.tuning.compiled import cost, kernels, program, runner, timing
 from hogwild.tuning.compiled.cost import StepCost
+from hogwild.tuning.compiled.update import CompiledUpdate
+from hogwild.worker.step import EagerStep
 
 pytestmark = pytest.mark.usefixtures("cheap_back_end")
 COMPILED = {"workers": 0, "compile": True, "batch_size": 8, "shuffle": False, "optimizer": sgd}
@@ -173,8 +177,27 @@ def test_a_bad_batch_gets_the_eager_error_and_changes_nothing(fault):
     assert_same(model, expected)
 
 
-def test_no_update_erases_another_workers():
-    """Each step subtracts exactly 1 from the entries that its sample names, and must leave all others alone."""
+def test_no_update_erases_another_workers(tmp_path):
+    """Each step subtracts exactly 1 from the entries that its sample names, and must leave all others alone.
+
+    Two writes to one number at the same instant may lose one, so here the writes take turns and the count is exact.
+    """
+
+    def in_turn(write, mark):
+        def locked(*arguments):
+            time.sleep(0.001)  # the other worker writes between this one's gradient and its update
+            with (tmp_path / "writes").open("a") as file:
+                fcntl.flock(file, fcntl.LOCK_EX)
+                file.write(mark)
+                return write(*arguments)
+
+        return locked
+
+    def optimizer(params):
+        CompiledUpdate.__call__ = in_turn(CompiledUpdate.__call__, "c")
+        EagerStep.finish = in_turn(EagerStep.finish, "e")
+        return torch.optim.SGD(params, 1.0)
+
     model = nn.Linear(40_000, 1, bias=False).double()
     nn.init.zeros_(model.weight)
 
@@ -184,8 +207,8 @@ def test_no_update_erases_another_workers():
     def loss(model, batch):
         return model(batch).sum()
 
-    train(model, data, loss, compile=True, optimizer=cheaply(lambda params: torch.optim.SGD(params, 1.0)))
-    assert model.weight.min() == -400 and model.weight.mean() < -398  # a lock-free write may lose a rare one
+    train(model, data, loss, compile=True, optimizer=cheaply(optimizer))
+    assert model.weight.unique().tolist() == [-400] and (tmp_path / "writes").read_text().count("c") > 700
 
 
 @pytest.mark.parametrize("compiled", [True, None])
