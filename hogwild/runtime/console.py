@@ -1,7 +1,11 @@
-"""Printing that cannot end a run."""
+"""Printing that cannot end a run, and leaves nothing behind."""
 
 import sys
-from contextlib import suppress
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from tqdm import tqdm
 
 STREAM_ERRORS = (OSError, ValueError, AttributeError)
 """Of a pipe whose reader has gone, a closed file, an encoding that lacks a letter, or no stream at all."""
@@ -13,3 +17,21 @@ def tell(text: str, stdout: bool = False) -> None:
         encoding = getattr(stream, "encoding", None) or "utf-8"
         stream.write(text.encode(encoding, "backslashreplace").decode(encoding) + "\n")
         stream.flush()
+
+
+@contextmanager
+def bars_without_helpers() -> Iterator[None]:
+    """Torch's graph interpreter makes a hidden tqdm bar, and a process's first bar leaves a thread and a lock behind.
+
+    The lock fixes multiprocessing's start method. From Python 3.14 on it also starts a tracker process.
+    """
+    if hasattr(tqdm, "_lock"):  # there has been a bar already, or another thread is in this block
+        yield
+        return
+    tqdm.set_lock(threading.RLock())
+    interval, tqdm.monitor_interval = tqdm.monitor_interval, 0
+    try:
+        yield
+    finally:
+        tqdm.monitor_interval = interval
+        delattr(tqdm, "_lock")

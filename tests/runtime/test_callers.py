@@ -154,10 +154,11 @@ LEFT_AS_IT_WAS = """
     model = toys.mlp(torch.nn.Dropout())
     toys.sgd(model.parameters())  # torch sets a variable when it builds its first optimizer
     weight, view = model[0].weight, model[0].weight.detach()[0]
-    for workers in (0, 2):
+    toys.use_cheap_back_end(setattr)
+    for options in ({"workers": 0}, {"workers": 2}, {"workers": 0, "compile": True}):
         with torch.no_grad():
             before, start = state(), weight.clone()
-            toys.train(model, workers=workers, evaluate=hogwild.accuracy(toys.blobs()), progress=True)
+            toys.train(model, evaluate=hogwild.accuracy(toys.blobs()), progress=True, **options)
             assert not (changed := [name for name, value in state().items() if value != before[name]]), changed
         assert model[0].weight is weight and weight.grad is None
         assert torch.equal(view, weight[0]) and not torch.equal(weight, start)
@@ -166,4 +167,4 @@ LEFT_AS_IT_WAS = """
 
 def test_the_caller_is_left_as_it_was(tmp_path):
     """In a fresh process, since an earlier test's run would already have made the change that is looked for."""
-    assert Program(script(tmp_path, LEFT_AS_IT_WAS)).finish().count("Trained") == 2
+    assert Program(script(tmp_path, LEFT_AS_IT_WAS)).finish().count("Trained") == 3

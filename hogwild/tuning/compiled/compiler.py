@@ -47,10 +47,12 @@ def _compile(graph: dict[str, Any]) -> Path:
     import torch  # only now, so that the parent is watched meanwhile
 
     from hogwild.runtime import internals
+    from hogwild.runtime.console import bars_without_helpers
 
     torch.set_default_dtype(getattr(torch, graph["default_dtype"]))
     torch.set_num_threads(graph["threads"])
-    return Path(internals.compile_ahead_of_time(*load_graph(graph)))
+    with bars_without_helpers():
+        return Path(internals.compile_ahead_of_time(*load_graph(graph)))
 
 
 def load_graph(graph: dict[str, Any]) -> tuple[Any, list]:
