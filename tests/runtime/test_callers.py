@@ -7,6 +7,7 @@ import pty
 import signal
 import struct
 import subprocess
+import tempfile
 import termios
 
 import psutil
@@ -86,7 +87,7 @@ def shared_files(process):
     """The path and inode of each piece of shared memory that a process has mapped."""
     with contextlib.suppress(OSError), open(f"/proc/{process.pid}/maps") as maps:
         lines = [line.split(maxsplit=5) for line in maps]
-        return {(line[5].strip(), line[4]) for line in lines if line[-1].startswith(("/memfd:", "/dev/shm/"))}
+        return {(line[5].strip(), line[4]) for line in lines if line[1] == "rw-s" and len(line) == 6}
     return set()
 
 
@@ -97,7 +98,8 @@ def test_a_signalled_caller_leaves_nothing(number, code, tmp_path):
     shared = {file for each in program.family() for file in shared_files(each)}
     os.killpg(program.process.pid, number)  # the whole group, as a terminal does
     program.finish(code, seconds=15)
-    assert started and any("memfd:hogwild" in path for path, _ in shared)
+    ours = "/memfd:hogwild" if hasattr(os, "memfd_create") else tempfile.gettempdir()
+    assert started and any(path.startswith(ours) for path, _ in shared)
     assert not [path for path, _ in shared if os.path.exists(path)]
     assert not [each for each in psutil.process_iter() if shared & shared_files(each)]
     if number != signal.SIGKILL:

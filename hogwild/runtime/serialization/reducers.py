@@ -1,8 +1,10 @@
 """What every pickler here has in common: functions by value, and models with all that they carry."""
 
+import ast
 import functools
 import importlib
 import io
+import itertools
 import marshal
 import pickle
 import sys
@@ -63,6 +65,8 @@ class ModelPickler(cloudpickle.Pickler):
             return functions.reduce_cached(obj)
         if type(obj) is functools.cached_property:  # until Python 3.12 it holds a lock
             return functools.cached_property, (obj.func,), {"attrname": obj.attrname}
+        if type(obj) is itertools.count and sys.version_info >= (3, 14):  # now only its text gives its position
+            return itertools.count, ast.literal_eval(f"({repr(obj)[len('count(') : -1]},)")
         if isinstance(obj, weakref.WeakKeyDictionary | weakref.WeakValueDictionary):
             return type(obj), (dict(obj),)
         if isinstance(obj, torch.jit.ScriptModule):
