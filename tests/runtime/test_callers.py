@@ -100,10 +100,31 @@ def test_a_signalled_caller_leaves_nothing(number, code, tmp_path):
     program.finish(code, seconds=15)
     ours = "/memfd:hogwild" if hasattr(os, "memfd_create") else tempfile.gettempdir()
     assert started and any(path.startswith(ours) for path, _ in shared)
-    assert not [path for path, _ in shared if os.path.exists(path)]
+    assert wait_until(lambda: not [path for path, _ in shared if os.path.exists(path)], 5)
     assert not [each for each in psutil.process_iter() if shared & shared_files(each)]
     if number != signal.SIGKILL:
         assert torch.load(tmp_path / "run/checkpoint.pt")["ledgers"][0]["steps"] >= 6
+
+
+NAMES_A_SEMAPHORE = """
+    import multiprocessing, os, pathlib, toys, hogwild
+    def data(worker):
+        lock = multiprocessing.get_context("spawn").Lock()
+        assert os.path.exists(path := f"/dev/shm/sem.{lock._semlock.name[1:]}")
+        pathlib.Path("semaphore").write_text(path)
+        yield toys.blobs()
+        os._exit(3)
+    try:
+        toys.train(toys.mlp(), data, workers=1)
+    except hogwild.WorkerError as error:
+        print("exit code", error.exitcode)
+"""
+
+
+def test_the_semaphores_of_a_dead_worker_are_removed(tmp_path):
+    output = Program(script(tmp_path, NAMES_A_SEMAPHORE), cwd=tmp_path).finish()
+    assert "exit code 3" in output and "leak" not in output
+    assert wait_until(lambda: not os.path.exists((tmp_path / "semaphore").read_text()), 5)
 
 
 def test_a_scheduler_that_signals_every_process_still_gets_a_checkpoint(tmp_path):

@@ -15,6 +15,7 @@ from types import GeneratorType
 
 from hogwild.runtime import channel, internals, randomness
 from hogwild.runtime.process.failures import describe_exception
+from hogwild.runtime.process.tracker import start_trackers_outside_group
 from hogwild.runtime.serialization.payload import Payload, pack
 
 STACK_SIGNAL = "SIGUSR2"
@@ -54,6 +55,7 @@ def main(connection: socket.socket, log: channel.Descriptor, server: int) -> int
     faulthandler.enable(log.number)
     faulthandler.register(signal.Signals[STACK_SIGNAL], log.number)
     internals.forget_exit_handlers()
+    start_trackers_outside_group()
     randomness.seed_all(int.from_bytes(os.urandom(4)))  # a fork repeats the server's draws
     try:
         _answer_calls(connection)
