@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 from hogwild.distributed.cluster import Nodes
 from hogwild.distributed.moves import combined
-from hogwild.distributed.tables import TableAverager, rows_of_all_nodes
 from hogwild.distributed.touched import TouchedRows
 
 _BUCKET = 1 << 22
@@ -68,7 +67,11 @@ class Averager(Merger):
 
     def __init__(self, nodes: Nodes, model: nn.Module, touched: TouchedRows | None = None) -> None:
         self._nodes, flags = nodes, touched.flags if touched else {}
-        self._tables = [TableAverager(nodes, table, own) for table, own in flags.items()]
+        self._tables: Merger | None = None
+        if flags:
+            from hogwild.distributed.tables import SparseAverager  # only now, since it loads Numba
+
+            self._tables = SparseAverager(nodes, flags)
         tensors = [each for each in _tensors(model) if each not in flags]
         self._counters = [each for each in tensors if not (each.is_floating_point() or each.is_complex())]
         self._buckets: list[list[_Block]] = [[]]
@@ -88,11 +91,8 @@ class Averager(Merger):
                 size += block.numel()
 
     def merge(self, resting: bool) -> None:
-        moved = rows_of_all_nodes(self._nodes, self._tables) if self._tables else []
-        for table, rows in zip(self._tables, moved, strict=True):
-            table.merge(rows, resting)
-            if resting:
-                table.reconcile()
+        if self._tables:
+            self._tables.merge(resting)
         for bucket in filter(None, self._buckets):
             # nan_to_num: an infinite entry, as in a mask, has not moved.
             moves = [(block.live - block.anchor).nan_to_num_(0.0).reshape(len(block.live), -1) for block in bucket]

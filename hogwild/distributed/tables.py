@@ -1,11 +1,15 @@
 """Averages a sparse table by the rows that have moved, with no second copy of it."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import numpy as np
 import torch
 from torch import Tensor
 
+from hogwild.distributed import table_kernels as kernels
 from hogwild.distributed.cluster import Nodes
-from hogwild.distributed.moves import combined
+from hogwild.distributed.moves import shares
 
 _BUCKET = 1 << 22
 _MOST_ANCHORED_VALUES = 1 << 23
@@ -24,12 +28,16 @@ class TableAverager:
         self._nodes, self._live, self._flags = nodes, table.detach(), flags
         height, width = table.shape
         capacity = min(height, max(1, _MOST_ANCHORED_VALUES // width))
-        self._anchors, self._momenta = (torch.zeros(capacity + 1, width, dtype=table.dtype) for _ in range(2))
+        kind = np.float64 if table.dtype == torch.float64 else np.float32
+        self._anchors, self._momenta = (np.zeros((capacity + 1, width), kind) for _ in range(2))
+        bucket = min(height, max(1, _BUCKET // width))
+        self._seen, self._message = np.empty((bucket, width), kind), np.empty((bucket, width + 2), kind)
         self._slots = np.zeros(height, np.int32)
         """Each row's place among the anchors. Place 0 stands for none, and stays zero."""
         self._used, self._round, self._moved_in = 0, 0, np.zeros(capacity + 1, np.int64)
         if capacity == height:
-            self._slots[:], self._anchors[1:], self._used = np.arange(1, height + 1), self._live, height
+            self._slots[:], self._anchors[1:], self._used = np.arange(1, height + 1), _array(self._live), height
+        self._merge(np.arange(0), resting=True)  # loads the kernels before training starts
 
     def moved_rows(self) -> np.ndarray:
         return np.flatnonzero(self._flags)
@@ -37,7 +45,7 @@ class TableAverager:
     def merge(self, rows: np.ndarray, resting: bool) -> None:
         """`rows` are those that any node has moved."""
         self._round += 1
-        for start in range(0, len(rows), size := max(1, _BUCKET // self._live.shape[1])):
+        for start in range(0, len(rows), size := len(self._seen)):
             self._merge(rows[start : start + size], resting)
 
     def reconcile(self) -> None:
@@ -54,36 +62,58 @@ class TableAverager:
             self.merge(rows, resting=True)
 
     def _merge(self, rows: np.ndarray, resting: bool) -> None:
-        own, index = torch.from_numpy(self._flags[rows]), torch.from_numpy(rows).to(self._live.device)
+        own, slots, entries = self._flags[rows], self._slots[rows].astype(np.int64), np.arange(len(rows))
         self._flags[rows] = False
-        slots = torch.from_numpy(self._slots[rows]).long()
-        seen, anchors = self._live.index_select(0, index).cpu(), self._anchors.index_select(0, slots)
-        # Without an anchor a move is the row's whole value, and only a node that has moved the row reports it.
-        message = seen.new_empty(len(rows), seen.shape[1] + 2)
-        moves = torch.sub(seen, anchors, out=message[:, :-2]).masked_fill_((~own & (slots == 0))[:, None], 0)
-        message[:, -2], message[:, -1] = torch.linalg.vector_norm(moves, dim=1).square(), own
-        self._nodes.add(message)
-        total, movers = message[:, :-2], message[:, -1]
-        agreed, anchored = total / movers[:, None], slots.nonzero()[:, 0]
-        agreed[anchored] = anchors[anchored] + self._move(slots[anchored], message[anchored], resting)
-        # A correction, not a copy, keeps the updates that landed during the exchange.
-        landed = self._live.index_select(0, index).sub_(seen.to(index.device))
-        self._live.index_copy_(0, index, landed.add_(agreed.to(index.device)))
-        met = ((slots == 0) & (movers > 1)).nonzero()[: len(self._anchors) - 1 - self._used, 0]
-        slots[met], self._used = torch.arange(1, len(met) + 1) + self._used, self._used + len(met)
-        self._slots[rows], kept = slots.numpy(), slots.nonzero()[:, 0]
-        self._anchors.index_copy_(0, slots[kept], agreed[kept])
+        seen, message, width = self._seen[: len(rows)], self._message[: len(rows)], self._seen.shape[1]
+        with self._rows(rows, write=False) as (table, places):
+            kernels.report(table, places, own, self._anchors, slots, seen, message)
+        if len(rows):
+            self._nodes.add(torch.from_numpy(message))
+        lengths = np.empty((2, len(rows)), message.dtype)
+        kernels.squared_lengths(message, entries, width, lengths[0])
+        kernels.squared_lengths(self._momenta, slots, width, lengths[1])
+        total, squares, momentum = map(torch.from_numpy, (lengths[0], message[:, width], lengths[1]))
+        of_total, of_momentum = (each.numpy() for each in shares(total, squares, momentum, self._nodes.count))
+        of_momentum *= (self._moved_in[slots] == self._round - 1) & (not resting)
+        self._moved_in[slots] = self._round
+        kernels.agree(message, of_total, of_momentum, self._anchors, self._momenta, slots)
+        with self._rows(rows, write=True) as (table, places):
+            kernels.correct(table, places, seen, message)
+        met = np.flatnonzero((slots == 0) & (message[:, -1] > 1))[: len(self._anchors) - 1 - self._used]
+        self._slots[rows[met]] = new = np.arange(1, len(met) + 1) + self._used
+        self._anchors[new], self._used = message[met, :width], self._used + len(met)
 
-    def _move(self, slots: Tensor, sums: Tensor, resting: bool) -> Tensor:
-        in_last_round = torch.from_numpy(self._moved_in[slots.numpy()] == self._round - 1)
-        momentum = None if resting else self._momenta.index_select(0, slots).mul_(in_last_round[:, None])
-        move = combined(sums[:, :-2], sums[:, -2], self._nodes.count, momentum)
-        self._momenta.index_copy_(0, slots, move)
-        self._moved_in[slots.numpy()] = self._round
-        return move
+    @contextmanager
+    def _rows(self, rows: np.ndarray, write: bool) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """An array that holds these rows, and their places in it. It is the table, if the kernels can work on that."""
+        if self._live.is_cpu and self._live.element_size() >= 4:
+            yield self._live.numpy(), rows
+            return
+        index = torch.from_numpy(rows).to(self._live.device)
+        copy = _array(self._live.index_select(0, index))
+        yield copy, np.arange(len(rows))
+        if write:
+            self._live.index_copy_(0, index, torch.from_numpy(copy).to(self._live))
 
 
-def rows_of_all_nodes(nodes: Nodes, tables: list[TableAverager]) -> list[np.ndarray]:
+def _array(rows: Tensor) -> np.ndarray:
+    return rows.to("cpu", torch.promote_types(rows.dtype, torch.float32)).numpy()
+
+
+class SparseAverager:
+    """All sparse tables of a model."""
+
+    def __init__(self, nodes: Nodes, flags: dict[Tensor, np.ndarray]) -> None:
+        self._nodes, self._tables = nodes, [TableAverager(nodes, table, own) for table, own in flags.items()]
+
+    def merge(self, resting: bool) -> None:
+        for table, rows in zip(self._tables, _rows_of_all_nodes(self._nodes, self._tables), strict=True):
+            table.merge(rows, resting)
+            if resting:
+                table.reconcile()
+
+
+def _rows_of_all_nodes(nodes: Nodes, tables: list[TableAverager]) -> list[np.ndarray]:
     """For each table, the rows that any node has moved. Two exchanges serve all tables."""
     own = [each.moved_rows() for each in tables]
     counts = np.zeros((len(tables), nodes.count), np.int64)

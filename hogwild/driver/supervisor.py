@@ -29,6 +29,7 @@ INTERRUPT_GRACE_SECONDS = 3.0
 PAUSE_PATIENCE_SECONDS = 5.0
 SAVING_SHARE = 0.02
 _AVERAGING_SHARE = 0.04
+_EARLY_INTERVAL_SHARE = 0.3
 _WORTH_REASSIGNING_SECONDS = 0.02
 
 clock = time.monotonic
@@ -251,8 +252,9 @@ class Supervisor:
         assert self._merger is not None
         started = clock()
         self._merger.merge(resting=False)
-        every = self._config.average_every
-        self._merge_due = started + ((clock() - started) / _AVERAGING_SHARE if every is None else every)
+        # A young model moves fastest, and nodes that drift apart then learn features that do not match.
+        by_cost = min((clock() - started) / _AVERAGING_SHARE, _EARLY_INTERVAL_SHARE * self.seconds)
+        self._merge_due = started + (by_cost if self._config.average_every is None else self._config.average_every)
 
     def _synchronize(self) -> None:
         """With all workers at rest: one model on all nodes, and every learner's state."""

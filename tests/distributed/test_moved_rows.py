@@ -30,9 +30,9 @@ class Threads(Nodes):
         tensor.copy_(sum(self.gather(tensor.clone())))
 
 
-def on_nodes(count, work, rows=1000, width=4, flagged=True):
+def on_nodes(count, work, rows=1000, width=4, flagged=True, dtype=torch.float32):
     """Each node's table, and the bytes that it has sent. `work(rank, move, merge)` runs on each."""
-    box, barrier, start = [None] * count, threading.Barrier(count), torch.rand(rows, width).mul(8).round()
+    box, barrier, start = [None] * count, threading.Barrier(count), torch.rand(rows, width).mul(8).round().to(dtype)
 
     def node(rank):
         model, nodes = nn.Embedding(rows, width, sparse=True, _weight=start.clone()), Threads(rank, box, barrier)
@@ -65,6 +65,36 @@ def test_a_small_table_gets_what_a_dense_one_would(count):
     by_rows = on_nodes(count, at_random)[0]
     torch.manual_seed(0)
     torch.testing.assert_close(by_rows, on_nodes(count, at_random, flagged=False)[0], rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64])
+def test_other_types(dtype):
+    def work(rank, move, merge):
+        move([rank, 5], 2.0)
+        merge(True)
+
+    moves = on_nodes(2, work, dtype=dtype)[0]
+    assert moves[[0, 1, 5]].eq(2).all() and moves.count_nonzero() == 12
+
+
+def test_an_update_that_lands_during_the_exchange_is_kept(monkeypatch):
+    pending, add = {}, Threads.add
+
+    def add_while_training(self, tensor):
+        if tensor.is_floating_point() and self.rank in pending:
+            pending.pop(self.rank)([3], 4.0)
+        add(self, tensor)
+
+    def work(rank, move, merge):
+        if rank == 0:
+            move([3], 1.0)
+        else:
+            pending[rank] = move
+        merge(False)
+        merge(True)
+
+    monkeypatch.setattr(Threads, "add", add_while_training)
+    assert on_nodes(2, work)[0][3].tolist() == [5] * 4
 
 
 def test_a_large_table_anchors_only_rows_on_which_nodes_meet(monkeypatch):
