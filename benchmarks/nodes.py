@@ -8,7 +8,7 @@ from unittest.mock import patch
 import torch
 
 from benchmarks import baselines, word2vec, workloads
-from benchmarks.measuring import column, fresh, heading, in_turns, ratio, row
+from benchmarks.measuring import column, fresh, heading, in_turns, peer_table, ratio, row
 from hogwild.distributed.averaging import Averager
 
 
@@ -76,8 +76,8 @@ def large_table(data, workers, seed):
     return {"rate": result.samples / result.seconds, "rmse": rmse, "bytes": max(sent, default=0)}
 
 
-def word_vectors(workers, path):
-    result = workloads.train(word2vec.job(path), workers=workers, compile=True, epochs=word2vec.EPOCHS, seed=0)
+def word_vectors(workers, path, seed):
+    result = workloads.train(word2vec.job(path), workers=workers, compile=True, epochs=word2vec.EPOCHS, seed=seed)
     return {"seconds": result.seconds, "score": word2vec.score(result.model)}
 
 
@@ -98,9 +98,11 @@ def sparse_models(data, repeats):
             f"{max(column(runs, 'bytes')):,}",
         )
     if word2vec.DICTIONARY.exists():
-        two, one = fresh(word_vectors, 1, word2vec.text(), nodes=2), word_vectors(2, word2vec.text())
-        print("\nword2vec on 2 nodes: {seconds:.1f} s, WordSim-353 {score:.3f}.".format(**two), end=" ")
-        print("On one: {seconds:.1f} s, {score:.3f}.".format(**one))
+        contenders = {
+            "1 node of 2 workers": lambda turn: fresh(word_vectors, 2, word2vec.text(), turn),
+            "2 nodes of 1 worker": lambda turn: fresh(word_vectors, 1, word2vec.text(), turn, nodes=2),
+        }
+        peer_table(in_turns(contenders, repeats), "word2vec", "WordSim-353")
 
 
 def run(data, repeats):

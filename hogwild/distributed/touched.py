@@ -13,6 +13,8 @@ from hogwild.model.sharing import sparse_tables
 from hogwild.optim.base import SharedOptimizer
 from hogwild.runtime import internals, memory
 
+_ROW_LOCAL = SharedOptimizer, SparseAdam, Adagrad, SGD
+
 
 class TouchedRows:
     """A flag for each row, in shared memory. A worker sets it after its write, and the averaging clears it before
@@ -32,26 +34,26 @@ class TouchedRows:
         return {"tables": self.tables, "_flags": self._flags}
 
     def mark(self, table: Tensor, rows: np.ndarray | slice) -> None:
-        if table in self.flags:
-            self.flags[table][rows] = True
+        if (flags := self.flags.get(table)) is not None:
+            flags[rows] = True
 
     @contextmanager
     def marking(self, optimizers: Iterable[Optimizer]) -> Iterator[None]:
         """Around an eager update."""
         moved = [
-            (table, _rows_moved(optimizer, group, table.grad))
+            (flags, _rows_moved(optimizer, group, gradient))
             for optimizer in optimizers
             for group in optimizer.param_groups
             for table in group["params"]
-            if table in self.flags and table.grad is not None
+            if (flags := self.flags.get(table)) is not None and (gradient := table.grad) is not None
         ]
         yield
-        for table, rows in moved:
-            self.mark(table, rows)
+        for flags, rows in moved:
+            flags[rows] = True
 
 
 def _rows_moved(optimizer: Optimizer, group: dict, gradient: Tensor) -> np.ndarray | slice:
-    is_local = isinstance(optimizer, SharedOptimizer | SparseAdam | Adagrad | SGD)
+    is_local = isinstance(optimizer, _ROW_LOCAL)
     if not (gradient.is_sparse and is_local) or (isinstance(optimizer, SGD) and group["momentum"]):
         return slice(None)
-    return internals.sparse_parts(gradient)[0][0].cpu().numpy()
+    return internals.sparse_indices(gradient).numpy(force=True)[0]

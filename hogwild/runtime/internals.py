@@ -131,6 +131,10 @@ def sparse_parts(gradient: Tensor) -> tuple[Tensor, Tensor]:
     return gradient._indices(), gradient._values()
 
 
+def sparse_indices(gradient: Tensor) -> Tensor:
+    return gradient._indices()
+
+
 def sparse_values(gradient: Tensor) -> Tensor:
     return gradient._values()
 
