@@ -28,6 +28,11 @@ class Placement:
     def rank(self) -> int:
         return self.slot - self.model_slots.start
 
+    @property
+    def is_sole_writer(self) -> bool:
+        """A node's only worker is not: the averaging writes to the model while it steps."""
+        return len(self.model_slots) == 1
+
 
 @dataclass(frozen=True)
 class PlacementPlan:

@@ -26,7 +26,7 @@ class LayoutStep(EagerStep):
         super().__init__(parts)
         self._layout, self._kernels = parts.chooser[CHANNELS_LAST], parts.chooser[OWN_KERNELS]
         self._may_use_kernels = convolution.may_help(self.task.model)
-        self._buffers = list(self.task.model.buffers()) if len(self.placement.local_slots) == 1 else []
+        self._buffers = list(self.task.model.buffers()) if self.placement.is_sole_writer else []
 
     def backward(self, batch: Any) -> float | None:
         shape = batches.signature(batch)

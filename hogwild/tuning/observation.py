@@ -25,7 +25,7 @@ class Observation:
     """Building it leaves the eager gradient in `.grad`. The step can be finished from there, or be undone."""
 
     def __init__(self, step: EagerStep, batch: Any) -> None:
-        model, self._sole_writer = step.task.model, len(step.placement.local_slots) == 1
+        model, self._sole_writer = step.task.model, step.placement.is_sole_writer
         roots = {"model": model, "loss": step.task.loss}
         self.nodes = list(itertools.islice(reachable.walk(roots), _MOST_OBJECTS))
         buffers = {each for each in model.buffers() if has_values(each)}

@@ -13,6 +13,7 @@ from toys import blobs, cheaply, classify, first_time, mlp, sgd, train
 
 import hogwild
 from hogwild.driver import supervisor
+from hogwild.model.fingerprint import Fingerprint
 from hogwild.runtime.process.launcher import fork_server
 from hogwild.worker import WORKER_MODULES
 
@@ -129,13 +130,14 @@ def own_loop():
 
 
 def compiled():
+    def optimizer(params):
+        """The weights change during each check, as they do when an averaging falls into it."""
+        changed = Fingerprint.changed
+        Fingerprint.changed = lambda self: (params[0].data[50:].add_(1), changed(self))[1]
+        return hogwild.optim.Adagrad(params)
+
     data, model = (torch.arange(960) % 50, blobs(960)[1]), nn.Sequential(nn.Embedding(60, 3, sparse=True))
-    options = {
-        "optimizer": cheaply(hogwild.optim.Adagrad),
-        "batch_size": 8,
-        "average_every": 0.01,
-        "eval_every": "epoch",
-    }
+    options = {"optimizer": cheaply(optimizer), "batch_size": 8, "average_every": 0.01, "eval_every": "epoch"}
     return train(model, data, workers=1, compile=True, epochs=3, **options)
 
 
