@@ -12,10 +12,12 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import get_args
 
 import psutil
 import torch
 
+import hogwild
 from benchmarks import soak_job
 from benchmarks.measuring import heading, row
 from hogwild.checkpoint.folder import read
@@ -23,21 +25,13 @@ from hogwild.reporting.metrics import read_metrics
 
 EXIT_CODES = {"kill a worker": 1, "kill the evaluator": 1, "kill the caller": -9, "Ctrl-C": 130, "a failing save": 1}
 STEPS = soak_job.EPOCHS * soak_job.SAMPLES // soak_job.BATCH_SIZE
+KINDS = get_args(soak_job.Kind)
 PATIENCE = 60
 
 
-def start(folder):
-    command = [
-        sys.executable,
-        "-m",
-        "hogwild",
-        "train",
-        soak_job.__file__,
-        "--notes",
-        folder,
-        "--run-dir",
-        folder / "run",
-    ]
+def start(folder, kind):
+    command = [sys.executable, "-m", "hogwild", "train", soak_job.__file__]
+    command += ["--kind", kind, "--notes", folder, "--run-dir", folder / "run"]
     streams = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     return subprocess.Popen(
         [*command, "--resume"], env={**os.environ, "SOAK": str(folder)}, start_new_session=True, **streams
@@ -65,12 +59,12 @@ def trained_samples(folder):
     return [int(word) for path in folder.glob("worker-*") for word in path.read_text().split()]
 
 
-def strike(fault, caller, folder, draw):
+def strike(fault, caller, folder, draw, members):
     """The moment is a number of samples; for a tenth of the faults that hit the caller it is in start-up."""
     if fault in ("kill the caller", "Ctrl-C") and draw.random() < 0.1:
         time.sleep(draw.uniform(0.5, 2))
     else:
-        moment = draw.uniform(0.01, 0.9) * STEPS * soak_job.BATCH_SIZE
+        moment = draw.uniform(0.01, 0.9) * members * STEPS * soak_job.BATCH_SIZE
         wait_until(lambda: len(trained_samples(folder)) >= moment, PATIENCE)
     if fault == "Ctrl-C":
         os.killpg(caller.pid, signal.SIGINT)
@@ -102,36 +96,37 @@ def finish(caller, folder, problems):
     return output
 
 
-def one_run(fault, draw):
+def one_run(fault, kind, draw):
     """What went wrong, the seconds from the fault to the exit, and the share of samples trained again."""
     problems, shared_before = [], set(os.listdir("/dev/shm"))
+    members = len(soak_job.RATES) if kind == "sweep" else 1
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        caller = start(folder)
-        strike(fault, caller, folder, draw)
+        caller = start(folder, kind)
+        strike(fault, caller, folder, draw, members)
         struck = time.monotonic()
         wait_until(lambda: caller.poll() is not None, PATIENCE)
         seconds, output = time.monotonic() - struck, finish(caller, folder, problems)
         if caller.returncode != EXIT_CODES[fault]:
             problems.append(f"{'false success' if caller.returncode == 0 else 'wrong exit code'}: {output[-600:]}")
-        resumed = start(folder)
+        resumed = start(folder, kind)
         output = finish(resumed, folder, problems)
         counts = collections.Counter(trained_samples(folder))
         if resumed.returncode or read_metrics(folder / "run")[-1]["step"] != STEPS:
             return [*problems, f"failed to resume: {output[-600:]}"], seconds, 0
-        if len(counts) < soak_job.SAMPLES or min(counts.values()) < soak_job.EPOCHS:
+        if len(counts) < members * soak_job.SAMPLES or min(counts.values()) < soak_job.EPOCHS:
             problems.append("skipped samples")
-        job = soak_job.job(folder)
-        model, scores = (
-            job["model"](),
-            [line["metrics"]["accuracy"] for line in read_metrics(folder / "run") if "metrics" in line],
-        )
+        if kind == "compiled" and torch.load(folder / "run/model.pt")["counts.weight"].min() < soak_job.EPOCHS:
+            problems.append("an update is missing from the weights")
+        job = soak_job.job(folder, kind)
+        model = hogwild.Ensemble([job["model"]() for _ in range(members)]) if members > 1 else job["model"]()
+        scores = [line["metrics"]["accuracy"] for line in read_metrics(folder / "run") if "metrics" in line]
         model.load_state_dict(torch.load(folder / "run" / "best.pt"))
         if job["evaluate"](model)["accuracy"] != max(scores):
             problems.append("best.pt is not the best that was recorded")
     if set(os.listdir("/dev/shm")) - shared_before:
         problems.append("leftover shared memory")
-    return problems, seconds, counts.total() / (STEPS * soak_job.BATCH_SIZE) - 1
+    return problems, seconds, counts.total() / (members * STEPS * soak_job.BATCH_SIZE) - 1
 
 
 if __name__ == "__main__":
@@ -143,9 +138,11 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     outcomes = collections.defaultdict(list)
     for number in range(options.runs):
-        fault = list(EXIT_CODES)[number % len(EXIT_CODES)]
-        outcomes[fault].append(one_run(fault, random.Random(f"{options.seed} {number}")))
-        print(f"run {number}, {fault}: {'; '.join(outcomes[fault][-1][0]) or 'ok'}", file=sys.stderr, flush=True)
+        fault, kind = list(EXIT_CODES)[number % len(EXIT_CODES)], KINDS[number % len(KINDS)]
+        outcomes[fault].append(one_run(fault, kind, random.Random(f"{options.seed} {number}")))
+        print(
+            f"run {number}, {kind}, {fault}: {'; '.join(outcomes[fault][-1][0]) or 'ok'}", file=sys.stderr, flush=True
+        )
     heading("fault", "runs", "with a problem", "slowest exit", "most samples trained again")
     for fault, runs in outcomes.items():
         problems, seconds, repeated = zip(*runs, strict=True)

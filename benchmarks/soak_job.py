@@ -1,8 +1,9 @@
-"""The job of the soak test. It notes each sample that it trains on, and who trains and evaluates."""
+"""The jobs of the soak test. Each notes the samples that it trains on, and who trains and evaluates."""
 
 import os
 import time
 from pathlib import Path
+from typing import Literal
 
 import torch
 from torch import nn
@@ -11,34 +12,89 @@ import hogwild
 from hogwild.driver import supervisor
 
 SAMPLES, EPOCHS, BATCH_SIZE = 1200, 2, 8
+RATES = 0.01, 0.003, 0.001
+Kind = Literal["eager", "compiled", "own-step", "sweep"]
 
 
-def job(notes: Path) -> dict:
+def note(notes, samples):
+    with (notes / f"worker-{os.getpid()}").open("a") as file:
+        file.write(" ".join(map(str, samples)) + "\n")
+
+
+class Network(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(nn.Linear(64, 256), nn.ReLU(), nn.Linear(256, 4))
+
+    def forward(self, inputs):
+        return self.layers(inputs)
+
+
+class CountingNetwork(Network):
+    """A compiled step cannot write notes. So each update adds 1 to its samples' rows of `counts`."""
+
+    def __init__(self):
+        super().__init__()
+        self.counts = nn.Embedding.from_pretrained(torch.zeros(SAMPLES, 1), freeze=False, sparse=True)
+
+
+class NotedReads(torch.utils.data.Dataset):
+    def __init__(self, notes, columns):
+        self.notes, self.columns = notes, columns
+
+    def __len__(self):
+        return SAMPLES
+
+    def __getitem__(self, sample):
+        note(self.notes, [sample])
+        time.sleep(0.004 / BATCH_SIZE)
+        return tuple(column[sample] for column in self.columns)
+
+
+def classify(model, batch):
+    return nn.functional.cross_entropy(model(batch[0]), batch[1])
+
+
+def job(notes: Path, kind: Kind = "eager") -> dict:
     # Save all the time, so that faults land in the middle of saves.
     supervisor.FIRST_CHECKPOINT_SECONDS = supervisor.CHECKPOINT_SECONDS = 0.05
     supervisor.SAVING_SHARE = 0.3
     inputs = torch.randn(SAMPLES, 64, generator=torch.Generator().manual_seed(0))
     labels = inputs[:, :4].argmax(1)
-    score = hogwild.accuracy((inputs, labels))
+    score, columns = hogwild.accuracy((inputs, labels)), (inputs, labels, torch.arange(SAMPLES))
 
     def loss(model, batch):
-        with (notes / f"worker-{os.getpid()}").open("a") as file:
-            file.write(" ".join(map(str, batch[2].tolist())) + "\n")
-        time.sleep(0.004)
-        return nn.functional.cross_entropy(model(batch[0]), batch[1])
+        note(notes, (batch[2] + SAMPLES * hogwild.current_worker().member).tolist())
+        time.sleep(0.004 / (len(RATES) if kind == "sweep" else 1))
+        return classify(model, batch)
+
+    def step(model, batch, optimizer):
+        optimizer.zero_grad()
+        for half in zip(*(column.chunk(2) for column in batch), strict=True):
+            loss(model, half).backward()
+        optimizer.step()
 
     def evaluate(model):
         (notes / f"evaluator-{os.getpid()}").touch()
         return score(model)
 
-    return {
-        "model": lambda: nn.Sequential(nn.Linear(64, 256), nn.ReLU(), nn.Linear(256, 4)),
-        "data": (inputs, labels, torch.arange(SAMPLES)),
-        "loss": loss,
-        "batch_size": BATCH_SIZE,
-        "epochs": EPOCHS,
-        "workers": 2,
-        "evaluate": evaluate,
-        "eval_every": 0.05,
-        "maximize": "accuracy",
+    kinds = {
+        "eager": {"loss": loss},
+        "own-step": {"step": step},
+        "sweep": {
+            "loss": loss,
+            "mode": "independent",
+            "members": len(RATES),
+            "optimizer": lambda params: torch.optim.Adam(params, RATES[hogwild.current_worker().member]),
+        },
+        "compiled": {
+            "model": CountingNetwork,
+            "data": NotedReads(notes, columns),
+            "loss": lambda model, batch: classify(model, batch) - model.counts(batch[2]).sum(),
+            "optimizer": lambda params: [torch.optim.Adam(params[:-1]), torch.optim.SGD(params[-1:], 1.0)],
+            "stabilize": False,
+            "compile": True,
+        },
     }
+    common = {"model": Network, "data": columns, "batch_size": BATCH_SIZE, "epochs": EPOCHS, "workers": 2}
+    return common | {"evaluate": evaluate, "eval_every": 0.05, "maximize": "accuracy"} | kinds[kind]
