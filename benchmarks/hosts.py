@@ -48,8 +48,7 @@ def survive(fault, folder):
         assert [each.returncode for each in launchers] == [0, 0], "".join(map(Path.read_text, logs))
         assert wait_until(lambda: not (hosts.processes(0) or hosts.processes(1)), 5)
     # What the workers trained between the fault and their restart was never saved, so it does not count.
-    later = [int(word) for path in set(folder.glob("worker-*")) - notes for word in path.read_text().split()]
-    counts = collections.Counter(earlier + later if seconds else trained_samples(folder))
+    counts = collections.Counter(earlier + trained_samples(folder, notes) if seconds else trained_samples(folder))
     return seconds or None, [counts[sample] for sample in range(soak_job.SAMPLES)]
 
 

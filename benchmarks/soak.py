@@ -55,8 +55,8 @@ def wait_until(condition, seconds):
     return met
 
 
-def trained_samples(folder):
-    return [int(word) for path in folder.glob("worker-*") for word in path.read_text().split()]
+def trained_samples(folder, without=()):
+    return [int(word) for path in folder.glob("worker-*") if path not in without for word in path.read_text().split()]
 
 
 def strike(fault, caller, folder, draw, members):
@@ -138,6 +138,7 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     outcomes = collections.defaultdict(list)
     for number in range(options.runs):
+        # Five faults and four kinds have no common factor, so twenty runs try every pair.
         fault, kind = list(EXIT_CODES)[number % len(EXIT_CODES)], KINDS[number % len(KINDS)]
         outcomes[fault].append(one_run(fault, kind, random.Random(f"{options.seed} {number}")))
         print(

@@ -3,10 +3,10 @@
 from torch import Tensor
 
 
-def shares(total_squares: Tensor, squares: Tensor, momentum_squares: Tensor, nodes: int) -> tuple[Tensor, Tensor]:
-    """What share of the moves' sum a row gets, and what share of its last result, the momentum.
+def coefficients(total_squares: Tensor, squares: Tensor, momentum_squares: Tensor, nodes: int) -> tuple[Tensor, Tensor]:
+    """For each row: what to multiply the sum of the moves by, and what the last result, which is the momentum.
 
-    It is the mean where all nodes moved a row the same way; the sum where one moved it, or each its own way.
+    That gives the mean where all nodes moved a row the same way; the sum where one moved it, or each its own way.
     The arguments are squared lengths: of the sum, of each move added up, and of the momentum.
     """
     of_total = (squares / total_squares).nan_to_num_(1.0).clamp_(1 / nodes, 1)
@@ -17,6 +17,6 @@ def shares(total_squares: Tensor, squares: Tensor, momentum_squares: Tensor, nod
 
 def combined(total: Tensor, squares: Tensor, nodes: int, momentum: Tensor | None) -> Tensor:
     momentum_squares = squares * 0 if momentum is None else momentum.square().sum(1)
-    of_total, of_momentum = shares(total.square().sum(1), squares, momentum_squares, nodes)
+    of_total, of_momentum = coefficients(total.square().sum(1), squares, momentum_squares, nodes)
     merged = total * of_total[:, None]
     return merged if momentum is None else merged.add_(of_momentum[:, None] * momentum)

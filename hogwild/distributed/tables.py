@@ -9,7 +9,7 @@ from torch import Tensor
 
 from hogwild.distributed import table_kernels as kernels
 from hogwild.distributed.cluster import Nodes
-from hogwild.distributed.moves import shares
+from hogwild.distributed.moves import coefficients
 
 _BUCKET = 1 << 22
 _MOST_ANCHORED_VALUES = 1 << 23
@@ -28,7 +28,7 @@ class TableAverager:
         self._nodes, self._live, self._flags = nodes, table.detach(), flags
         height, width = table.shape
         capacity = min(height, max(1, _MOST_ANCHORED_VALUES // width))
-        kind = np.float64 if table.dtype == torch.float64 else np.float32
+        kind = _as_kernel_array(self._live[:0]).dtype
         self._anchors, self._momenta = (np.zeros((capacity + 1, width), kind) for _ in range(2))
         bucket = min(height, max(1, _BUCKET // width))
         self._seen, self._message = np.empty((bucket, width), kind), np.empty((bucket, width + 2), kind)
@@ -36,7 +36,11 @@ class TableAverager:
         """Each row's place among the anchors. Place 0 stands for none, and stays zero."""
         self._used, self._round, self._moved_in = 0, 0, np.zeros(capacity + 1, np.int64)
         if capacity == height:
-            self._slots[:], self._anchors[1:], self._used = np.arange(1, height + 1), _array(self._live), height
+            self._slots[:], self._anchors[1:], self._used = (
+                np.arange(1, height + 1),
+                _as_kernel_array(self._live),
+                height,
+            )
         self._merge(np.arange(0), resting=True)  # loads the kernels before training starts
 
     def moved_rows(self) -> np.ndarray:
@@ -62,26 +66,31 @@ class TableAverager:
             self.merge(rows, resting=True)
 
     def _merge(self, rows: np.ndarray, resting: bool) -> None:
-        own, slots, entries = self._flags[rows], self._slots[rows].astype(np.int64), np.arange(len(rows))
+        own, slots = self._flags[rows], self._slots[rows].astype(np.int64)
         self._flags[rows] = False
-        seen, message, width = self._seen[: len(rows)], self._message[: len(rows)], self._seen.shape[1]
+        seen, message = self._seen[: len(rows)], self._message[: len(rows)]
         with self._rows(rows, write=False) as (table, places):
             kernels.report(table, places, own, self._anchors, slots, seen, message)
         if len(rows):
             self._nodes.add(torch.from_numpy(message))
-        lengths = np.empty((2, len(rows)), message.dtype)
-        kernels.squared_lengths(message, entries, width, lengths[0])
-        kernels.squared_lengths(self._momenta, slots, width, lengths[1])
-        total, squares, momentum = map(torch.from_numpy, (lengths[0], message[:, width], lengths[1]))
-        of_total, of_momentum = (each.numpy() for each in shares(total, squares, momentum, self._nodes.count))
-        of_momentum *= (self._moved_in[slots] == self._round - 1) & (not resting)
-        self._moved_in[slots] = self._round
-        kernels.agree(message, of_total, of_momentum, self._anchors, self._momenta, slots)
+        self._agree(message, slots, resting)
         with self._rows(rows, write=True) as (table, places):
             kernels.correct(table, places, seen, message)
         met = np.flatnonzero((slots == 0) & (message[:, -1] > 1))[: len(self._anchors) - 1 - self._used]
         self._slots[rows[met]] = new = np.arange(1, len(met) + 1) + self._used
-        self._anchors[new], self._used = message[met, :width], self._used + len(met)
+        self._anchors[new], self._used = message[met, :-2], self._used + len(met)
+
+    def _agree(self, message: np.ndarray, slots: np.ndarray, resting: bool) -> None:
+        """Replace the summed moves in the message by the rows' new values."""
+        width, lengths = self._anchors.shape[1], np.empty((2, len(slots)), message.dtype)
+        kernels.squared_lengths(message, np.arange(len(slots)), width, lengths[0])
+        kernels.squared_lengths(self._momenta, slots, width, lengths[1])
+        total, squares, momentum = map(torch.from_numpy, (lengths[0], message[:, width], lengths[1]))
+        of_total, of_momentum = (each.numpy() for each in coefficients(total, squares, momentum, self._nodes.count))
+        moved_in_last_round = self._moved_in[slots] == self._round - 1
+        of_momentum *= moved_in_last_round & (not resting)
+        self._moved_in[slots] = self._round
+        kernels.agree(message, of_total, of_momentum, self._anchors, self._momenta, slots)
 
     @contextmanager
     def _rows(self, rows: np.ndarray, write: bool) -> Iterator[tuple[np.ndarray, np.ndarray]]:
@@ -90,13 +99,14 @@ class TableAverager:
             yield self._live.numpy(), rows
             return
         index = torch.from_numpy(rows).to(self._live.device)
-        copy = _array(self._live.index_select(0, index))
+        copy = _as_kernel_array(self._live.index_select(0, index))
         yield copy, np.arange(len(rows))
         if write:
             self._live.index_copy_(0, index, torch.from_numpy(copy).to(self._live))
 
 
-def _array(rows: Tensor) -> np.ndarray:
+def _as_kernel_array(rows: Tensor) -> np.ndarray:
+    """On the CPU, and in single precision at least, since Numba has no half precision."""
     return rows.to("cpu", torch.promote_types(rows.dtype, torch.float32)).numpy()
 
 

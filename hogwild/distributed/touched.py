@@ -33,7 +33,7 @@ class TouchedRows:
     def __getstate__(self) -> dict:
         return {"tables": self.tables, "_flags": self._flags}
 
-    def mark(self, table: Tensor, rows: np.ndarray | slice) -> None:
+    def mark(self, table: Tensor, rows: np.ndarray) -> None:
         if (flags := self.flags.get(table)) is not None:
             flags[rows] = True
 

@@ -253,8 +253,8 @@ class Supervisor:
         started = clock()
         self._merger.merge(resting=False)
         # A young model moves fastest, and nodes that drift apart then learn features that do not match.
-        by_cost = min((clock() - started) / _AVERAGING_SHARE, _EARLY_INTERVAL_SHARE * self.seconds)
-        self._merge_due = started + (by_cost if self._config.average_every is None else self._config.average_every)
+        default = min((clock() - started) / _AVERAGING_SHARE, _EARLY_INTERVAL_SHARE * self.seconds)
+        self._merge_due = started + (default if self._config.average_every is None else self._config.average_every)
 
     def _synchronize(self) -> None:
         """With all workers at rest: one model on all nodes, and every learner's state."""

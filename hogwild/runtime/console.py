@@ -20,7 +20,7 @@ def tell(text: str, stdout: bool = False) -> None:
 
 
 @contextmanager
-def bars_without_helpers() -> Iterator[None]:
+def tqdm_without_side_effects() -> Iterator[None]:
     """Torch's graph interpreter makes a hidden tqdm bar, and a process's first bar leaves a thread and a lock behind.
 
     The lock fixes multiprocessing's start method. From Python 3.14 on it also starts a tracker process.

@@ -65,8 +65,9 @@ class ModelPickler(cloudpickle.Pickler):
             return functions.reduce_cached(obj)
         if type(obj) is functools.cached_property:  # until Python 3.12 it holds a lock
             return functools.cached_property, (obj.func,), {"attrname": obj.attrname}
-        if type(obj) is itertools.count and sys.version_info >= (3, 14):  # now only its text gives its position
-            return itertools.count, ast.literal_eval(f"({repr(obj)[len('count(') : -1]},)")
+        if type(obj) is itertools.count and sys.version_info >= (3, 14):  # no longer picklable, but its repr is whole
+            start_and_step = repr(obj).removeprefix("count(").removesuffix(")")
+            return itertools.count, ast.literal_eval(f"({start_and_step},)")
         if isinstance(obj, weakref.WeakKeyDictionary | weakref.WeakValueDictionary):
             return type(obj), (dict(obj),)
         if isinstance(obj, torch.jit.ScriptModule):

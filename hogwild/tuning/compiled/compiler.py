@@ -47,11 +47,11 @@ def _compile(graph: dict[str, Any]) -> Path:
     import torch  # only now, so that the parent is watched meanwhile
 
     from hogwild.runtime import internals
-    from hogwild.runtime.console import bars_without_helpers
+    from hogwild.runtime.console import tqdm_without_side_effects
 
     torch.set_default_dtype(getattr(torch, graph["default_dtype"]))
     torch.set_num_threads(graph["threads"])
-    with bars_without_helpers():
+    with tqdm_without_side_effects():
         return Path(internals.compile_ahead_of_time(*load_graph(graph)))
 
 

@@ -11,7 +11,7 @@ from hogwild.context import Worker
 from hogwild.data import batches
 from hogwild.model.losses import Loss
 from hogwild.runtime import internals
-from hogwild.runtime.console import bars_without_helpers
+from hogwild.runtime.console import tqdm_without_side_effects
 from hogwild.tuning.compiled import kernels
 from hogwild.tuning.compiled.capture import Capture, Graph
 from hogwild.tuning.compiled.library import Library
@@ -105,7 +105,7 @@ class Programs:
         matched = self._capture.match(loss, model, batch, worker)
         return (self._programs[matched[0]], matched[1]) if matched and matched[0] in self._programs else None
 
-    @bars_without_helpers()
+    @tqdm_without_side_effects()
     def add(self, loss: Loss, model: nn.Module, batch: Any, worker: Worker) -> tuple[Program, tuple]:
         """As `match`, but traces one if need be. `batch` must be a copy that is not used again."""
         graph, inputs = self._capture.add(loss, model, batch, worker)
