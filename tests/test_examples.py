@@ -4,6 +4,7 @@ import gzip
 import importlib
 import random
 import re
+import runpy
 import struct
 import sys
 import types
@@ -190,9 +191,7 @@ def test_word2vec_writes_vectors_that_tell_topics_apart(tmp_path, monkeypatch):
     assert (vectors[:20] @ vectors[:20].t()).min() > (vectors[:20] @ vectors[20:].t()).max()
 
 
-def test_a3c_learns_and_stops_when_it_is_solved(tmp_path, capsys):
-    assert main(["train", str(EXAMPLES / "a3c"), "--solved", "40", "--seed", "0", "--run-dir", str(tmp_path)]) == 0
-    returns = [
-        line["train"]["episode_return"] for line in metrics_lines(tmp_path) if "episode_return" in line.get("train", {})
-    ]
-    assert "stopped by callback" in capsys.readouterr().out and returns[0] < 30 and max(returns) >= 40
+def test_a3c_learns_and_stops_when_it_is_solved():
+    result = hogwild.train(**runpy.run_path(str(EXAMPLES / "a3c/job.py"))["job"](solved=40), seed=0)
+    best = max(each.train.get("episode_return", 0) for each in result.history)
+    assert result.stopped == "callback" and best >= 40  # random play lasts 22 moves

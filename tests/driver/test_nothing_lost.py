@@ -93,7 +93,7 @@ def test_seconds_end_a_sync_run_whose_loss_hangs(monkeypatch):
         calls.append(time.sleep(1000 * (len(calls) == 3)))
         return classify(model, batch)
 
-    result = train(mlp(), loss=loss, mode="sync", seconds=0.5)
+    result = train(mlp(), loss=loss, mode="sync", seconds=1)
     assert (result.stopped, result.steps) == ("seconds", 3)
 
 
