@@ -9,13 +9,15 @@ from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 import torch
-from torch import Tensor, is_grad_enabled, is_inference_mode_enabled
+from torch import Tensor, is_grad_enabled, is_inference_mode_enabled, strided
 from torch.compiler import is_compiling
 from torch.nn import Module
 
-from hogwild.batching.calls import Call, Habits, Row, Signature, local
-from hogwild.batching.placeholder import Placeholder, placeholder_for, value_of
-from hogwild.batching.structure import OBJECT, TENSOR, Form, flatten, outline, rebuild
+from hogwild.batching.group import CallGroup
+from hogwild.batching.placeholder import Placeholder, placeholder_for, row_of, value_of
+from hogwild.batching.queue import local
+from hogwild.batching.signature import Habits, Signature
+from hogwild.batching.structure import TENSOR, Form, flatten, outline, rebuild
 from hogwild.batching.surroundings import Modes, Surroundings, current_modes, under
 from hogwild.runtime import internals, randomness
 from hogwild.runtime.internals import any_autocast, counted_writes, in_functorch
@@ -25,7 +27,6 @@ P = ParamSpec("P")
 R = TypeVar("R")
 _MARK = "is_batched"
 _MOST_RESULTS = 4096
-_NO_KEYWORDS = flatten({}, [], [])
 _TORCH = os.path.join(os.path.dirname(torch.__file__), "")
 _habits: weakref.WeakKeyDictionary[Callable, Habits] = weakref.WeakKeyDictionary()
 
@@ -60,49 +61,54 @@ def defer(function: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
         _habits.setdefault(function, Habits()).warn(function, "vmap does not give the types that autocast asks for.")
         return function(*args, **kwargs)
     inputs: list[Any] = []
-    objects: list[Any] = []
     key: list[Any] = [function, is_grad_enabled(), is_inference_mode_enabled()]
     for each in args:
-        if type(each) is Placeholder or type(each) is Tensor:
+        if (kind := type(each)) is Placeholder or kind is Tensor:
             inputs.append(each)
             key.append(TENSOR)
         elif isinstance(each, Module):
-            objects.append(each)
-            key.append((OBJECT, id(each), type(each)))
+            key.append(id(each))
         else:
-            key.append(flatten(each, inputs, objects))
-    key.append(flatten(kwargs, inputs, objects) if kwargs else _NO_KEYWORDS)
-    depth, place, writes = 0, -1, -1
+            key.append(flatten(each, inputs, []))
+    if kwargs:
+        key += flatten(kwargs, inputs, [])
+    depth = 0
+    writes: list[int | None] = []
     for each in inputs:
-        place += 1
         if type(each) is Placeholder:
-            source = each.row_[0]
+            source = each.group_
             if each.value_ is None and source.queue is queue:
-                inputs[place] = each.row_
                 if source.depth >= depth and not source.outputs:
                     depth = source.depth + 1
+                writes.append(None)
                 continue
-            each = inputs[place] = value_of(each)
-        if each.layout is not torch.strided:
+            each = inputs[len(writes)] = value_of(each)
+        if each.layout is not strided:
             return function(*args, **kwargs)
         if each.is_inference():  # its changes are not counted
-            inputs[place] = each.clone()
+            inputs[len(writes)] = each.clone()
+            writes.append(None)
         else:
-            writes = max(writes, 0) + counted_writes(each)
+            writes.append(counted_writes(each))
     known = queue.signatures.get(whole_key := tuple(key))
     signature = known() if known else None
     if signature is None or not signature.surroundings.are_current():
-        arguments = tuple, ((tuple, whole_key[3:-1]), whole_key[-1])
+        arguments = flatten((args, kwargs), [], objects := list[Any]())
         if (signature := _signature_of(function, arguments, inputs, objects, current_modes())) is None:
             return function(*args, **kwargs)
         queue.signatures[whole_key] = weakref.ref(signature)
     frame = sys._getframe(2)
     while (code := frame.f_code).co_filename.startswith(_TORCH) and frame.f_back:
         frame = frame.f_back
-    queue.add(call := Call(signature, inputs, writes, depth, code, frame.f_lineno, queue))
+    group, call = queue.add(signature, depth, inputs, writes, code, frame.f_lineno)
     if signature.result is TENSOR:
-        return placeholder_for(call, 0)
-    return rebuild(signature.result, (placeholder_for(call, place) for place in range(signature.outputs)), iter(()))
+        return placeholder_for(group, call, 0)
+    return _placeholders_for(group, call)
+
+
+def _placeholders_for(group: CallGroup, call: int) -> Any:
+    placeholders = [placeholder_for(group, call, place) for place in range(group.signature.outputs)]
+    return rebuild(group.signature.result, iter(placeholders), iter(()))
 
 
 def _signature_of(function: Callable, arguments: Form, inputs: list, objects: list, modes: Modes) -> Signature | None:
@@ -159,26 +165,31 @@ def _holds_numbers(form: Any) -> bool:
     return any(_holds_numbers(each[1] if form[0] is dict else each) for each in form[1])
 
 
-def _trial_value(item: Tensor | Row) -> Tensor:
+def _trial_value(item: Tensor) -> Tensor:
     """Computed aside, so that the waiting calls are still grouped as they would have been."""
 
-    def known(each: Tensor | Row) -> Any:
-        if isinstance(each, Tensor):
+    def known(each: Tensor) -> Any:
+        if type(each) is not Placeholder:
             return each
-        call, place = each
-        if call.error:
-            raise call.error
-        return call.outputs[place].rows[call.row] if call.outputs else call.trial[place] if call.trial else None
+        group, call = each.group_, each.call_
+        if call in group.errors:
+            raise group.errors[call]
+        if group.outputs:
+            return row_of(each)
+        return group.trials[call][each.place_] if call in group.trials else None
 
-    pending = [item[0]] if isinstance(item, tuple) and known(item) is None else []
+    pending: list[Any] = [item]
     while pending:
-        call = pending[-1]
-        if missing := [each[0] for each in call.inputs if isinstance(each, tuple) and known(each) is None]:
+        if known(pending[-1]) is not None:
+            pending.pop()
+            continue
+        group, call = pending[-1].group_, pending[-1].call_
+        if missing := [each for each in group.inputs_of(call) if known(each) is None]:
             pending += missing
-        elif pending.pop().trial is None:
-            with under((False, False)), call.signature.surroundings.restored():
-                try:
-                    call.trial = call.signature.apply(list(map(known, call.inputs)))
-                except Exception as error:
-                    raise call.fail(error) from None
+            continue
+        with under((False, False)), group.signature.surroundings.restored():
+            try:
+                group.trials[call] = group.signature.apply(list(map(known, group.inputs_of(call))))
+            except Exception as error:
+                raise group.fail(call, error) from None
     return known(item)

@@ -2,28 +2,46 @@
 
 import copy
 from collections.abc import Callable, Sequence
-from typing import Any
+from operator import attrgetter
+from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from hogwild.batching.calls import Call, Row, gather, kind_of
 from hogwild.batching.surroundings import under
 from hogwild.runtime import internals
 
+if TYPE_CHECKING:
+    from hogwild.batching.group import CallGroup
+
 _NO_DATA = torch.empty(0, device="meta")  # code that bypasses __torch_function__ then fails, and reads nothing wrong
+_kind_of = attrgetter("shape", "dtype", "device")
+
+
+class Output:
+    """One output of the calls that ran together, with a row for each."""
+
+    def __init__(self, rows: Tensor) -> None:
+        self.rows, self.height = rows, rows.shape[0]
+        self.kind = rows.shape[1:], rows.dtype, rows.device
+        self.unbound: tuple[Tensor, ...] = ()
 
 
 class Placeholder(Tensor):
-    __slots__ = ("row_", "value_")
-    row_: Row
+    __slots__ = ("group_", "call_", "place_", "value_")
+    group_: "CallGroup"
+    call_: int
+    place_: int
+    """Which of the call's outputs it stands for."""
     value_: Tensor | None
 
     @classmethod
     def __torch_function__(cls, function: Callable, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
-        joins = function is torch.stack and len(args) == 1 and not kwargs
-        if joins and len(set(map(kind_of, rows := _all_ready(args[0])))) == 1:
-            return gather(rows)
+        if function is torch.stack and len(args) == 1 and not kwargs:
+            kinds = kinds_of(items := _all_ready(args[0]))
+            if kinds.count(kinds[0]) == len(kinds):
+                return gather(items)
         return function(*_values(args), **_values(kwargs or {}))
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -32,45 +50,94 @@ class Placeholder(Tensor):
     def __deepcopy__(self, memo: dict) -> Tensor:
         return copy.deepcopy(value_of(self), memo)
 
+    def __del__(self) -> None:
+        # It only leaves word, since it may run in any thread, and while the group does.
+        self.group_.dropped.append(self.call_)
 
-def placeholder_for(call: Call, place: int) -> Placeholder:
+
+def placeholder_for(group: "CallGroup", call: int, place: int) -> Placeholder:
     placeholder: Any = internals.new_subclass_tensor(Placeholder, _NO_DATA)
-    placeholder.row_, placeholder.value_ = (call, place), None
+    placeholder.group_, placeholder.call_ = group, call
+    placeholder.place_, placeholder.value_ = place, None
     return placeholder
 
 
 def value_of(placeholder: Placeholder) -> Tensor:
-    if isinstance(row := _ready(placeholder), Tensor):
-        return row
-    call, place = row
-    output = call.outputs[place]
-    with under(call.signature.modes):
+    if (ready := _ready(placeholder)) is not placeholder:
+        return ready
+    group, call = placeholder.group_, placeholder.call_
+    output = group.outputs[placeholder.place_][call]
+    with under(group.signature.modes):
         output.unbound = output.unbound or output.rows.unbind()
         # In memory of its own, since changing it in place must not touch the other calls' rows.
-        placeholder.value_ = output.unbound[call.row].clone()
+        placeholder.value_ = output.unbound[group.rows[call]].clone()
     return placeholder.value_
 
 
-def _all_ready(items: Sequence[Tensor]) -> list[Tensor | Row]:
-    if internals.in_custom_function():
-        return list(map(_ready, items))
+def row_of(item: Tensor) -> Tensor:
+    """A placeholder's value as its call gave it, whatever was done to `value_` since."""
+    if type(item) is not Placeholder:
+        return item
+    return item.group_.outputs[item.place_][item.call_].rows[item.group_.rows[item.call_]]
+
+
+def gather(items: Sequence[Tensor]) -> Tensor:
+    """As `torch.stack` of each item's `row_of`, by one `index_select` in place of a slice for each."""
+    if Placeholder not in map(type, items):
+        return torch.stack(list(items))
+    starts: dict[Output, int] = {}
+    parts, plain, places, height = list[Tensor](), list[Tensor](), list[int](), 0
+    for item in items:
+        if type(item) is Placeholder:
+            group, call = item.group_, item.call_
+            if (output := group.outputs[item.place_][call]) not in starts:
+                starts[output] = height
+                parts.append(output.rows)
+                height += output.height
+            places.append(starts[output] + group.rows[call])
+        else:
+            plain.append(item)
+            places.append(-len(plain))
+    index = np.array(places)
+    if plain:
+        parts.append(torch.stack(plain))
+        index = np.where(index < 0, height - 1 - index, index)
+    whole = parts[0] if len(parts) == 1 else torch.cat(parts)
+    return whole.index_select(0, torch.from_numpy(index).to(whole.device))
+
+
+def kinds_of(items: Sequence[Tensor]) -> list[tuple | None]:
+    """Each item's shape, type and device, or None if its call has failed."""
     return [
-        each.row_ if type(each) is Placeholder and each.row_[0].outputs and each.value_ is None else _ready(each)
+        (output := each.group_.outputs[each.place_][each.call_]) and output.kind
+        if type(each) is Placeholder
+        else _kind_of(each)
         for each in items
     ]
 
 
-def _ready(item: Tensor) -> Tensor | Row:
+def _all_ready(items: Sequence[Tensor]) -> list[Tensor]:
+    if internals.in_custom_function():
+        return list(map(_ready, items))
+    return [
+        each
+        if type(each) is Placeholder and each.value_ is None and each.group_.outputs and not each.group_.errors
+        else _ready(each)
+        for each in items
+    ]
+
+
+def _ready(item: Tensor) -> Tensor:
     if type(item) is not Placeholder:
         return item
-    call, place = item.row_
-    if not call.outputs and call.error is None:
-        call.queue.run()
-    if not call.outputs:
-        raise call.error or RuntimeError("a batched call was interrupted.")
-    if internals.in_custom_function() and call.outputs[place].rows.requires_grad:
+    group, call = item.group_, item.call_
+    if not group.outputs and call not in group.errors:
+        group.queue.run()
+    if call in group.errors:
+        raise group.errors[call]
+    if internals.in_custom_function() and group.outputs[item.place_][call].rows.requires_grad:
         raise RuntimeError("an autograd Function cannot send a gradient back to a placeholder. Give it `x.clone()`.")
-    return item.row_ if item.value_ is None else item.value_
+    return item if item.value_ is None else item.value_
 
 
 def _values(given: Any) -> Any:
