@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import itertools
 import pickle
 import random
 import sys
@@ -16,6 +17,7 @@ from torch.nn import functional as F
 from toys import assert_same, serial, train
 
 import hogwild
+from hogwild.batching import queue
 
 pytestmark = pytest.mark.filterwarnings("error:@batched")
 
@@ -179,6 +181,34 @@ def test_a_deep_chain_runs_and_dropped_placeholders_leak_nothing():
     del source, layer, dropped
     gc.collect()
     assert [each() for each in references] == [None, None]
+
+
+def test_a_dropped_call_among_kept_ones_never_runs_and_lets_go_of_its_input():
+    model = Batched()
+    loss(model, [([1, 2], [(0, 1, False)])])  # the first call of each function is tried out at once
+    words = [torch.tensor(word) for word in (1, 99, 2, 99)]  # there is no word 99
+    references = list(map(weakref.ref, words))
+    kept = model.leaf(words[0])["state"][1]  # its other output is dropped
+    model.leaf(words[1])
+    later = model.leaf(words[2])["state"]
+    model.cell(model.leaf(words[3])["state"], later, flip=False)
+    del words
+    assert [each() is None for each in references[:3]] == [False, True, False]
+    torch.testing.assert_close(torch.stack([kept, later[1]]), model.words.weight[1:3].sin())
+    assert [each() for each in references] == [None] * 4
+
+
+def test_a_failed_call_fails_only_those_that_depend_on_it(monkeypatch):
+    monkeypatch.setattr(queue, "_LARGEST_GROUP", 2)
+    (plain, model), words = twins(), torch.tensor([1, 99, 2, 3, 4])
+    loss(model, [([1, 2], [(0, 1, False)])])
+    leaves = [model.leaf(word)["state"] for word in words]
+    cells = [model.cell(left, right, flip=False)[0] for left, right in itertools.pairwise(leaves)]
+    for failed in cells[:2]:
+        with pytest.raises(IndexError):
+            failed.sum()
+    expected = plain(([2, 3, 4], [(0, 1, False), (1, 2, False)]))[-2:]
+    torch.testing.assert_close(torch.stack(cells[2:]), torch.stack(expected))
 
 
 class Tracking(nn.Module):
