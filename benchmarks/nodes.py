@@ -55,7 +55,7 @@ def ratings(data, workers, seed):
 
 
 def large_table(data, workers, seed):
-    """The ratings example, with its users and films spread thinly over two million rows."""
+    """The ratings example twice over, with its users and films spread over two million rows, 1% of which they touch."""
     job, spread, sent = workloads.example("ratings", data), 1_000_000, []
     small = job["model"]()
     steps = [spread // each.num_embeddings for each in (small.user_factors, small.item_factors)]
@@ -68,10 +68,11 @@ def large_table(data, workers, seed):
         return all_reduce(tensor, **options)
 
     large = type(small)(spread, spread, 100, small.mean.item())
-    own = {"model": large, "data": (users * steps[0], items * steps[1], stars), "batch_size": 256}
+    rows = [torch.cat([ids * step, ids * step + step // 2]) for ids, step in zip((users, items), steps, strict=True)]
+    own = {"model": large, "data": (*rows, stars.repeat(2)), "batch_size": 256}
     merging = patch.object(Averager, "merge", lambda *args, **options: sent.append(0) or merge(*args, **options))
     with patch("torch.distributed.all_reduce", counting), merging:
-        result = workloads.train(job | own, workers=workers, epochs=40, seed=seed, compile=False)
+        result = workloads.train(job | own, workers=workers, epochs=60, seed=seed, compile=False)
     rmse = job["evaluate"](lambda users, items: large(users * steps[0], items * steps[1]).detach())["rmse"]
     return {"rate": result.samples / result.seconds, "rmse": rmse, "bytes": max(sent, default=0)}
 

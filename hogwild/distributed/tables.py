@@ -55,7 +55,8 @@ class TableAverager:
     def reconcile(self) -> None:
         """While the workers rest: average what has moved without a flag, as when user code writes to the table."""
         bits = self._live.view(_INTEGERS[self._live.element_size()])
-        row_sums = torch.cat([part.sum(1, dtype=torch.int64) for part in bits.split(1 << 12)]).cpu().numpy()
+        # NumPy widens the numbers as it adds them, where torch would first make a wider copy of each part.
+        row_sums = np.concatenate([part.cpu().numpy().sum(1, np.int64) for part in bits.split(1 << 16)])
         sums = np.add.reduceat(row_sums * np.arange(1, len(row_sums) + 1), range(0, len(row_sums), _BLOCK_ROWS))
         first, *others = self._nodes.gather(sums)
         blocks = np.flatnonzero(np.any([each != first for each in others], 0))

@@ -56,4 +56,4 @@ def _rows_moved(optimizer: Optimizer, group: dict, gradient: Tensor) -> np.ndarr
     is_local = isinstance(optimizer, _ROW_LOCAL)
     if not (gradient.is_sparse and is_local) or (isinstance(optimizer, SGD) and group["momentum"]):
         return slice(None)
-    return internals.sparse_indices(gradient).numpy(force=True)[0]
+    return internals.sparse_indices(gradient).cpu().numpy()[0]
