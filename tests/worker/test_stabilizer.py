@@ -25,14 +25,20 @@ def bowl(model, batch):
 
 
 def test_twelve_workers_converge_where_textbook_hogwild_diverges(tmp_path, capsys):
-    def distance(stabilize):
-        model, optimizer = nn.Linear(1, 4), delayed(lambda params: torch.optim.SGD(params, 0.02, 0.9), 0.01)
+    def distances(stabilize):
+        model, notes = nn.Linear(1, 4), Notes(tmp_path)
+
+        def watch(optimizer):
+            notes.add((model.bias - 1).abs().max().item())
+
+        optimizer = delayed(lambda params: torch.optim.SGD(params, 0.02, 0.9), 0.01, watch)
         options = {"steps": 1200, "run_dir": tmp_path / str(stabilize), "progress": True}
         train(model, loss=bowl, workers=12, optimizer=optimizer, stabilize=stabilize, **options)
-        return (model.bias - 1).abs().max(), capsys.readouterr()
+        return notes.read(), capsys.readouterr()
 
-    (stable, told), (textbook, untold) = distance(True), distance(False)
-    assert stable < 0.1 and textbook > 10
+    (stable, told), (textbook, untold) = distances(True), distances(False)
+    # Not the textbook's last distance: on a busy machine the slowest workers end alone, and then they converge.
+    assert stable[-1] < 0.1 and max(stable) < 5 and max(textbook) > 10
     assert re.search("Stabilizing made dense steps [5-8].% shorter", told.out) and "Stabilizing" not in untold.out
     assert "mean staleness" in told.out
     assert 7 < max(line["staleness"] for line in metrics_lines(tmp_path / "True")) < 14
