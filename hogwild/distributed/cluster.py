@@ -9,7 +9,7 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -105,7 +105,7 @@ def joined() -> Iterator[Nodes]:
         return
     timeout, hook = timedelta(seconds=SILENCE_SECONDS), sys.excepthook
     if dist.is_initialized():
-        group = dist.new_group(backend="gloo", timeout=timeout)
+        group = cast(dist.ProcessGroup, dist.new_group(backend="gloo", timeout=timeout))  # every rank is a member
     else:
         store, rank, count = _launcher_store()
         store = dist.PrefixStore(_agree_on_name(store, rank, count), store)
