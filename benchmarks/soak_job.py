@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import hogwild
-from hogwild.driver import supervisor
+from hogwild.driver import saving
 
 SAMPLES, EPOCHS, BATCH_SIZE = 1200, 2, 8
 RATES = 0.01, 0.003, 0.001
@@ -57,8 +57,8 @@ def classify(model, batch):
 
 def job(notes: Path, kind: Kind = "eager") -> dict:
     # Save all the time, so that faults land in the middle of saves.
-    supervisor.FIRST_CHECKPOINT_SECONDS = supervisor.CHECKPOINT_SECONDS = 0.05
-    supervisor.SAVING_SHARE = 0.3
+    saving.FIRST_CHECKPOINT_SECONDS = saving.CHECKPOINT_SECONDS = 0.05
+    saving.SAVING_SHARE = 0.3
     inputs = torch.randn(SAMPLES, 64, generator=torch.Generator().manual_seed(0))
     labels = inputs[:, :4].argmax(1)
     score, columns = hogwild.accuracy((inputs, labels)), (inputs, labels, torch.arange(SAMPLES))

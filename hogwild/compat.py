@@ -1,4 +1,4 @@
-"""Users' pickles and imports name the modules in which earlier releases kept these classes."""
+"""Users' pickles name the modules in which earlier releases kept these classes."""
 
 from importlib import import_module
 from importlib.abc import Loader, MetaPathFinder
@@ -10,11 +10,7 @@ _MOVED: dict[str, dict[str, str]] = {
     "hogwild.runtime.errors": {"WorkerError": "errors.WorkerError"},
     "hogwild.modes": {},
     "hogwild.modes.ensemble": {"Ensemble": "ensemble.Ensemble"},
-    "hogwild.modes.pool": {"Pool": "pool.pool.Pool"},
-    "hogwild.modes.evaluator": {
-        "accuracy": "evaluation.accuracy.accuracy",
-        "_Accuracy": "evaluation.accuracy.Accuracy",
-    },
+    "hogwild.modes.evaluator": {"_Accuracy": "evaluation.accuracy.Accuracy"},
     "hogwild.parts": {},
     "hogwild.parts.data": {
         "Numbered": "data.sources.IndexedSource",

@@ -12,10 +12,11 @@ from dataclasses import dataclass
 
 import torch
 
-_MOST = {"workers": 2048, "threads": 2048, "members": 20_000}
+_MOST = {"workers": 2048, "threads": 2048, "members": 20_000, "batch_size": 10**9, "epochs": 10**12, "steps": 10**15}
+_LARGEST_NUMBER = 1e18
 
 
-_COUNTED = re.compile(r"(\d[\d,_]*)?\s*(epoch|step)s?", re.IGNORECASE)
+_COUNTED = re.compile(r"(\d[\d,_]{0,24})?\s*(epoch|step)s?", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,8 @@ class TrainConfig:
     drop_last: bool
     subsets: Sequence | None
     warm_start: str | os.PathLike | None
+    given: frozenset[str]
+    """The options that the user did not leave out, as far as that can be told."""
 
     @property
     def metric(self) -> str | None:
@@ -88,11 +91,23 @@ class TrainConfig:
         if not isinstance(self.eval_every, str):
             return None
         found = _COUNTED.fullmatch(self.eval_every.strip())
-        if not (found and (count := int(re.sub("[,_]", "", found[1] or "1")))):
+        count = int(re.sub("[,_]", "", found[1] or "1")) if found else 0
+        if not found or not 0 < count <= _MOST["steps"]:
             raise ValueError(
                 f'`eval_every` must be seconds, "epoch", "5 epochs" or "500 steps", not {self.eval_every!r}.'
             )
         return Span(count, found[2].lower() == "epoch")
+
+    def choose_eval_points(self, has_epochs: bool) -> None:
+        """Where scores decide what is trained, evaluations must not depend on the speed of the machine."""
+        name = "patience" if self.patience else "scheduler" if self.scheduler_every == "evaluation" else None
+        if name and self.eval_every is None and (has_epochs or self.epochs):
+            self.eval_every = "epoch"
+        if name and not self.eval_span and (self.patience or self.eval_every is None):
+            raise ValueError(
+                f"`{name}` counts evaluations, so they must go by the work and not by the clock. "
+                'Pass eval_every="epoch" or eval_every="500 steps".'
+            )
 
     def __post_init__(self) -> None:
         self._check_numbers()
@@ -123,6 +138,8 @@ class TrainConfig:
                 continue
             if isinstance(value, bool) or not isinstance(value, numbers.Real):
                 raise TypeError(f"`{name}` must be a number, not {value!r}.")
+            if value != math.inf and not value <= _LARGEST_NUMBER:
+                raise ValueError(f"`{name}` must be a number of at most {_LARGEST_NUMBER:g}.")
             if not (float(value) > 0 or (value == 0 and name.endswith("_every"))):
                 raise ValueError(f"`{name}` must be above 0, not {value}.")
             setattr(self, name, float(value))

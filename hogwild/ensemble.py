@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -27,7 +28,22 @@ class Ensemble(nn.Module):
     def __iter__(self) -> Iterator[nn.Module]:
         return iter(self.members)
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
+    @property
+    def forward(self) -> Callable[..., Any]:  # type: ignore[override]
+        """It has the signature of a member's, by which `torch.export` matches arguments with their shapes."""
+
+        def average(*args: Any, **kwargs: Any) -> Any:
+            return self._average(*args, **kwargs)
+
+        if not torch.compiler.is_dynamo_compiling():
+            vars(average)["__signature__"] = inspect.signature(self.members[0].forward)
+        return vars(self).get("forward", average)
+
+    @forward.setter
+    def forward(self, replacement: Callable[..., Any]) -> None:
+        vars(self)["forward"] = replacement
+
+    def _average(self, *args: Any, **kwargs: Any) -> Any:
         outputs = [member(*args, **kwargs) for member in self.members]
         return _combine(outputs, lambda tensors: torch.stack(tensors).sum(0) / len(tensors))
 

@@ -35,3 +35,5 @@ class Result:
     history: list[Evaluation]
     stopped: str
     """`"epochs"`, `"steps"`, `"seconds"`, `"callback"` or `"patience"`; `"diverged"` if all members did."""
+    best: Evaluation | None = None
+    """That of the weights in `best.pt`. None without `maximize` or `minimize`."""

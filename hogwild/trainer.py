@@ -2,7 +2,8 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +11,21 @@ from torch import Tensor, nn
 from hogwild.config import TrainConfig
 from hogwild.driver.training import Training
 from hogwild.results import Evaluation, Result
+
+
+@dataclass(frozen=True, repr=False)
+class _Default:
+    """Tells an option that was left out from one that was given with the same value, which a DataLoader may lack."""
+
+    value: Any
+
+    def __repr__(self) -> str:
+        return repr(self.value)
+
+
+_BATCH_SIZE = cast(int, _Default(64))
+_SHUFFLE = cast(bool, _Default(True))
+_DROP_LAST = cast(bool, _Default(False))
 
 
 def train(
@@ -22,8 +38,8 @@ def train(
     workers: int | None = None,
     threads: int = 1,
     members: int | None = None,
-    batch_size: int = 64,
-    shuffle: bool = True,
+    batch_size: int = _BATCH_SIZE,
+    shuffle: bool = _SHUFFLE,
     collate: Callable[[list], Any] | None = None,
     epochs: int | None = None,
     steps: int | None = None,
@@ -51,7 +67,7 @@ def train(
     scheduler: Callable[[Any], Any] | None = None,
     scheduler_every: str | None = None,
     patience: int | None = None,
-    drop_last: bool = False,
+    drop_last: bool = _DROP_LAST,
     subsets: Sequence[Any] | None = None,
     warm_start: str | os.PathLike | None = None,
 ) -> Result:
@@ -96,15 +112,21 @@ def train(
         scheduler: `scheduler(optimizer)` builds one of torch's learning-rate schedulers, or a list.
         scheduler_every: When it advances: "step", "epoch" or "evaluation".
         patience: Stops after this many evaluations without a better metric, and leaves the best weights.
+            They go by epochs, unless `eval_every` counts something else.
         drop_last: Leaves out the short last batch of each epoch.
         subsets: In independent mode, an array of sample indices for each member.
         warm_start: A run's folder or checkpoint, from whose weights and optimizer state a new run starts.
     """
-    options: dict[str, Any] = {name: value for name, value in locals().items() if name not in ("model", "data", "loss")}
-    return Training(model, data, loss, TrainConfig(**options)).run()
+    return prepare(locals()).run()
 
 
 def prepare(arguments: dict[str, Any]) -> Training:
     """What `train(**arguments)` would run, for a caller that looks inside."""
-    options = {**(train.__kwdefaults__ or {}), **arguments}
-    return Training(options.pop("model"), options.pop("data"), options.pop("loss", None), TrainConfig(**options))
+    return Training(arguments["model"], arguments["data"], arguments.get("loss"), config_of(arguments))
+
+
+def config_of(arguments: dict[str, Any]) -> TrainConfig:
+    options = {name: arguments.get(name, default) for name, default in (train.__kwdefaults__ or {}).items()}
+    given = frozenset(name for name, value in options.items() if not (value is None or isinstance(value, _Default)))
+    values = {name: value.value if isinstance(value, _Default) else value for name, value in options.items()}
+    return TrainConfig(**values, given=given)

@@ -1,3 +1,4 @@
+import os
 import signal
 
 import psutil
@@ -17,6 +18,11 @@ def server():
     """One fork server for all tests in this process spares each the import of torch."""
     with fork_server(1, [*WORKER_MODULES, "pytest", "psutil", "hogwild.tuning.compiled.runner"]) as running:
         yield running.process.pid
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_state_folder(tmp_path_factory):
+    os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
 
 
 @pytest.fixture(autouse=True)

@@ -23,7 +23,7 @@ LAYERS = [
     "config optim checkpoint model batching",
     "scheduling",
     "data reporting distributed pool",
-    "worker tuning",
+    "worker tuning speedups",
     "evaluation strategies",
     "driver",
     "trainer",

@@ -112,7 +112,7 @@ def test_ratings_as_a_spreadsheet_saves_them(save, tmp_path, monkeypatch):
     read = example_module("ratings", "ratings_file", monkeypatch).read_ratings
     (tmp_path / "clean.csv").write_text(ratings_text())
     (tmp_path / "saved.csv").write_bytes(save(ratings_text()).encode())
-    torch.testing.assert_close(read(tmp_path / "saved.csv"), read(tmp_path / "clean.csv"))
+    torch.testing.assert_close(read(tmp_path / "saved.csv")[:3], read(tmp_path / "clean.csv")[:3])
 
 
 @pytest.mark.parametrize(
@@ -151,7 +151,7 @@ def test_the_older_layouts_of_movielens(name, separator, tmp_path, monkeypatch):
     read = example_module("ratings", "ratings_file", monkeypatch).read_ratings
     (tmp_path / "clean.csv").write_text(ratings_text())
     (tmp_path / name).write_text(ratings_text().partition("\n")[2].replace(",", separator))
-    torch.testing.assert_close(read(tmp_path), read(tmp_path / "clean.csv"))
+    torch.testing.assert_close(read(tmp_path)[:3], read(tmp_path / "clean.csv")[:3])
 
 
 def two_topics():
@@ -195,3 +195,28 @@ def test_a3c_learns_and_stops_when_it_is_solved():
     result = hogwild.train(**runpy.run_path(str(EXAMPLES / "a3c/job.py"))["job"](solved=40), seed=0)
     best = max(each.train.get("episode_return", 0) for each in result.history)
     assert result.stopped == "callback" and best >= 40  # random play lasts 22 moves
+
+
+def test_a_warm_start_of_the_ratings_keeps_each_ids_row(tmp_path, monkeypatch):
+    job = example_module("ratings", "job", monkeypatch).job
+    heading, *rows = ratings_text().split()
+    (tmp_path / "monday.csv").write_text("\n".join([heading, *rows]))
+    (tmp_path / "tuesday.csv").write_text("\n".join([heading, "new,new,3,0", *rows[:20:-1]]))
+    quiet = {"workers": 1, "progress": False}
+    old = hogwild.train(**job(tmp_path / "monday.csv") | quiet, run_dir=tmp_path / "monday").model
+    options = quiet | {"warm_start": tmp_path / "monday", "run_dir": tmp_path / "tuesday", "resume": True}
+    for steps in (1, 2):
+        new = hogwild.train(**job(tmp_path / "tuesday.csv") | options, steps=steps, schedule=lambda _: 0).model
+    assert new.users.ids == old.users.ids + "\0new" and new.users(torch.tensor(0)) == len(old.user_bias.weight)
+    assert torch.equal(new.user_factors.weight[:-1], old.user_factors.weight)
+
+
+@pytest.mark.parametrize(
+    ("rows", "message"),
+    [('1,1,4,"open\n2,2,3,x\n', "line 2 opens a quotation"), ("1," * 60_000, "line 2 .* over")],
+    ids=["quote", "long"],
+)
+def test_ratings_that_would_be_misread_are_refused(rows, message, tmp_path, monkeypatch):
+    (tmp_path / "ratings.csv").write_text("user,item,rating,review\n" + rows)
+    with pytest.raises(ValueError, match=message):
+        example_module("ratings", "ratings_file", monkeypatch).read_ratings(tmp_path)

@@ -64,3 +64,11 @@ def test_a_released_optimizer_takes_the_same_next_step(name, stored):
 def test_a_pickle_opens_before_hogwild_is_imported_and_the_console_script_is_where_it_was():
     code = f"import torch; print(len(torch.load({str(RELEASE / 'objects.pt')!r}, weights_only=False)['result'].model))"
     assert Program("-c", f"{code}; from hogwild.cli import main; main(['--version'])").finish().startswith("2\nhogwild")
+
+
+def test_the_pickles_of_release_0_2_0():
+    stored = torch.load(FIXTURES / "release-0.2.0/objects.pt", weights_only=False)
+    result = stored["result"]
+    torch.testing.assert_close(result.model(stored["inputs"]), stored["outputs"])
+    assert result.best is None and len(result.history) == 2 and type(stored["optimizer"]) is hogwild.optim.Adam
+    assert all(0 <= stored[name](result.model)["accuracy"] <= 1 for name in ("accuracy", "dataset accuracy"))

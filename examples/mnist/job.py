@@ -1,6 +1,5 @@
 """MNIST with the network and defaults of PyTorch's mnist_hogwild example."""
 
-import time
 from pathlib import Path
 from typing import Any
 
@@ -48,7 +47,7 @@ def job(
         test_batch_size: Images that are scored at once. It does not change the score.
         num_processes: The same as --workers.
         cuda: The same as --device cuda.
-        save_model: Save into a new folder under runs/, unless --run-dir names one.
+        save_model: Has no effect, since the command always saves.
         dry_run: Take a few steps only.
     """
     if test_batch_size is not None and test_batch_size < 1:
@@ -69,5 +68,4 @@ def job(
         "device": "cuda" if cuda else "cpu",
         "evaluate": hogwild.accuracy(test_set),
         "maximize": "accuracy",
-        "run_dir": time.strftime("runs/mnist-%Y%m%d-%H%M%S") if save_model else None,
     }

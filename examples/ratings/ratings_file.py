@@ -4,6 +4,7 @@ import csv
 import io
 import itertools
 import math
+import unicodedata
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from torch import Tensor
 HEADINGS = {"userid": 0, "user": 0, "movieid": 1, "movie": 1, "itemid": 1, "item": 1, "rating": 2}
 SEPARATORS = ",;\t|"
 MOST_TITLE_LINES = 20
+LONGEST_LINE = 100_000
 FILE_NAMES = ("ratings.csv", "ratings.dat", "u.data")
 
 
@@ -20,6 +22,9 @@ class Ratings(NamedTuple):
     users: Tensor
     items: Tensor
     stars: Tensor
+    user_ids: list[str]
+    """What the file calls user 0, user 1 and so on."""
+    item_ids: list[str]
 
 
 def read_ratings(path: Path) -> Ratings:
@@ -29,7 +34,7 @@ def read_ratings(path: Path) -> Ratings:
     if not path.is_file():
         raise FileNotFoundError(f"{path} does not exist. Unpack MovieLens' ml-latest-small.zip, and pass --data-dir.")
     try:
-        text = path.read_text(encoding="utf-8-sig")
+        text = read_text(path)
     except UnicodeDecodeError:
         raise ValueError(f"{path} is not UTF-8 text. Save it again as 'CSV UTF-8'.") from None
     users: dict[str, int] = {}
@@ -37,7 +42,10 @@ def read_ratings(path: Path) -> Ratings:
     records = []
     try:
         reader, columns, width = find_table(text, path)
+        last_line = reader.line_num
         for row in reader:
+            refuse_swallowed_rows(row, last_line + 1, reader.dialect.delimiter, columns)
+            last_line = reader.line_num
             cells = [cell.strip() for cell in row]
             if not any(cells):
                 continue
@@ -54,7 +62,26 @@ def read_ratings(path: Path) -> Ratings:
         raise ValueError(f"{path}: {error}. Correct or delete that line.") from None
     if len(records) < 5:
         raise ValueError(f"{path} has {len(records)} ratings, too few to hold a fifth out.")
-    return Ratings(*map(torch.tensor, zip(*records, strict=True)))
+    return Ratings(*map(torch.tensor, zip(*records, strict=True)), list(users), list(items))
+
+
+def read_text(path: Path) -> str:
+    """With one spelling for each accented letter, so that names which look the same are the same."""
+    lines = []
+    with path.open(encoding="utf-8-sig") as file:
+        for line in iter(lambda: file.readline(LONGEST_LINE + 1), ""):
+            if len(line) > LONGEST_LINE:
+                raise ValueError(f"line {len(lines) + 1} of {path} has over {LONGEST_LINE:,} characters. Shorten it.")
+            lines.append(line)
+    return unicodedata.normalize("NFC", "".join(lines))
+
+
+def refuse_swallowed_rows(row: list[str], first_line: int, separator: str, columns: list[int]) -> None:
+    """A quotation mark that is never closed makes one cell of the lines that follow."""
+    for line in (line for cell in row for line in cell.split("\n")[1:]):
+        cells = line.split(separator)
+        if len(cells) > max(columns) and math.isfinite(number(cells[columns[2]])):
+            raise csv.Error(f"line {first_line} opens a quotation mark and does not close it")
 
 
 def find_table(text: str, path: Path) -> tuple:

@@ -14,12 +14,21 @@ import hogwild
 class RecursiveNet(nn.Module):
     """A phrase's vector is a gated mix of its two children's and a new one made from both."""
 
-    def __init__(self, words: int, width: int) -> None:
+    def __init__(self, words: list[str], width: int) -> None:
+        """Row 0 is for any word that is not among `words`."""
         super().__init__()
-        self.embedding = nn.Embedding(words, width, sparse=True)
+        self.words = "\n".join(words)
+        self.embedding = nn.Embedding(len(words) + 1, width, sparse=True)
         nn.init.normal_(self.embedding.weight, std=0.05)
         self.compose = nn.Linear(2 * width, 4 * width)
         self.classify = nn.Linear(width, CLASSES)
+
+    def get_extra_state(self) -> str:
+        return self.words
+
+    def set_extra_state(self, old_words: str) -> None:
+        if not f"{self.words}\n".startswith(f"{old_words}\n"):
+            raise ValueError("these weights are for other words. Keep the old trees, and add new ones after them.")
 
     @hogwild.batched
     def word(self, number: Tensor) -> Tensor:
@@ -67,7 +76,7 @@ def job(data_dir: Path = Path("data/sst"), width: int = 64, lr: float = 0.05) ->
         [tree._replace(words=[numbers.get(word, 0) for word in tree.words]) for tree in split] for split in splits
     )
     return {
-        "model": lambda: RecursiveNet(len(numbers) + 1, width),
+        "model": lambda: RecursiveNet(list(known), width),
         "data": train,
         "loss": batch_loss,
         "collate": list,

@@ -1,12 +1,16 @@
 """Reads the Stanford Sentiment Treebank's bracketed trees, such as `(3 (2 It) (4 works))`."""
 
 import re
+from collections.abc import Iterator
+from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
 
 # Only ASCII white space separates: a few of the treebank's words hold a no-break space.
 TOKEN = re.compile(r"[()]|[^() \t\r\n]+")
 CLASSES = 5
+LONGEST_LINE = 100_000
+DEEPEST_TREE = 1000
 
 
 class Tree(NamedTuple):
@@ -23,12 +27,13 @@ def read_trees(path: Path) -> list[Tree]:
         raise FileNotFoundError(
             f"{path} does not exist. Unpack the treebank's trainDevTestTrees_PTB.zip, and pass --data-dir."
         )
-    try:
-        lines = path.read_text(encoding="utf-8-sig").split("\n")
-    except UnicodeDecodeError:
-        raise ValueError(f"{path} is not UTF-8 text. Save it again as UTF-8.") from None
     trees = []
-    for number, line in enumerate(lines, 1):
+    for number, line in enumerate(read_lines(path), 1):
+        if len(line) > LONGEST_LINE:
+            raise ValueError(f"line {number} of {path} has over {LONGEST_LINE:,} characters. Put one tree on a line.")
+        depths = accumulate((letter == "(") - (letter == ")") for letter in line)
+        if line.count("(") > DEEPEST_TREE and max(depths) > DEEPEST_TREE:
+            raise ValueError(f"the tree on line {number} of {path} is over {DEEPEST_TREE:,} levels deep. Delete it.")
         try:
             trees += [parse(line)] if line.strip() else []
         except (ValueError, IndexError):
@@ -39,6 +44,15 @@ def read_trees(path: Path) -> list[Tree]:
     if not trees:
         raise ValueError(f"{path} holds no tree.")
     return trees
+
+
+def read_lines(path: Path) -> Iterator[str]:
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            for line in iter(lambda: file.readline(LONGEST_LINE + 2), ""):
+                yield line.removesuffix("\n")
+    except UnicodeDecodeError:
+        raise ValueError(f"{path} is not UTF-8 text. Save it again as UTF-8.") from None
 
 
 def parse(line: str) -> Tree:

@@ -15,7 +15,9 @@ import hogwild
 PIECE_BYTES = 1 << 18
 UNKNOWN, LINE_END = -1, -2
 LINE_MARK = b"\xff"  # no UTF-8 text holds this byte
+LONGEST_WORD = 100_000
 UNICODE_SPACE = re.compile(r"[^\S\x00-\x7f]")
+SPACE = re.compile(b"|".join([rb"\s", *(chr(code).encode() for code in range(0x80, 0x3001) if chr(code).isspace())]))
 
 
 def pieces(path: Path, rank: int = 0, count: int = 1) -> Iterator[bytes]:
@@ -25,7 +27,18 @@ def pieces(path: Path, rank: int = 0, count: int = 1) -> Iterator[bytes]:
     with path.open("rb") as file:
 
         def rest_of_word() -> bytes:
-            return b"".join(iter(lambda: file.read(1).strip(), b""))
+            """Up to and with the next white space of any kind."""
+            position = file.tell()
+            ahead = file.read(LONGEST_WORD)
+            space = SPACE.search(ahead)
+            if not space and len(ahead) == LONGEST_WORD:
+                raise ValueError(
+                    f"{path} has no space in the {LONGEST_WORD:,} bytes from byte {position:,} on. "
+                    "Put spaces between its words."
+                )
+            rest = ahead[: space.end()] if space else ahead
+            file.seek(position + len(rest))
+            return rest
 
         if start:
             file.seek(start - 1)
@@ -33,8 +46,14 @@ def pieces(path: Path, rank: int = 0, count: int = 1) -> Iterator[bytes]:
         elif file.read(3) != codecs.BOM_UTF8:
             file.seek(0)
         while file.tell() < end:
-            piece = file.read(min(PIECE_BYTES, end - file.tell()))
-            yield with_plain_spaces(piece if piece[-1:].isspace() else piece + rest_of_word())
+            position = file.tell()
+            piece = file.read(min(PIECE_BYTES, end - position) - 1) + rest_of_word()
+            try:
+                yield with_plain_spaces(piece)
+            except UnicodeDecodeError as error:
+                raise ValueError(
+                    f"{path} is not UTF-8 text at byte {position + error.start:,}. Unpack it, or save it as UTF-8."
+                ) from None
 
 
 def with_plain_spaces(piece: bytes) -> bytes:
@@ -45,14 +64,13 @@ def with_plain_spaces(piece: bytes) -> bytes:
 
 class Corpus:
     def __init__(self, path: Path, min_count: int, subsample: float) -> None:
+        if path.is_dir():
+            raise IsADirectoryError(f"{path} is a folder. Join its files into one, and pass that.")
         if not path.is_file():
             raise FileNotFoundError(f"{path} does not exist. Pass --text a UTF-8 file with spaces between its words.")
         counts: Counter[bytes] = Counter()
-        try:
-            for piece in pieces(path):
-                counts.update(piece.split())
-        except UnicodeDecodeError:
-            raise ValueError(f"{path} is not UTF-8 text. Unpack it, or save it again as UTF-8.") from None
+        for piece in pieces(path):
+            counts.update(piece.split())
         common = [(word, count) for word, count in counts.most_common() if count >= min_count]
         if len(common) < 2:
             raise ValueError(f"{path} has fewer than two words that occur {min_count} times. Lower --min-count.")

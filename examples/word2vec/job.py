@@ -5,6 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from corpus import Batches, Corpus
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -13,17 +14,46 @@ import hogwild
 
 
 class SkipGram(nn.Module):
-    def __init__(self, words: int, size: int) -> None:
+    """It saves its words with its weights. When it loads those of another text, each word keeps its row."""
+
+    def __init__(self, words: str, size: int) -> None:
+        """`words` has one on each line, in the order in which the text numbers them."""
         super().__init__()
-        self.vectors = nn.Embedding(words, size, sparse=True)
-        self.contexts = nn.Embedding(words, size, sparse=True)
+        self.in_text = words
+        self.words = words
+        """In the order of the rows."""
+        self.register_buffer("rows", None, persistent=False)
+        self.vectors = nn.Embedding(words.count("\n") + 1, size, sparse=True)
+        self.contexts = nn.Embedding(words.count("\n") + 1, size, sparse=True)
         nn.init.uniform_(self.vectors.weight, -0.5 / size, 0.5 / size)
         nn.init.zeros_(self.contexts.weight)
+
+    def rows_of(self, numbers: Tensor) -> Tensor:
+        return numbers if self.rows is None else self.rows[numbers]
+
+    def get_extra_state(self) -> str:
+        return self.words
+
+    def set_extra_state(self, old_words: str) -> None:
+        """The old words come first, even those that this text lacks."""
+        if old_words == self.words:
+            return
+        in_text = self.in_text.split("\n")
+        row_of = {word: row for row, word in enumerate(dict.fromkeys(old_words.split("\n") + in_text))}
+        self.words = "\n".join(row_of)
+        self.rows = torch.tensor([row_of[word] for word in in_text])
+        for table in (self.vectors, self.contexts):
+            missing = len(row_of) - table.num_embeddings
+            if missing > 0:  # rows are added at the front, where the old weights will replace them
+                table.weight.data = F.pad(table.weight.data, (0, 0, missing, 0))
+                table.num_embeddings = len(row_of)
 
 
 def skip_gram_loss(model: SkipGram, batch: tuple[Tensor, ...]) -> Tensor:
     """Each word predicts those within its reach on the same line. Its pairs share one draw of negatives."""
     reach, negatives, words, lines = batch
+    negatives = model.rows_of(negatives)
+    words = model.rows_of(words)
     count, window = len(reach), (len(words) - len(reach)) // 2
     middle = slice(window, window + count)
     vectors, contexts = model.vectors(words[middle]), model.contexts(words)
@@ -64,13 +94,8 @@ def job(
     # With this sum a row starts with the steps of plain SGD at `lr`, and slows down once its gradients have added up.
     first_sum = (0.6 / (lr * batch_size)) ** 2
 
-    def model() -> SkipGram:
-        built = SkipGram(len(corpus.words), size)
-        built.words = b"\n".join(corpus.words).decode()
-        return built
-
     return {
-        "model": model,
+        "model": partial(SkipGram, b"\n".join(corpus.words).decode(), size),
         "data": partial(Batches, corpus, batch_size, window, negatives),
         "loss": skip_gram_loss,
         "optimizer": lambda params: hogwild.optim.RowAdagrad(params, 0.6, initial_accumulator_value=first_sum),
@@ -83,20 +108,27 @@ def write_vectors(model: SkipGram, path: Path) -> None:
     """In word2vec's text format."""
     words, vectors = model.words.split("\n"), model.vectors.weight.detach()
     line = "%s" + " %.5g" * vectors.shape[1] + "\n"
-    with path.open("w", encoding="utf-8") as file:
-        file.write(f"{len(words)} {vectors.shape[1]}\n")
-        file.writelines(line % (word, *vector.tolist()) for word, vector in zip(words, vectors, strict=True))
+    partial_file = path.with_name(f".{path.name}.{os.getpid()}.partial")  # a kill must not leave half a file
+    try:
+        with partial_file.open("w", encoding="utf-8") as file:
+            file.write(f"{len(words)} {vectors.shape[1]}\n")
+            file.writelines(line % (word, *vector.tolist()) for word, vector in zip(words, vectors, strict=True))
+            file.flush()
+            os.fsync(file.fileno())
+        partial_file.replace(path)
+    finally:
+        partial_file.unlink(missing_ok=True)
 
 
 def main(text: Path, out: Path, /, epochs: int = 5, size: int = 100, min_count: int = 5, compile: bool = True) -> None:
-    """Train word vectors on TEXT, and write them to OUT."""
+    """Train word vectors on TEXT, and write them to OUT. With --no-compile, the step always runs as Python."""
     if not os.access(out.absolute().parent, os.W_OK) or out.is_dir() or (out.exists() and out.samefile(text)):
         raise SystemExit(f"the vectors cannot be written to {out}. Name a new file in a folder that exists.")
     try:
         arguments = job(text, size, min_count=min_count)
     except (OSError, ValueError) as error:
         raise SystemExit(error) from None
-    result = hogwild.train(**arguments | {"epochs": epochs, "compile": compile})
+    result = hogwild.train(**arguments | {"epochs": epochs, "compile": None if compile else False})
     if os.environ.get("RANK", "0") == "0":
         write_vectors(result.model, out)
 

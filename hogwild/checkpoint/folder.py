@@ -1,10 +1,12 @@
 """A run's folder, and files in it that are whole or absent."""
 
 import fcntl
+import itertools
 import json
 import os
 import pickle
 import zipfile
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
@@ -13,35 +15,55 @@ from typing import Any
 import torch
 from torch import nn
 
+from hogwild.checkpoint.atomic import partial_of, replacing
 from hogwild.checkpoint.format import FORMAT, VERSION, Checkpoint, check_checkpoint
 from hogwild.checkpoint.record import RECORD, Record, read_command
 from hogwild.checkpoint.weights import refuse_other_model, weights_of
 from hogwild.results import Evaluation
+from hogwild.runtime.console import tell
 
 CHECKPOINT, MODEL, BEST, METRICS = "checkpoint.pt", "model.pt", "best.pt", "metrics.jsonl"
+ATTRIBUTES = "hogwild attributes"
+"""In the metadata of a file of weights: what training has changed in each model besides its `state_dict`."""
 
 
 class RunFolder:
     """Locked while it is open. The lock dies with its process, so a killed run leaves none."""
 
     def __init__(self, path: str | os.PathLike, resume: bool) -> None:
-        self.path = Path(path).expanduser().absolute()  # a callback may change the working folder
-        if self.path.exists() and not self.path.is_dir():
+        self.name = os.fspath(path)
+        """As the user knows it."""
+        self._path = Path(path).expanduser().absolute()  # a callback may change the working folder
+        if self._path.exists() and not self._path.is_dir():
             raise NotADirectoryError(f"`run_dir` must be a folder, but {path} is a file.")
-        self.path.mkdir(parents=True, exist_ok=True)
-        self._descriptor, self._resumes = os.open(self.path, os.O_RDONLY), resume
+        self._path.mkdir(parents=True, exist_ok=True)
+        self._descriptor = os.open(self._path, os.O_RDONLY)
+        self._resumes = resume
+        self._record: Record | None = None
         try:
             self._claim(resume)
         except BaseException:
             self.close()
             raise
 
+    @property
+    def path(self) -> Path:
+        """Where it is now. If it was moved or deleted, another run may have taken its name."""
+        with suppress(OSError):
+            if os.path.samestat(self._path.stat(), os.fstat(self._descriptor)):
+                return self._path
+        self._follow()
+        return self._path
+
+    def file(self, name: str) -> Path:
+        return self.path / name
+
     def close(self) -> None:
         fcntl.flock(self._descriptor, fcntl.LOCK_UN)  # a fork of the caller shares the descriptor
         os.close(self._descriptor)
 
     def read_checkpoint(self) -> Checkpoint | None:
-        path = self.path / CHECKPOINT
+        path = self.file(CHECKPOINT)
         return check_checkpoint(read(path), path) if path.exists() else None
 
     def write_checkpoint(self, content: Checkpoint) -> None:
@@ -49,22 +71,18 @@ class RunFolder:
 
     def write_record(self, record: Record) -> None:
         """A script that resumes a command's run keeps the command. A full disk shows when the weights are saved."""
-        partial = self.path / f".{RECORD}.partial"
-        with suppress(ValueError):
-            record = {**record, "command": record["command"] or (read_command(self.path) if self._resumes else None)}
-        with suppress(OSError):
-            partial.write_text(json.dumps(record, indent=2) + "\n")
-            partial.replace(self.path / RECORD)
-        partial.unlink(missing_ok=True)
+        if self._resumes and record["command"] is None:
+            with suppress(ValueError):
+                record = {**record, "command": read_command(self.path)}
+        self._record = record
+        with suppress(OSError), replacing(self.file(RECORD)) as file:
+            file.write(json.dumps(record, indent=2).encode() + b"\n")
 
-    def write_model(self, model: nn.Module) -> None:
-        self._write(MODEL, weights_of(model))
+    def write_model(self, model: nn.Module, attributes: Sequence[dict[str, Any]]) -> None:
+        self._write_weights(MODEL, weights_of(model), attributes, {})
 
-    def write_best(self, snapshot: nn.Module, evaluation: Evaluation) -> None:
-        # Inside the file, so that no kill can part the weights from their score. load_state_dict ignores it.
-        weights = weights_of(snapshot)
-        vars(weights)["_metadata"][FORMAT] = asdict(evaluation)
-        self._write(BEST, weights)
+    def write_best(self, weights: dict[str, Any], attributes: Sequence[dict[str, Any]], evaluation: Evaluation) -> None:
+        self._write_weights(BEST, weights, attributes, {FORMAT: asdict(evaluation)})
 
     def read_best_evaluation(self) -> Evaluation | None:
         path = self.path / BEST
@@ -102,26 +120,45 @@ class RunFolder:
                 f"{self.path} has no {CHECKPOINT} to resume from, and starting again would overwrite its {MODEL}. "
                 "Choose another `run_dir`."
             )
+        if self.file(METRICS).is_symlink():
+            raise FileExistsError(f"{self.file(METRICS)} is a link, and a run would cut what it leads to. Delete it.")
         for name in (CHECKPOINT, MODEL, BEST):
-            (self.path / f".{name}.partial").unlink(missing_ok=True)
+            partial_of(self.file(name)).unlink(missing_ok=True)
+
+    def _follow(self) -> None:
+        moved = Path(f"/proc/self/fd/{self._descriptor}").resolve()
+        is_deleted = not (moved.is_dir() and os.path.samestat(moved.stat(), os.fstat(self._descriptor)))
+        if is_deleted:
+            moved = new_folder(self._path)
+            descriptor = os.open(moved, os.O_RDONLY)
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            self.close()
+            self._descriptor = descriptor
+        tell(f"\nhogwild: {self.name} was {'deleted' if is_deleted else 'moved'}, so this run now saves in {moved}.")
+        self._path = moved
+        self.name = str(moved)
+        if is_deleted and self._record:
+            self.write_record(self._record)
+
+    def _write_weights(
+        self, name: str, weights: dict[str, Any], attributes: Sequence[dict[str, Any]], notes: dict[str, object]
+    ) -> None:
+        # Inside the file, so that no kill can part the weights from their score. load_state_dict ignores it.
+        metadata = vars(weights)["_metadata"]
+        metadata.update(notes)
+        if any(attributes):
+            metadata[ATTRIBUTES] = {"members": list(attributes)}
+        self._write(name, weights)
 
     def _write(self, name: str, content: object) -> None:
-        partial, checksums = self.path / f".{name}.partial", torch.serialization.get_crc32_options()
+        checksums = torch.serialization.get_crc32_options()
         try:
             torch.serialization.set_crc32_options(True)
-            with partial.open("wb") as file:
+            with replacing(self.file(name)) as file:
                 torch.save(content, file)
-                file.flush()
-                os.fsync(file.fileno())
-            # Found now, not when the run is resumed and it is too late.
-            unsafe = torch.serialization.get_unsafe_globals_in_checkpoint(partial) if name == CHECKPOINT else []
-            if unsafe:
-                raise TypeError(
-                    f"{name} could not be opened again: the state of the model or optimizer holds "
-                    f"{', '.join(unsafe)}. Keep it to tensors and plain values, or allow these with "
-                    "torch.serialization.add_safe_globals."
-                )
-            partial.replace(self.path / name)
+                if name == CHECKPOINT:
+                    file.flush()
+                    _refuse_unsafe_objects(file.name)
             os.fsync(self._descriptor)
         except (OSError, RuntimeError) as error:  # torch's writer reports a full disk as RuntimeError
             cause = error.__context__ if isinstance(error.__context__, OSError) else error
@@ -130,7 +167,27 @@ class RunFolder:
             ) from error
         finally:
             torch.serialization.set_crc32_options(checksums)
-            partial.unlink(missing_ok=True)
+
+
+def new_folder(path: Path) -> Path:
+    """Creates it under this name, or with a number after it. No two processes get the same one."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    for number in itertools.count(1):
+        candidate = path if number == 1 else path.with_name(f"{path.name}-{number}")
+        with suppress(FileExistsError):
+            candidate.mkdir()
+            break
+    return candidate
+
+
+def _refuse_unsafe_objects(path: str) -> None:
+    """Found now, not when the run is resumed and it is too late."""
+    unsafe = torch.serialization.get_unsafe_globals_in_checkpoint(path)
+    if unsafe:
+        raise TypeError(
+            f"{CHECKPOINT} could not be opened again: the state of the model or optimizer holds {', '.join(unsafe)}. "
+            "Keep it to tensors and plain values, or allow these with torch.serialization.add_safe_globals."
+        )
 
 
 def read(path: Path) -> Any:

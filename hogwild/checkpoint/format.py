@@ -23,6 +23,8 @@ class Setup(TypedDict):
     data: str
     optimizer: str | None
     members: int
+    computed_order: NotRequired[bool]
+    """Whether each place in an epoch's order is computed by itself, as for an ensemble on much data."""
 
 
 class SchedulerState(TypedDict):
@@ -55,6 +57,8 @@ class LearnerState(TypedDict):
     optimizers: list[dict[str, Any] | None]
     random: randomness.State | None
     attributes: dict[str, Any]
+    outside: NotRequired[dict[tuple[str, int | str], Any]]
+    """Tensors that the user's functions keep beside the model. Both are as `model.encoding` writes them."""
     speed_ups: NotRequired[dict[str, SpeedUpState]]
     cursor: NotRequired[CursorState]
     grown: NotRequired[dict[str, int]]
@@ -65,6 +69,8 @@ class BestState(TypedDict):
     step: int
     score: float
     weights: dict[str, Any]
+    evaluation: NotRequired[dict[str, Any]]
+    attributes: NotRequired[dict[str, Any]]
 
 
 class ScoresState(TypedDict):

@@ -6,7 +6,7 @@ import platform
 import sys
 from dataclasses import fields
 from pathlib import Path
-from typing import TYPE_CHECKING, TypedDict
+from typing import TYPE_CHECKING, NotRequired, TypedDict
 
 from hogwild import __version__
 
@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from hogwild.config import TrainConfig
 
 RECORD = "run.json"
+_LARGEST_BYTES = 1 << 24
 PLAIN_TYPES = (bool, int, float, str, type(None))
 
 
@@ -30,6 +31,8 @@ class Command(TypedDict):
     """The options of `train` that were given as flags."""
     seed: int
     """That of the global generators while the job was loaded."""
+    withheld: NotRequired[list[str]]
+    """The flags that held a credential, and so must be typed again."""
 
 
 class Record(TypedDict):
@@ -39,11 +42,9 @@ class Record(TypedDict):
     versions: dict[str, str]
 
 
-def run_record(config: "TrainConfig", seed: int, command: Command | None) -> Record:
-    given = {each.name: getattr(config, each.name) for each in fields(config)} | {
-        "seed": seed,
-        "device": str(config.device),
-    }
+def run_record(config: "TrainConfig", seed: int, command: Command | None, batching: dict[str, object]) -> Record:
+    given = {field.name: getattr(config, field.name) for field in fields(config)}
+    given |= {"seed": seed, "device": str(config.device), **batching}
     options = {
         name: os.fspath(value) if isinstance(value, os.PathLike) else value
         for name, value in given.items()
@@ -56,12 +57,30 @@ def run_record(config: "TrainConfig", seed: int, command: Command | None) -> Rec
 
 def read_command(run_dir: Path) -> Command | None:
     """None if the folder has no record, or a script started its run."""
-    if not (path := run_dir / RECORD).is_file():
+    path = run_dir / RECORD
+    if not path.is_file():
         return None
     try:
+        if path.stat().st_size > _LARGEST_BYTES:
+            raise ValueError(f"it has over {_LARGEST_BYTES >> 20} MB")
         command = json.loads(path.read_text(encoding="utf-8-sig"))["command"]
-        if command is not None and (missing := Command.__required_keys__ - command.keys()):
-            raise KeyError(*missing)
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise ValueError(f"{path} is damaged ({error!r}). Delete it, and give the job and all its flags.") from None
+        if command is not None:
+            _check(command)
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        raise ValueError(
+            f"{path} is damaged ({error!r:.200}). Delete it, and give the job and all its flags."
+        ) from None
     return command
+
+
+def _check(command: dict) -> None:
+    kinds = {"job": str, "folder": str, "flags": list, "values": dict, "options": dict, "seed": int}
+    for key, kind in kinds.items():
+        if type(command[key]) is not kind:
+            raise TypeError(f"`{key}` is no {kind.__name__}")
+    if not all(type(word) is str for word in command["flags"] + command.get("withheld", [])):
+        raise TypeError("a flag is not text")
+    if not all(type(value) in PLAIN_TYPES for value in [*command["values"].values(), *command["options"].values()]):
+        raise TypeError("a value is not plain")
+    if not 0 <= command["seed"] < 2**63:
+        raise ValueError("`seed` is out of range")

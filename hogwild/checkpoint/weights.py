@@ -7,10 +7,22 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
+_EXTRA_STATE = "_extra_state"
+
 
 def load_weights(model: nn.Module, weights: object, path: Path) -> None:
     """Checks first: `load_state_dict` would change the matching half of a model before it raises."""
-    model.load_state_dict(refuse_other_model(model, weights, path))
+    load_extra_state(model, weights)
+    model.load_state_dict(refuse_other_model(model, weights, path), strict=False)
+
+
+def load_extra_state(model: nn.Module, weights: object) -> None:
+    """It comes first, since it may give a table its size, as a vocabulary does."""
+    for prefix, module in model.named_modules():
+        key = f"{prefix}.{_EXTRA_STATE}".removeprefix(".")
+        has_extra_state = type(module).set_extra_state is not nn.Module.set_extra_state
+        if has_extra_state and isinstance(weights, dict) and key in weights:
+            module.set_extra_state(weights[key])
 
 
 def refuse_other_model(model: nn.Module, weights: object, path: Path) -> dict:
@@ -24,7 +36,8 @@ def refuse_other_model(model: nn.Module, weights: object, path: Path) -> dict:
         raise ValueError(f"{path} holds a {type(weights).__name__}, not a state_dict.")
     ours, theirs = outline(model.state_dict()), outline(weights)
     for key in [*ours, *theirs]:
-        if ours.get(key) != theirs.get(key):
+        has_gained_extra_state = key.endswith(_EXTRA_STATE) and key not in theirs
+        if ours.get(key) != theirs.get(key) and not has_gained_extra_state:
             raise ValueError(
                 f"{path} is for another model: `{key}` is {theirs.get(key, 'absent')} there and "
                 f"{ours.get(key, 'absent')} here. Build the model as it was when the file was written."

@@ -3,6 +3,7 @@
 import gc
 import importlib
 import os
+import shlex
 import sys
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -10,7 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from hogwild.checkpoint.record import RECORD, read_command
-from hogwild.cli import flags, jobs
+from hogwild.cli import flags, jobs, trust
 from hogwild.cli.invocation import Invocation
 from hogwild.errors import WorkerError
 from hogwild.runtime.console import tell
@@ -36,7 +37,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(argv: list[str]) -> int:
-    parser, _ = flags.parsers(with_later_flags=False)
+    parser, _ = flags.parsers()
     known, rest = parser.parse_known_args(argv)
     options = vars(known)
     command = options.pop("command")
@@ -44,9 +45,7 @@ def _run(argv: list[str]) -> int:
         parser.parse_args(argv)  # it has no job to take the rest
         importlib.import_module("hogwild.cli.plot").run(**options)
         return 0
-    leading = flags.count_leading(rest)  # a job's own flags come after its name
-    options |= flags.take_later_flags(rest[:leading], flags.LATER_FLAGS)[0]
-    name = rest.pop(leading) if len(rest) > leading and not rest[leading].startswith("-") else None
+    name = rest.pop(0) if rest and not rest[0].startswith("-") else None  # a job's own flags come after its name
     if options.pop("help", False):
         flags.parsers()[1][command].print_help()
         if name and command != "resume":
@@ -54,7 +53,7 @@ def _run(argv: list[str]) -> int:
             jobs.call(jobs.find(name), ["--help"], {})
         return 0
     with jobs.explained():
-        invocation = _invocation(command, name, rest[leading:], options)
+        invocation = _invocation(command, name, rest, options)
     command, options = "train" if command == "resume" else command, invocation.options
     with ExitStack() as stack:
         if command != "evaluate" and options.get("workers") != 0:
@@ -71,28 +70,43 @@ def _run(argv: list[str]) -> int:
 
 def _invocation(command: str, name: str | None, words: list[str], options: dict) -> Invocation:
     folder = Path(name or "").expanduser()
-    is_run = name is not None and (folder / RECORD).is_file() and not (folder / "job.py").exists()
-    if command == "resume" or (command == "evaluate" and is_run):
-        if not (name and (recorded := read_command(folder))):
-            raise jobs.UsageError(
-                f"{name or 'RUN_DIR'} must be the folder of a run that `hogwild train` started, with its {RECORD}. "
-                "For another run, name the job: train JOB --run-dir DIR --resume, or evaluate JOB --weights FILE."
-            )
-        files = [folder / each for each in ("best.pt", "model.pt", "checkpoint.pt")]
-        weights = next(filter(Path.is_file, files), files[-1])
-        own = {"run_dir": name, "resume": True} if command == "resume" else {"weights": weights}
-        invocation = Invocation(recorded["job"], words, own | options).completed_from(folder)
-        invocation = replace(invocation, job=jobs.find(recorded["job"]))
+    job = options.pop("job", None)
+    is_run = (folder / RECORD).is_file() and (job or "weights" not in options or not (folder / "job.py").exists())
+    if command == "resume" or (command == "evaluate" and name and is_run):
+        invocation = _from_run_folder(command, name, job, words, options)
     else:
-        invocation = Invocation(jobs.find(name or jobs.DEMO), words, options)
+        invocation = Invocation(jobs.find(job or name or jobs.DEMO), words, options)
         if command == "evaluate" and "weights" not in options:
             raise jobs.UsageError("give a run's folder, or a job and --weights FILE.")
-        if command == "evaluate" or (options.get("resume") and "run_dir" in options):
-            folder = options["weights"].parent if command == "evaluate" else Path(options["run_dir"])
-            invocation = invocation.completed_from(folder)
-    if command == "evaluate" and not (path := invocation.options["weights"]).is_file():
-        raise jobs.UsageError(f"{path} is not a file. Give --weights a run's model.pt, best.pt or checkpoint.pt.")
+        if command == "evaluate":
+            invocation = invocation.completed_from(options["weights"].parent, any_job=False)
+        elif options.get("resume") and options.get("run_dir"):
+            invocation = invocation.completed_from(Path(options["run_dir"]))
+    weights = invocation.options.get("weights")
+    if weights and not weights.exists():
+        raise jobs.UsageError(f"{weights} is not a file. Give --weights a run's model.pt, best.pt or checkpoint.pt.")
     return invocation
+
+
+def _from_run_folder(command: str, name: str | None, job: str | None, words: list[str], options: dict) -> Invocation:
+    folder = Path(name or "").expanduser()
+    recorded = read_command(folder) if name else None
+    if recorded is None:
+        raise jobs.UsageError(
+            f"{name or 'RUN_DIR'} must be the folder of a run that `hogwild train` started, with its {RECORD}. "
+            "For another run, name the job: train JOB --run-dir DIR --resume, or evaluate JOB --weights FILE."
+        )
+    if job is None and recorded["job"] != jobs.DEMO and not trust.is_remembered(recorded):
+        raise jobs.UsageError(
+            f"{folder / RECORD} names the job {recorded['job']!r:.300}, which you have not run for this folder. "
+            f"If you trust that code, name it: hogwild {command} {shlex.quote(str(name))} --job JOB"
+        )
+    named = jobs.find(job) if job else None
+    own = {"run_dir": name, "resume": True} if command == "resume" else {"weights": folder}
+    invocation = Invocation(named or recorded["job"], words, own | options).completed_from(folder)
+    if named is None and os.path.isabs(recorded["job"]) and not os.path.exists(recorded["job"]):
+        raise jobs.UsageError(f"the run's job, {recorded['job']!r:.300}, is gone. Say where it is now: --job JOB")
+    return replace(invocation, job=named or jobs.find(recorded["job"]))
 
 
 def _complain(message: str, exit_code: int) -> int:

@@ -1,10 +1,13 @@
 """`hogwild evaluate`."""
 
+import math
 from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
 from torch import nn
 
-from hogwild.checkpoint.folder import read
+from hogwild.checkpoint.folder import ATTRIBUTES, BEST, CHECKPOINT, MODEL, read
 from hogwild.checkpoint.format import check_checkpoint, is_checkpoint
 from hogwild.checkpoint.weights import load_weights
 from hogwild.cli import jobs
@@ -13,6 +16,7 @@ from hogwild.config import usable_device
 from hogwild.context import Context, Worker
 from hogwild.ensemble import Ensemble
 from hogwild.evaluation.evaluator import Moment, score
+from hogwild.model.attributes import Changes, set_attributes
 from hogwild.reporting.summary import describe_metrics
 from hogwild.runtime.console import tell
 from hogwild.runtime.serialization.cloning import clone
@@ -20,37 +24,70 @@ from hogwild.runtime.serialization.cloning import clone
 
 def run(invocation: Invocation) -> None:
     options = dict(invocation.options)
-    path = options.pop("weights")
+    given = options.pop("weights")
     with jobs.explained(started=lambda: True):
-        weights = read(path)
-        if is_checkpoint(weights):
-            weights = check_checkpoint(weights, path)["model"]
+        candidates = {path: _read_weights(path) for path in (_files_in(given) if given.is_dir() else [given])}
     arguments = jobs.invoke(replace(invocation, options=options))[0]
     if arguments.get("evaluate") is None:
         raise jobs.UsageError("the job has nothing to score with: the dict that job() returns lacks `evaluate`.")
+    scores = {path: _score(arguments, path, *content) for path, content in candidates.items()}
+    path = max(scores, key=lambda path: _merit(arguments, scores[path]))
+    if invocation.has_record:
+        tell(f"The scores of {path}:")
+    tell("\n".join(describe_metrics(scores[path])), stdout=True)
+
+
+def _files_in(folder: Path) -> list[Path]:
+    """The best weights, and the last ones too if the run ended before it could score them."""
+    files = [folder / name for name in (BEST, MODEL, CHECKPOINT) if (folder / name).is_file()]
+    if not files:
+        raise jobs.UsageError(f"{folder} holds no weights yet.")
+    if files[0].name != BEST or files[-1].name != CHECKPOINT:
+        return files[:1]
+    saved = check_checkpoint(read(files[-1]), files[-1])
+    steps = max(ledger["steps"] for ledger in saved["ledgers"])
+    is_scored = any(evaluation["step"] == steps for evaluation in saved["history"])
+    return files[:1] if is_scored else [files[0], files[-1]]
+
+
+def _read_weights(path: Path) -> tuple[object, list[Changes]]:
+    """With each model's attributes as training left them, as far as the run's folder has them."""
+    content = read(path)
+    if is_checkpoint(content):
+        saved = check_checkpoint(content, path)
+        firsts = saved["learners"][: saved["setup"]["members"]]
+        return saved["model"], [state["attributes"] if state else {} for state in firsts]
+    return content, getattr(content, "_metadata", {}).get(ATTRIBUTES, {}).get("members", [])
+
+
+def _score(arguments: dict[str, Any], path: Path, weights: object, attributes: list[Changes]) -> dict[str, float]:
     with jobs.explained():
         device = usable_device(arguments.get("device", "cpu"))
     template = arguments["model"]
-
-    def build(member: int) -> nn.Module:
-        with Context(Worker(0, 1, member)).active():
-            return (
-                template[member]
-                if isinstance(template, list | tuple)
-                else clone(template)[0]
-                if isinstance(template, nn.Module)
-                else template()
-            )
-
-    model = template if isinstance(template, nn.Module) else build(0)
-    if members := len(template) if isinstance(template, list | tuple) else _count_members(weights, model):
-        model = Ensemble(map(build, range(members)))
+    model = template if isinstance(template, nn.Module) else _build(template, 0)
+    count = len(template) if isinstance(template, list | tuple) else _count_members(weights, model)
+    members = [_build(template, member) for member in range(count)]
+    if members:
+        model = Ensemble(members)
     with jobs.explained(started=lambda: True):
         load_weights(model, weights, path)
-        metrics = score(model.to(device), arguments["evaluate"], members > 0, Moment(progress=1.0))
-    if invocation.has_record:
-        tell(f"The scores of {path}:")
-    print("\n".join(describe_metrics(metrics)))
+        for member, changes in zip(members or [model], attributes, strict=False):
+            set_attributes(member, changes)
+        return score(model.to(device), arguments["evaluate"], count > 0, Moment(progress=1.0))
+
+
+def _build(template: Any, member: int) -> nn.Module:
+    if isinstance(template, list | tuple):
+        return template[member]
+    if isinstance(template, nn.Module):
+        return clone(template)[0]
+    with Context(Worker(0, 1, member)).active():
+        return template()
+
+
+def _merit(arguments: dict[str, Any], metrics: dict[str, float]) -> float:
+    merit = metrics.get(arguments.get("maximize") or "", -metrics.get(arguments.get("minimize") or "", math.inf))
+    return -math.inf if math.isnan(merit) else merit
 
 
 def _count_members(weights: object, model: nn.Module) -> int:

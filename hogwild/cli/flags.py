@@ -35,8 +35,6 @@ def interval(text: str) -> float | str:
     return text if "epoch" in text.lower() or "step" in text.lower() else number(text)
 
 
-LATER_FLAGS = ("compile", "keep-warm", "scheduler-every", "patience", "drop-last", "warm-start")
-"""Release 0.1.0 lacked these, so a job that has a parameter of such a name keeps the flag for itself."""
 _SWITCH: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
 _FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
     "workers": ("worker processes (default: one a CPU; 0: none, for debuggers)", {"type": _whole(0), "metavar": "N"}),
@@ -59,10 +57,10 @@ _FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
     "patience": ("stop after N evaluations without a better metric", {"type": _whole(1), "metavar": "N"}),
     "scheduler-every": ("when the job's scheduler advances", {"choices": ["step", "epoch", "evaluation"]}),
     "drop-last": ("leave out the short last batch of each epoch (default: off)", _SWITCH),
-    "warm-start": ("start from the weights and optimizer state of another run", {"metavar": "DIR"}),
+    "warm-start": ("start from the weights and optimizer state of another run", {"metavar": "DIR", "type": Path}),
     "maximize": ("best.pt is the snapshot with the highest of this metric", {"metavar": "METRIC"}),
     "minimize": ("best.pt is the snapshot with the lowest of this metric", {"metavar": "METRIC"}),
-    "run-dir": ("folder for weights, checkpoint and metrics", {"metavar": "DIR"}),
+    "run-dir": ("folder for weights, checkpoint and metrics (default: a new one under runs/)", {"metavar": "DIR"}),
     "resume": ("go on from the checkpoint in --run-dir", _SWITCH),
     "restarts": ("how many killed workers may be replaced (default: 0)", {"type": _whole(0), "metavar": "N"}),
     "average-every": ("under torchrun, seconds between averagings", {"type": number, "metavar": "S"}),
@@ -73,26 +71,7 @@ _FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
 }
 
 
-def take_later_flags(words: list[str], names: Iterable[str]) -> tuple[dict[str, Any], list[str]]:
-    """The values of these flags, and the other words."""
-    parser = argparse.ArgumentParser("hogwild", add_help=False, allow_abbrev=False, argument_default=argparse.SUPPRESS)
-    for flag in names:
-        parser.add_argument(f"--{flag}", **_FLAGS[flag][1])
-    known, rest = parser.parse_known_args(words)
-    return vars(known), rest
-
-
-def count_leading(words: list[str]) -> int:
-    """How many words at the start are later flags and their values."""
-    count = 0
-    while (
-        count < len(words)
-        and (name := words[count].partition("=")[0].removeprefix("--").removeprefix("no-")) in LATER_FLAGS
-    ):
-        if not words[count].startswith("--"):
-            break
-        count += 1 if _FLAGS[name][1] is _SWITCH or "=" in words[count] else 2
-    return count
+RECORDED_OPTIONS = {"mode", *(flag.replace("-", "_") for flag in _FLAGS)} - {"run_dir", "resume"}
 
 
 def nearest(word: str, job_parameters: Iterable[str]) -> str | None:
@@ -112,7 +91,7 @@ def nearest(word: str, job_parameters: Iterable[str]) -> str | None:
     return None if found == word.partition("=")[0] else found
 
 
-def parsers(with_later_flags: bool = True) -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
+def parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
     parser = argparse.ArgumentParser("hogwild", description="Train a PyTorch model on all the cores of a machine.")
     parser.add_argument("--version", action="version", version=f"hogwild {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
@@ -134,23 +113,26 @@ def parsers(with_later_flags: bool = True) -> tuple[argparse.ArgumentParser, dic
             modes.add_argument(
                 "--ensemble", dest="mode", action="store_const", const="independent", help="--mode independent"
             )
-        for flag in (each for each in shared_flags if with_later_flags or each not in LATER_FLAGS):
+        for flag in shared_flags:
             command.add_argument(f"--{flag}", help=_FLAGS[flag][0], **_FLAGS[flag][1])
         return command
 
-    job_command("train", "train a job", "[JOB]", _FLAGS)
-    job_command(
+    train = job_command("train", "train a job", "[JOB]", _FLAGS)
+    train.add_argument("--no-run-dir", dest="run_dir", action="store_const", const=None, help="save nothing")
+    resume = job_command(
         "resume",
         "go on with a run, by its own job and flags",
         "RUN_DIR",
         (each for each in _FLAGS if each not in ("run-dir", "resume")),
     )
     evaluate = job_command("evaluate", "score saved weights", "RUN_DIR | [JOB] --weights FILE", ["seed", "device"])
+    for command in (resume, evaluate):
+        command.add_argument("--job", metavar="JOB", help="the job of RUN_DIR, if you did not start that run yourself")
     evaluate.add_argument(
         "--weights",
         type=Path,
         metavar="FILE",
-        help="a run's model.pt, best.pt or checkpoint.pt (default: RUN_DIR's best.pt, or else its model.pt)",
+        help="a run's model.pt, best.pt or checkpoint.pt (default: the best in RUN_DIR)",
     )
     scale = job_command(
         "scale", "measure how many workers help a job", "[JOB]", ["members", "batch-size", "tune", "seed", "compile"]

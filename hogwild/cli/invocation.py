@@ -6,7 +6,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from hogwild.checkpoint.record import read_command
+from hogwild.checkpoint.record import RECORD, Command, read_command
+from hogwild.cli import flags, trust
 
 _PATHS = ("run_dir", "warm_start", "weights")
 
@@ -24,15 +25,25 @@ class Invocation:
     recorded_values: dict[str, Any] = field(default_factory=dict)
     has_record: bool = False
 
-    def completed_from(self, run_dir: Path) -> "Invocation":
-        """Also enters the folder that the run was started in. A record of another job is left aside."""
+    def completed_from(self, run_dir: Path, any_job: bool = True) -> "Invocation":
+        """Also enters the folder that the run was started in, if this user started it."""
         command = read_command(run_dir.expanduser())
-        if command is None or not _is_same_job(command["job"], self.job):
+        if command is None or not (any_job or Path(command["job"]).name == Path(self.job).name):
             return self
+        self._refuse_missing_credentials(command)
+        unknown = command["options"].keys() - flags.RECORDED_OPTIONS
+        if unknown:
+            raise ValueError(
+                f"{run_dir / RECORD} is damaged: {min(unknown)!r} is no flag. Delete it, and give all flags."
+            )
         options = dict(self.options)
-        if os.path.isdir(command["folder"]) and not self.typed_in.samefile(command["folder"]):
-            options |= {name: self.typed_in / Path(options[name]).expanduser() for name in _PATHS if name in options}
-            os.chdir(command["folder"])
+        folder = command["folder"]
+        # Python imports from the working folder, so a stranger's record must not choose it.
+        if trust.is_remembered(command) and os.path.isdir(folder) and not self.typed_in.samefile(folder):
+            for name in _PATHS:
+                if options.get(name):
+                    options[name] = self.typed_in / Path(options[name]).expanduser()
+            os.chdir(folder)
         overruled = {"maximize", "minimize"} if options.keys() & {"maximize", "minimize"} else set()
         recorded = {name: value for name, value in command["options"].items() if name not in overruled}
         return replace(
@@ -44,7 +55,8 @@ class Invocation:
             has_record=True,
         )
 
-
-def _is_same_job(recorded: str, job: Path | str) -> bool:
-    has_moved = isinstance(job, Path) and not os.path.exists(recorded) and Path(recorded).parts[-2:] == job.parts[-2:]
-    return has_moved or os.path.realpath(recorded) == os.path.realpath(job)
+    def _refuse_missing_credentials(self, command: Command) -> None:
+        typed = {word.partition("=")[0].replace("_", "-") for word in self.flags}
+        for flag in command.get("withheld", []):
+            if flag.replace("_", "-") not in typed:
+                raise ValueError(f"the run was started with {flag}, which {RECORD} does not keep. Give it again.")

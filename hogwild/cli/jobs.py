@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from hogwild.checkpoint import credentials
 from hogwild.checkpoint.record import PLAIN_TYPES, Command
 from hogwild.cli import flags as cli_flags
 from hogwild.cli.invocation import Invocation
@@ -59,35 +60,19 @@ def invoke(invocation: Invocation) -> tuple[dict[str, Any], Command]:
     seed_all(invocation.seed)  # before its top level runs, where a seed of its own overrules this one
     function = _load(invocation.job)
     parameters = inspect.signature(function).parameters
-    later = [flag for flag in cli_flags.LATER_FLAGS if flag.replace("-", "_") not in parameters]
-    given, flags = cli_flags.take_later_flags(invocation.flags, later)
-    options = invocation.options | {
-        name: invocation.typed_in / each if name == "warm_start" else each for name, each in given.items()
-    }
+    flags = invocation.flags
+    options = invocation.options
     for word in flags:
         if meant := cli_flags.nearest(word, parameters):
             raise UsageError(f"there is no flag {word.partition('=')[0]}. Did you mean {meant}?")
-    taken = {
-        name: value
-        for name, value in options.items()
-        if name in parameters and name.replace("_", "-") not in cli_flags.LATER_FLAGS
-    }
+    taken = {name: value for name, value in options.items() if name in parameters}
     recorded = {name: value for name, value in invocation.recorded_values.items() if name in parameters}
     values = _parse(function, invocation.recorded_flags + flags, recorded, taken, str(invocation.job))
     if invocation.typed_in != Path.cwd():
         flags = _anchor_paths(values, flags, invocation.typed_in)
     if isinstance(seed := options.get("seed", values.arguments.get("seed")), int):
         seed_all(seed)  # the job builds the model, before train() could seed it
-    command = Command(
-        job=str(invocation.job),
-        folder=os.getcwd(),
-        flags=invocation.recorded_flags + flags,
-        values={name: value for name, value in values.arguments.items() if type(value) in PLAIN_TYPES},
-        options={
-            name: value for name, value in options.items() if name not in ("run_dir", "resume", "warm_start", "weights")
-        },
-        seed=invocation.seed,
-    )
+    command = _command_of(invocation, flags, values)
     try:
         arguments = function(*values.args, **values.kwargs)
     except (OSError, ValueError) as error:  # mostly a data file; where it was raised covers the rest
@@ -108,13 +93,32 @@ def invoke(invocation: Invocation) -> tuple[dict[str, Any], Command]:
     if unknown := [name for name in arguments if name not in inspect.signature(train).parameters]:
         raise UsageError(f"job() returns {unknown[0]!r}, which is no argument of hogwild.train.")
     overrides = dict(options)
-    if "batch_size" in taken and callable(arguments["data"]):  # the job has built it into its own batches
-        del overrides["batch_size"]
+    if callable(arguments["data"]):  # the job has built these into its own batches
+        for name in taken.keys() & {"batch_size", "shuffle", "drop_last"}:
+            del overrides[name]
     if overrides.keys() & {"maximize", "minimize"}:
         overrides = {"maximize": None, "minimize": None, **overrides}
     if overrides.get("mode", "independent") != "independent":
         overrides = {"members": None, **overrides}
     return {**arguments, **overrides}, command
+
+
+def _command_of(invocation: Invocation, flags: list[str], values: inspect.BoundArguments) -> Command:
+    plain = {name: value for name, value in values.arguments.items() if type(value) in PLAIN_TYPES}
+    defaults = {name: parameter.default for name, parameter in values.signature.parameters.items()}
+    public, withheld = credentials.public_flags(invocation.recorded_flags + flags)
+    options = {name: value for name, value in invocation.options.items() if name in cli_flags.RECORDED_OPTIONS}
+    if options.get("warm_start"):
+        options["warm_start"] = str(Path(options["warm_start"]).expanduser().absolute())
+    return Command(
+        job=str(invocation.job),
+        folder=os.getcwd(),
+        flags=public,
+        values=credentials.public_values(plain, defaults),
+        options=options,
+        seed=invocation.seed,
+        withheld=withheld,
+    )
 
 
 def _anchor_paths(values: inspect.BoundArguments, flags: list[str], typed_in: Path) -> list[str]:

@@ -7,8 +7,10 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
+from hogwild.checkpoint.atomic import replacing
 from hogwild.cli import jobs
 from hogwild.reporting.metrics import is_members, read_metrics
+from hogwild.runtime.console import printable
 
 Curve = list[tuple[float, float]]
 _LARGEST = 1e300  # beyond it, matplotlib's margins overflow
@@ -25,13 +27,14 @@ def run(run_dirs: list[Path], out: Path | None, x: str) -> None:
     if out.suffix[1:].lower() not in FigureCanvasBase.get_supported_filetypes():
         raise jobs.UsageError(f"--out must end in a picture's suffix, such as .png, .svg or .pdf, not be {out}.")
     with jobs.explained():
-        runs = {str(folder): curves_of(read_metrics(folder), x) for folder in run_dirs}
+        runs = {printable(str(folder)): curves_of(read_metrics(folder), x) for folder in run_dirs}
     if not any(runs.values()):
         raise jobs.CommandError("no run has written a line of metrics yet. Try again once training has begun.")
     with rc_context({"text.parse_math": False}):  # a $ in a name is no formula
         try:
             out.parent.mkdir(parents=True, exist_ok=True)
-            draw(runs, x).savefig(out, dpi=120)
+            with replacing(out) as file:
+                draw(runs, x).savefig(file, format=out.suffix[1:].lower(), dpi=120)
         except OSError as error:
             raise jobs.CommandError(f"could not write {out}: {error}. Choose another --out.") from error
     print(f"Wrote {out}")
@@ -43,7 +46,11 @@ def curves_of(lines: list[dict[str, Any]], x: str = "seconds") -> dict[str, Curv
     for line in lines:
         for name, value in (line["metrics"] if "metrics" in line else line.get("train", {})).items():
             owner, slash, short = name.partition("/") if is_members(name) else ("", "", name)
-            title = short if "metrics" in line else f"training {short}"
+            title = printable(short)
+            if "metrics" not in line:
+                title = f"training {title}"
+            elif title == _THROUGHPUT or title.startswith(("training ", "evaluated ")):
+                title = f"evaluated {title}"
             curves.setdefault(owner + slash + title, []).append((line[key], value))
     places = {line["seconds"]: line[key] for line in progress}
     curves[_THROUGHPUT] = [(places[seconds], rate) for seconds, rate in _throughput(progress)]

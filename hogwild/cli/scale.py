@@ -152,14 +152,15 @@ class _PlainStep(Step):
 
 
 def _plain_loop(arguments: dict[str, Any], threads: int, seconds: float) -> Trial:
-    given = {**(trainer.train.__kwdefaults__ or {}), **arguments}
-    model = given["model"][0] if isinstance(given["model"], list | tuple) else given["model"]
-    model = model if isinstance(model, torch.nn.Module) else model()
-    source = source_of(given["data"], given["batch_size"], given["shuffle"], given["collate"], given["drop_last"])
-    source.use_type_of(model)
-    step = _PlainStep(
-        Task(model, source, given["step"] or losses.loss_of(given["loss"]), given["optimizer"]), given["step"]
-    )
+    config = trainer.config_of(arguments)
+    model = arguments["model"][0] if isinstance(arguments["model"], list | tuple) else arguments["model"]
+    if not isinstance(model, torch.nn.Module):
+        model = model()
+    data = arguments["data"]
+    source = source_of(data, config.batch_size, config.shuffle, config.collate, config.drop_last, config.given)
+    loss = config.step or losses.loss_of(arguments["loss"])
+    source.use_type_of(model, isinstance(loss, losses.Supervised))
+    step = _PlainStep(Task(model, source, loss, config.optimizer), config.step)
     counters, placement = SharedCounters(bytearray(SharedCounters.size(1))), Placement.alone()
     view, threads_before = counters.view(placement), torch.get_num_threads()
     cursor = cursor_of(source, placement, 0, None, view.row)

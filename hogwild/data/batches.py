@@ -98,8 +98,7 @@ def cut(batch: Any, rows: slice, total: int) -> Any:
     if isinstance(batch, list) or (isinstance(batch, Tensor | np.ndarray) and batch.ndim):
         if len(batch) != total:
             raise ValueError(
-                f"mode='sync' cannot split a batch whose parts have {total} and {len(batch)} rows. "
-                "Put the samples along the first dimension of every part, or yield a list of samples."
+                f"a batch has parts of {total} and of {len(batch)} rows. Put the samples along the first dimension"
             )
         return batch[rows]
     return batch

@@ -1,9 +1,10 @@
 """Data that is held as columns, from which batches are cut with no Python for each sample."""
 
 import copy
+import math
 import sys
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -45,6 +46,10 @@ class Columns:
     float_type = torch.float32
     indices: np.ndarray | None = None
     """For a subset: which row each sample is."""
+    arrays: Sequence[int] = ()
+    """The places of the columns that the user gave as arrays or tables, and not as tensors."""
+    extremes: Sequence[tuple[int, str, int | float]] = ()
+    """For each part of a column that may be converted: the column's place, the part's name, its largest magnitude."""
 
     def __init__(self, columns: Sequence[Any], bundle: Callable[[list], Any]) -> None:
         self.columns, self.bundle = columns, bundle
@@ -62,6 +67,21 @@ class Columns:
         for place in self.converted:
             parts[place] = torch.as_tensor(parts[place], dtype=self.float_type)
         return self.bundle(parts)
+
+    def use_float_type(self, float_type: torch.dtype, inputs_are_floats: bool) -> None:
+        """Raises ValueError if that type cannot hold a column. With `inputs_are_floats`, arrays take it too."""
+        self.float_type = float_type
+        if inputs_are_floats:
+            wider = [place for place in self.arrays if place == 0 or _kind_of(self.columns[place]) == "f"]
+            self.converted = sorted({*self.converted, *wider})
+        limits = torch.finfo(float_type)
+        for place, name, largest in self.extremes:
+            limit = 2 / limits.eps if isinstance(largest, int) else limits.max
+            if place in self.converted and math.inf > largest > limit:
+                raise ValueError(
+                    f"{name} holds {largest:,}, which would change as {float_type}, the type of the model's weights. "
+                    "Scale it if it is an amount. Pass ids as a column of their own, beside the table."
+                )
 
     @property
     def is_dense(self) -> bool:
@@ -102,12 +122,32 @@ def columns_of(data: tuple | Mapping, collates: bool) -> tuple[Columns, int]:
     if len(set(lengths := [len(each) for each in plain])) > 1:
         raise ValueError(f"the columns in `data` must have equal lengths, but they have {lengths}.")
     columns = Columns(plain, _AsDict(list(given)) if isinstance(data, Mapping) else tuple)
-    columns.converted = [
-        place
-        for place, (own, original) in enumerate(zip(plain, given.values(), strict=True))
-        if own is not original and np.asarray(own.values if isinstance(own, SparseRows) else own).dtype.kind == "f"
-    ]
+    columns.converted = []
+    columns.arrays = []
+    columns.extremes = []
+    for place, (key, original) in enumerate(given.items()):
+        column = plain[place]
+        if isinstance(column, Tensor):
+            continue
+        columns.arrays.append(place)
+        if column is not original:
+            columns.extremes += [(place, *part) for part in _extremes(original, column, f"`data[{key!r}]`")]
+            if _kind_of(column) in ("biuf" if isinstance(column, SparseRows) else "f"):
+                columns.converted.append(place)
     return columns, lengths[0] if lengths else 0
+
+
+def _kind_of(column: np.ndarray | SparseRows) -> str:
+    return (column.values if isinstance(column, SparseRows) else column).dtype.kind
+
+
+def _extremes(original: Any, column: np.ndarray | SparseRows, name: str) -> Iterator[tuple[str, int | float]]:
+    parts = [(name, column.values if isinstance(column, SparseRows) else column)]
+    if is_pandas(original, "DataFrame"):
+        parts = [(f"column {label!r} of {name}", _numbers(series, name)) for label, series in original.items()]
+    for part_name, values in parts:
+        if values.size and values.dtype.kind in "iuf":
+            yield part_name, max(abs(values.min().item()), abs(values.max().item()))
 
 
 def is_pandas(value: object, *kinds: str) -> bool:
@@ -152,11 +192,16 @@ def _numbers(series: Any, name: str) -> np.ndarray:
     if series.dtype.kind in "mM":
         raise TypeError(f"{name} holds dates or durations. Turn them into numbers, such as days since the first.")
     if series.dtype.kind not in "biufc":
-        raise TypeError(f"{name} holds text or categories. Number them, as with .astype('category').cat.codes.")
+        raise TypeError(
+            f"{name} holds text or categories. Number them with scikit-learn's OrdinalEncoder, "
+            "and keep that encoder for the data that the model will be given later."
+        )
     if is_pandas(series.dtype, "SparseDtype"):
         raise TypeError(f"{name} is sparse. Pass its frame as a sparse matrix: frame.sparse.to_coo().")
     values = series.to_numpy(getattr(series.dtype, "numpy_dtype", None))
-    # Category codes are int8 and a loss wants int64.
+    if values.dtype == np.uint64 and values.size and values.max() > np.iinfo(np.int64).max:
+        raise ValueError(f"{name} holds {values.max():,}, which is too large for int64. Number its values from 0.")
+    # Codes may be int8, and a loss wants int64.
     return values.astype(np.int64, copy=False) if values.dtype.kind in "iu" else values
 
 

@@ -23,6 +23,7 @@ from hogwild.scheduling.scheduler import Assignment
 END = object()
 _NOT_REPLAYABLE: Iterator = iter(())
 _ORDER_ENTRIES = 1 << 24
+_COMPUTED_ENTRIES = 1 << 14
 
 
 class Cursor(Protocol):
@@ -67,11 +68,11 @@ class IndexedCursor(Cursor):
         self._source, self._member, self._seed = source, placement.member, seed
         self._batches = epochs and epochs * source.length
         # The members of one worker each keep only a window of their order, so that all windows have a fixed size.
-        self._window = (
-            max(1, _ORDER_ENTRIES // placement.in_worker // source.batch_size)
-            if placement.in_worker > 1
-            else source.length
-        )
+        self._window = source.length
+        if placement.in_worker > 1:
+            self._window = max(1, _ORDER_ENTRIES // placement.in_worker // source.batch_size)
+        if source.computes_order:
+            self._window = min(self._window, max(1, _COMPUTED_ENTRIES // source.batch_size))
         self._held, self._order = (-1, 0), np.empty(0)
 
     @property

@@ -4,14 +4,18 @@ import zlib
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from hogwild.context import Worker
 from hogwild.model.fingerprint import has_values
+from hogwild.runtime import randomness
 from hogwild.runtime.process.child import notify_caller
+from hogwild.runtime.serialization import reachable
 
 _FIRST_ITEMS = 256
 _LATER_STRIDE = 31
@@ -90,6 +94,8 @@ def _same_order(first: list[tuple[int, ...]], second: list[tuple[int, ...]], end
 
 
 def checksums(item: Any) -> Iterator[int]:
+    if isinstance(item, Tensor) and item.layout == torch.sparse_csr:
+        item = item.col_indices()
     if isinstance(item, Tensor) and has_values(item):
         item = item.detach().reshape(-1)[:: item.numel() // 1024 | 1].cpu().tolist()
     elif isinstance(item, np.ndarray | np.generic) and not item.dtype.hasobject:
@@ -107,3 +113,15 @@ def checksums(item: Any) -> Iterator[int]:
         yield from checksums(
             [each for each in vars(item).values() if not hasattr(each, "__dict__") or isinstance(each, Tensor)]
         )
+
+
+def checksums_of_state(dataset: object) -> Iterator[int]:
+    """Of the plain values that it holds, such as its rank or the names of its files."""
+    for node in reachable.walk({"": dataset}, _FIRST_ITEMS, skip=_is_no_setting):
+        for _, value in islice(reachable.contents(node.value), _FIRST_ITEMS):
+            if isinstance(value, int | str | Tensor | np.ndarray):
+                yield from checksums(value)
+
+
+def _is_no_setting(value: object) -> bool:
+    return isinstance(value, randomness.Generator | type)

@@ -3,8 +3,7 @@
 A source hands out *items*, which are cheap (a list of indices, say), and `load` makes a batch of one.
 """
 
-import warnings
-from collections.abc import Callable, Mapping, Sized
+from collections.abc import Callable, Collection, Mapping, Sized
 from typing import Any
 
 import numpy as np
@@ -13,10 +12,14 @@ from torch import Tensor, nn
 from torch.utils import data as torchdata
 
 from hogwild.data.columns import Columns, columns_of, is_pandas, is_sparse_matrix
+from hogwild.data.order import checksums
+from hogwild.data.permutation import permuted
 from hogwild.data.streams import IterableSource, LoaderSource, PerWorkerSource, StridedSource, length_of
-from hogwild.runtime.randomness import derive_seed
+from hogwild.ensemble import Ensemble
+from hogwild.runtime.randomness import PrivateRNG, derive_seed
+from hogwild.runtime.serialization import cloning
 
-DEFAULT_BATCH_SIZE = 64
+_COMPARED_SAMPLES = 16
 
 
 class Samples:
@@ -36,6 +39,8 @@ class IndexedSource:
     """Data whose batches have numbers, which run on through the epochs. Any worker can load any of them."""
 
     _indices: np.ndarray | None = None
+    computes_order = False
+    """Whether a part of an epoch's order costs only its own length, and not a shuffle of all samples."""
 
     def __init__(self, load: Callable, size: int, batch_size: int, shuffle: bool, drop_last: bool = False) -> None:
         self._drop_last = drop_last
@@ -58,17 +63,36 @@ class IndexedSource:
     def _order(self, seed: int, member: int, epoch: int, start: int, stop: int) -> np.ndarray:
         if not self.shuffle:
             return np.arange(start, min(stop, self.size))
+        if self.computes_order:
+            places = np.arange(start, min(stop, self.size))
+            return permuted(places, self.size, derive_seed(seed, "order", member, epoch))
         order = np.arange(self.size)
         # NumPy never changes RandomState's sequence, so a checkpoint's position outlives upgrades.
         np.random.RandomState(derive_seed(seed, "order", member, epoch)).shuffle(order)
         return order if start == 0 and stop >= self.size else order[start:stop].copy()
 
-    def use_type_of(self, model: nn.Module) -> None:
-        """Floating-point columns from pandas and sparse matrices get the type of the model's weights."""
+    def use_type_of(self, model: nn.Module, is_supervised: bool) -> None:
+        """`is_supervised` says that the first column goes straight into the model."""
         columns = self.load.dataset if isinstance(self.load, Samples) else self.load
         if isinstance(columns, Columns):
-            types = (each.dtype for each in model.parameters() if each.is_floating_point())
-            columns.float_type = next(types, torch.get_default_dtype())
+            types = (parameter.dtype for parameter in model.parameters() if parameter.is_floating_point())
+            columns.use_float_type(next(types, torch.get_default_dtype()), is_supervised and _takes_floats(model))
+
+    def batching(self) -> dict[str, object]:
+        """The options of `train` as they hold."""
+        return {"batch_size": self.batch_size, "shuffle": self.shuffle, "drop_last": self._drop_last}
+
+    def checksums(self) -> list[int] | None:
+        """Of some samples from all over the data, unless they are others each time."""
+
+        def read() -> list[int]:
+            rows = np.linspace(0, self.size - 1, min(self.size, _COMPARED_SAMPLES)).astype(np.int64)
+            [load] = cloning.copy_around(set(), [self.load])  # a copy, whose generators may move on
+            with PrivateRNG(0).active():
+                return [checksum for row in rows for checksum in checksums(load(row[None]))]
+
+        first = read()
+        return first if first == read() else None
 
     def sample_makers(self) -> list[Any]:
         """The user's objects whose random draws should differ between workers."""
@@ -82,12 +106,21 @@ class IndexedSource:
 Source = IndexedSource | IterableSource
 
 
-def source_of(data: Any, batch_size: int, shuffle: bool, collate: Callable | None, drop_last: bool = False) -> Source:
+def source_of(
+    data: Any,
+    batch_size: int,
+    shuffle: bool,
+    collate: Callable | None,
+    drop_last: bool = False,
+    given: Collection[str] = (),
+) -> Source:
+    """`given` names the options that the user has set. Each of them holds, or is refused."""
+    options = {"batch_size": batch_size, "shuffle": shuffle, "collate": collate, "drop_last": drop_last}
+    wanted = {name: value for name, value in options.items() if name in given}
     if isinstance(data, torchdata.DataLoader):
-        other_size = batch_size not in (DEFAULT_BATCH_SIZE, data.batch_size)
-        _warn_unused("a DataLoader", collate=collate, batch_size=other_size, drop_last=drop_last and not data.drop_last)
-        return _from_loader(data)
+        return _from_loader(data, wanted)
     if isinstance(data, torchdata.IterableDataset):
+        _refuse_others(wanted, options | {"shuffle": False}, "an IterableDataset, which is read in its own order")
         return StridedSource(data, collate or torchdata.default_collate, batch_size, [data], drop_last)
     if isinstance(data, tuple | Mapping):
         columns, size = columns_of(data, collate is not None)
@@ -103,7 +136,7 @@ def source_of(data: Any, batch_size: int, shuffle: bool, collate: Callable | Non
             _reader(data, collate or torchdata.default_collate), len(data), batch_size, shuffle, drop_last
         )
     if callable(data):
-        _warn_unused("a function", collate=collate, batch_size=batch_size != DEFAULT_BATCH_SIZE, drop_last=drop_last)
+        _refuse_others(wanted, {"shuffle": False, "drop_last": False}, "a function that makes its own batches")
         return PerWorkerSource(data)
     raise TypeError(
         f"`data` cannot be a {type(data).__name__}. Pass a tuple or dict of tensors, a dataset, a list, a DataLoader, "
@@ -126,7 +159,7 @@ def _reader(dataset: Any, collate: Callable) -> Callable:
     return Samples(dataset, collate)
 
 
-def _from_loader(loader: torchdata.DataLoader) -> Source:
+def _from_loader(loader: torchdata.DataLoader, wanted: dict[str, Any]) -> Source:
     sampler: Any = loader.sampler
     if isinstance(sampler, torchdata.DistributedSampler) and sampler.num_replicas > 1:
         raise ValueError("`data` has a DistributedSampler, but train() splits data over nodes itself. Remove it.")
@@ -134,16 +167,26 @@ def _from_loader(loader: torchdata.DataLoader) -> Source:
     is_plain = type(loader).__iter__ is torchdata.DataLoader.__iter__ and not (
         loader.worker_init_fn and loader.num_workers
     )
-    if isinstance(loader.dataset, torchdata.IterableDataset) and is_plain:
+    dataset: Any = loader.dataset
+    is_random = isinstance(sampler, torchdata.RandomSampler | torchdata.WeightedRandomSampler)
+    own: dict[str, Any] = {
+        "batch_size": loader.batch_size,
+        "shuffle": is_random or isinstance(sampler, torchdata.SubsetRandomSampler),
+        "collate": loader.collate_fn,
+        "drop_last": loader.drop_last,
+    }
+    shuffled = type(sampler) is torchdata.RandomSampler and not sampler.replacement and sampler.generator is None
+    has_plain_sampler = shuffled or type(sampler) is torchdata.SequentialSampler
+    if is_plain and has_plain_sampler and loader.batch_size:
+        if len(sampler) == len(sampler.data_source) == length_of(dataset):
+            own |= wanted
+            load = _reader(dataset, own["collate"])
+            return IndexedSource(load, len(dataset), own["batch_size"], own["shuffle"], own["drop_last"])
+    _refuse_others(wanted, own, "a DataLoader that makes its batches in its own way")
+    if isinstance(dataset, torchdata.IterableDataset) and is_plain:
         return LoaderSource(loader, shufflers)
     if loader.batch_sampler is None or not is_plain:
         return StridedSource(loader, None, shufflers=shufflers)
-    dataset: Any = loader.dataset
-    shuffled = type(sampler) is torchdata.RandomSampler and not sampler.replacement and sampler.generator is None
-    plain = shuffled or type(sampler) is torchdata.SequentialSampler
-    if plain and loader.batch_size and len(sampler) == len(sampler.data_source) == length_of(dataset):
-        load = _reader(dataset, loader.collate_fn)
-        return IndexedSource(load, len(dataset), loader.batch_size, shuffled, loader.drop_last)
     shufflers = [sampler, loader.batch_sampler, getattr(loader.batch_sampler, "sampler", None)]
     return StridedSource(loader.batch_sampler, Samples(dataset, loader.collate_fn), shufflers=shufflers)
 
@@ -153,6 +196,19 @@ def _looks_like_columns(data: list) -> bool:
     return arrays and len(data[0]) == len(data[1]) and data[0].shape != data[1].shape
 
 
-def _warn_unused(kind: str, **given: object) -> None:
-    for name in filter(given.get, given):
-        warnings.warn(f"`{name}` has no effect, since `data` is {kind} that makes its own batches.", stacklevel=2)
+def _refuse_others(wanted: Mapping[str, object], actual: Mapping[str, object], kind: str) -> None:
+    for name, value in wanted.items():
+        if value != actual.get(name):
+            raise ValueError(
+                f"`{name}` cannot take effect, since `data` is {kind}. Set it there, and leave it out here."
+            )
+
+
+def _takes_floats(model: nn.Module) -> bool:
+    """Whether its first layer is known to fail on any other type than that of its weights."""
+    while type(model) is nn.Sequential or isinstance(model, Ensemble):
+        layers = [layer for layer in model if type(layer) not in (nn.Flatten, nn.Dropout, nn.Identity)]
+        if not layers:
+            return False
+        model = layers[0]
+    return type(model) in (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.BatchNorm1d, nn.LayerNorm)

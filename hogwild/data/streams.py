@@ -12,8 +12,8 @@ from torch.utils import data as torchdata
 from hogwild.context import Worker
 from hogwild.data import batches
 from hogwild.data.generators import map_style_datasets_in
-from hogwild.data.order import checksums, reporting_order
-from hogwild.data.sharding import WorkerInfo
+from hogwild.data.order import checksums, checksums_of_state, reporting_order
+from hogwild.data.sharding import WorkerInfo, noting_rank
 from hogwild.runtime.randomness import PrivateRNG, derive_seed
 from hogwild.runtime.serialization import cloning
 
@@ -37,11 +37,15 @@ class IterableSource:
     def describe(self) -> str:
         return "a stream"
 
-    def use_type_of(self, model: nn.Module) -> None:
+    def use_type_of(self, model: nn.Module, is_supervised: bool) -> None:
         """Its batches are used as they come."""
 
-    def first_checksums(self) -> list[int] | None:
-        """Of a few samples, if it is one dataset that gives the same ones each time."""
+    def batching(self) -> dict[str, object]:
+        """The options of `train` as they hold. None for those that the data settles itself."""
+        return {"batch_size": None, "shuffle": None, "drop_last": None}
+
+    def checksums(self) -> list[int] | None:
+        """If it is one dataset: numbers that are the same on all nodes that hold the same samples."""
         return None
 
     def split_by_node(self, node: int, workers: Sequence[int]) -> None:
@@ -84,13 +88,26 @@ class StridedSource(IterableSource):
         self._generators = [(each, each.initial_seed()) for each in generators if isinstance(each, torch.Generator)]
         self._node: tuple[int, Sequence[int]] | None = None
 
-    def first_checksums(self) -> list[int] | None:
+    def batching(self) -> dict[str, object]:
+        own = {"batch_size": self._group, "drop_last": self._drop_last} if self._group else {}
+        return super().batching() | own
+
+    def checksums(self) -> list[int] | None:
+        if not isinstance(self._items, torchdata.IterableDataset):
+            return None
+
         def read() -> list[int]:
             with PrivateRNG(0).active():
-                [copy] = cloning.copy_around([], [self._items])
+                [copy] = cloning.copy_around(set(), [self._items])
                 return list(checksums(list(itertools.islice(copy, _PROBED_ITEMS))))
 
-        return first if isinstance(self._items, torchdata.IterableDataset) and (first := read()) == read() else None
+        first = read()
+        if first == read():
+            return first
+        # It shuffles without a seed, so only what it holds, and whether it asks for its rank, can tell.
+        with noting_rank() as ranks:
+            read()
+        return [*sorted(ranks), *checksums_of_state(self._items)]
 
     def split_by_node(self, node: int, workers: Sequence[int]) -> None:
         self._node = node, workers
@@ -154,8 +171,8 @@ class LoaderSource(IterableSource):
         is_columns = self._collate is torchdata.default_collate and type(batch) is list
         return batches.ColumnList(batch) if is_columns else batch
 
-    def first_checksums(self) -> list[int] | None:
-        return self._shared.first_checksums()
+    def checksums(self) -> list[int] | None:
+        return self._shared.checksums()
 
     def split_by_node(self, node: int, workers: Sequence[int]) -> None:
         self._shared.split_by_node(node, workers)

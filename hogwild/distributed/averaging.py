@@ -14,15 +14,20 @@ from hogwild.distributed.touched import TouchedRows
 _BUCKET = 1 << 22
 
 
-def _tensors(model: nn.Module) -> list[Tensor]:
-    saved = model.state_dict(keep_vars=True).values()
-    return list(
-        {id(each): each for each in saved if isinstance(each, Tensor) and each.layout == torch.strided}.values()
-    )
+def _tensors(nodes: Nodes, model: nn.Module) -> list[Tensor]:
+    """Those of its `state_dict`, and its other buffers and tensor attributes where all nodes have them alike."""
+    named: dict[str, Tensor] = dict(model.named_parameters())
+    for prefix, module in model.named_modules():
+        held = {**vars(module), **dict(module.named_buffers(recurse=False))}
+        named |= {f"{prefix}.{key}": value for key, value in held.items() if isinstance(value, Tensor)}
+    outline = {name: (tensor.shape, tensor.dtype) for name, tensor in named.items() if tensor.layout == torch.strided}
+    outlines = nodes.gather(outline)
+    common = [named[name] for name in sorted(outline) if all(own.get(name) == outline[name] for own in outlines)]
+    return list({id(tensor): tensor for tensor in common}.values())
 
 
 def copy_from(nodes: Nodes, source: int, model: nn.Module) -> None:
-    for tensor in _tensors(model):
+    for tensor in _tensors(nodes, model) if nodes.count > 1 else ():
         nodes.broadcast(tensor, source)
 
 
@@ -44,11 +49,13 @@ class Gatherer(Merger):
     """Independent mode: each member is trained on one node, and copied to the others."""
 
     def __init__(self, nodes: Nodes, members: Sequence[nn.Module], owners: Sequence[int]) -> None:
-        self._nodes, self._members = nodes, list(zip(owners, members, strict=True))
+        self._nodes = nodes
+        self._members = [(owner, _tensors(nodes, member)) for owner, member in zip(owners, members, strict=True)]
 
     def merge(self, resting: bool) -> None:
-        for owner, member in self._members:
-            copy_from(self._nodes, owner, member)
+        for owner, tensors in self._members:
+            for tensor in tensors:
+                self._nodes.broadcast(tensor, owner)
 
 
 @dataclass
@@ -62,6 +69,16 @@ class _Block:
     momentum: Tensor | None = None
 
 
+def _blocks_of(tensor: Tensor) -> list[_Block]:
+    """In blocks of rows and without momentum, the anchor is the only whole copy of a large table."""
+    live = torch.atleast_1d(torch.view_as_real(tensor.data) if tensor.is_complex() else tensor.data)
+    if not live.numel():
+        return []
+    has_momentum = live.numel() <= _BUCKET and tensor.requires_grad
+    parts = live.split(max(1, _BUCKET * len(live) // live.numel()))
+    return [_Block(part, part.clone(), isinstance(tensor, nn.Parameter), has_momentum) for part in parts]
+
+
 class Averager(Merger):
     """Shared mode. The anchor is the last model that all nodes agreed on; each reports its way from there."""
 
@@ -72,27 +89,36 @@ class Averager(Merger):
             from hogwild.distributed.tables import SparseAverager  # only now, since it loads Numba
 
             self._tables = SparseAverager(nodes, flags)
-        tensors = [each for each in _tensors(model) if each not in flags]
-        self._counters = [each for each in tensors if not (each.is_floating_point() or each.is_complex())]
+        self._counters: list[Tensor] = []
         self._buckets: list[list[_Block]] = [[]]
-        size = 0
-        for tensor in tensors:
-            is_parameter = isinstance(tensor, nn.Parameter)
-            if not (tensor.is_floating_point() or tensor.is_complex()) or (is_parameter and not tensor.requires_grad):
-                continue
-            live = torch.atleast_1d(torch.view_as_real(tensor.data) if tensor.is_complex() else tensor.data)
-            # In blocks of rows and without momentum, so that the anchor is the only whole copy of a large table.
-            has_momentum = live.numel() <= _BUCKET
-            for block in live.split(max(1, _BUCKET * len(live) // live.numel())) if live.numel() else []:
-                if size + block.numel() > _BUCKET and size:
-                    self._buckets.append([])
-                    size = 0
-                self._buckets[-1].append(_Block(block, block.clone(), is_parameter, has_momentum))
-                size += block.numel()
+        self._frozen: list[_Block] = []
+        """They cost no traffic until some node has changed them."""
+        for tensor in _tensors(nodes, model):
+            if not (tensor.is_floating_point() or tensor.is_complex()):
+                self._counters.append(tensor)
+            elif isinstance(tensor, nn.Parameter) and not tensor.requires_grad:
+                self._frozen += _blocks_of(tensor)
+            elif tensor not in flags:
+                self._add(_blocks_of(tensor))
+
+    def _add(self, blocks: list[_Block]) -> None:
+        for block in blocks:
+            size = sum(own.live.numel() for own in self._buckets[-1])
+            if size and size + block.live.numel() > _BUCKET:
+                self._buckets.append([])
+            self._buckets[-1].append(block)
+
+    def _add_changed_frozen_blocks(self) -> None:
+        changes = torch.tensor([not torch.equal(block.live, block.anchor) for block in self._frozen], dtype=torch.int64)
+        self._nodes.add(changes)
+        self._add([block for block, change in zip(self._frozen, changes, strict=True) if change])
+        self._frozen = [block for block, change in zip(self._frozen, changes, strict=True) if not change]
 
     def merge(self, resting: bool) -> None:
         if self._tables:
             self._tables.merge(resting)
+        if self._frozen:
+            self._add_changed_frozen_blocks()
         for bucket in filter(None, self._buckets):
             # nan_to_num: an infinite entry, as in a mask, has not moved.
             moves = [(block.live - block.anchor).nan_to_num_(0.0).reshape(len(block.live), -1) for block in bucket]

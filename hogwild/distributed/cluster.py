@@ -1,7 +1,9 @@
 """The other nodes of a run under torchrun, or the lack of them."""
 
 import functools
+import io
 import os
+import pickle
 import socket
 import sys
 import time
@@ -14,6 +16,7 @@ from typing import Any, TypeVar, cast
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.nn import functional
 
 from hogwild.runtime.process.cpus import available_cpus
 
@@ -24,7 +27,10 @@ _ARRIVAL = timedelta(minutes=30)
 
 
 class Nodes:
-    """A single node. Every call that spans nodes must be made by all of them, in the same order."""
+    """A single node. Every call that spans nodes must be made by all of them, in the same order.
+
+    They exchange only tensors and plain values.
+    """
 
     rank = 0
     count = 1
@@ -51,16 +57,24 @@ class _Cluster(Nodes):
         self.rank, self.count = dist.get_rank(group), dist.get_world_size(group)
 
     def gather(self, value: T) -> list[T]:
-        values: list[Any] = [None] * self.count
+        message = _pack(value)
+        sizes = torch.zeros(self.count, dtype=torch.int64, device="cpu")
+        sizes[self.rank] = len(message)
+        self.add(sizes)
+        padded = functional.pad(message, (0, int(sizes.max()) - len(message)))
+        messages = [torch.empty_like(padded) for _ in range(self.count)]
         with self._naming_loss():
-            dist.all_gather_object(values, value, self._group)
-        return values
+            dist.all_gather(messages, padded, self._group)
+        return [_unpack(own[:size]) for own, size in zip(messages, sizes.tolist(), strict=True)]
 
     def from_leader(self, value: T) -> T:
-        box = [value]
-        with self._naming_loss():
-            dist.broadcast_object_list(box, 0, self._group)
-        return box[0]
+        message = _pack(value if self.rank == 0 else None)
+        size = torch.tensor(len(message), device="cpu")
+        self.broadcast(size, 0)
+        if self.rank:
+            message = message.new_empty(int(size))
+        self.broadcast(message, 0)
+        return _unpack(message) if self.rank else value
 
     def add(self, tensor: Tensor) -> None:
         with self._naming_loss():
@@ -72,12 +86,12 @@ class _Cluster(Nodes):
         whole = tensor.detach().cpu().contiguous()
         with self._naming_loss():
             dist.broadcast(whole.view(-1).view(torch.uint8), source, self._group)
-        if self.rank != source and whole.data_ptr() != tensor.data_ptr():
+        if self.rank != source and whole.data_ptr() != tensor.data_ptr() and 0 not in tensor.stride():
             tensor.detach().copy_(whole)
 
     def cpus(self) -> int:
         """Ranks on one host divide its CPUs, unless each is pinned to its own."""
-        place = socket.gethostname(), os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None
+        place = socket.gethostname(), sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else None
         return max(1, available_cpus() // self.gather(place).count(place))
 
     @contextmanager
@@ -89,6 +103,23 @@ class _Cluster(Nodes):
                 f"node {self.rank} lost contact with another node, which failed or was silent for "
                 f"{SILENCE_SECONDS:.0f} s. Its own output has the cause; `resume` goes on from the last checkpoint."
             ) from error
+
+
+def _pack(value: object) -> Tensor:
+    file = io.BytesIO()
+    torch.save(value, file)
+    return torch.frombuffer(bytearray(file.getbuffer()), dtype=torch.uint8)
+
+
+def _unpack(message: Tensor) -> Any:
+    """Unlike torch's own exchange of objects, it lets no peer run code here."""
+    try:
+        return torch.load(io.BytesIO(message.numpy().tobytes()), map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        raise TypeError(
+            "a node sent more than tensors and plain values. Keep the state of the model and optimizer to those, "
+            "or allow a class with torch.serialization.add_safe_globals."
+        ) from error
 
 
 def is_launched() -> bool:

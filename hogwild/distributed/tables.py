@@ -58,13 +58,16 @@ class TableAverager:
         # NumPy widens the numbers as it adds them, where torch would first make a wider copy of each part.
         row_sums = np.concatenate([part.cpu().numpy().sum(1, np.int64) for part in bits.split(1 << 16)])
         sums = np.add.reduceat(row_sums * np.arange(1, len(row_sums) + 1), range(0, len(row_sums), _BLOCK_ROWS))
-        first, *others = self._nodes.gather(sums)
+        first, *others = self._gather(sums)
         blocks = np.flatnonzero(np.any([each != first for each in others], 0))
         rows = (blocks[:, None] * _BLOCK_ROWS + np.arange(_BLOCK_ROWS)).ravel()
         if len(rows := rows[rows < len(row_sums)]):
-            first, *others = self._nodes.gather(row_sums[rows])
+            first, *others = self._gather(row_sums[rows])
             self._flags[rows := rows[np.any([each != first for each in others], 0)]] = True
             self.merge(rows, resting=True)
+
+    def _gather(self, numbers: np.ndarray) -> list[np.ndarray]:
+        return [own.numpy() for own in self._nodes.gather(torch.from_numpy(numbers))]
 
     def _merge(self, rows: np.ndarray, resting: bool) -> None:
         own, slots = self._flags[rows], self._slots[rows].astype(np.int64)

@@ -1,5 +1,9 @@
 """The supervisor's part in evaluations: it takes snapshots, and acts on their scores."""
 
+import math
+from contextlib import nullcontext
+from dataclasses import replace
+
 from hogwild.driver.run import Run
 from hogwild.evaluation.evaluator import Moment
 from hogwild.evaluation.points import EvalPoints
@@ -12,18 +16,27 @@ class Evaluating:
     """Every node has one, but only the leader's has an `EvalScheduler`."""
 
     def __init__(self, run: Run, interrupts: Interrupts) -> None:
-        self._run, self._interrupts, self._config, self._progress = run, interrupts, run.config, run.progress
+        self._run = run
+        self._interrupts = interrupts
+        self._config = run.config
+        self._progress = run.progress
         self.scheduler = run.evaluations
         """None too once an evaluation has failed."""
-        history, span = run.reporter.history, run.config.eval_span
+        self.has_news = False
+        """Whether the workers must hear of the last evaluation."""
+        self.callback_stopped = False
+        self._follows_scores = bool(run.config.patience) or run.config.scheduler_every == "evaluation"
+        self.steers = run.nodes.from_leader(self._follows_scores or run.config.callback is not None)
+        """Whether a score may change what is trained next."""
+        self.share_scores()  # first, since a member that is out of patience has no part in the points
+        history = run.reporter.history
         is_scored = run.nodes.from_leader(bool(history) and history[-1].step == run.progress.steps)
+        span = run.config.eval_span
         self.points = EvalPoints(span, run.progress.schedulers, is_scored) if span else None
         self._scored_steps = self._all_steps if is_scored else -1
         self._steps: list[int] = []
+        self._moment = Moment()
         self._counts = True
-        self.callback_stopped = False
-        self.steers = run.nodes.from_leader(run.scores is not None or run.config.callback is not None)
-        """Whether a score may change what is trained next."""
 
     @property
     def busy(self) -> bool:
@@ -36,48 +49,81 @@ class Evaluating:
 
     @property
     def all_out_of_patience(self) -> bool:
-        scores = self._run.scores
-        return scores is not None and all(map(scores.is_out_of_patience, range(len(scores.values))))
+        return all(map(self._run.best.is_out_of_patience, range(len(self._progress.schedulers))))
 
-    def seconds_until_due(self, seconds: float) -> float:
-        timed = self.scheduler is not None and self.points is None
-        return self.scheduler.seconds_until_due(self._all_steps, seconds) if self.scheduler and timed else float("inf")
+    @property
+    def is_due(self) -> bool:
+        return self.seconds_until_due() == 0
 
-    def start(self, seconds: float, at_rest: bool, counts: bool = True) -> None:
-        self._scored_steps, self._counts = self._all_steps if at_rest else -1, counts
-        self._steps = [each.total(Counter.STEPS) for each in self._progress.schedulers]
+    def seconds_until_due(self) -> float:
+        if self.scheduler is None or self.points is not None:
+            return math.inf
+        return self.scheduler.seconds_until_due(self._all_steps, self._run.clock.seconds)
+
+    def start(self, at_rest: bool, counts: bool = True) -> None:
+        self._scored_steps = self._all_steps if at_rest else -1
+        self._counts = counts
+        self._steps = [scheduler.total(Counter.STEPS) for scheduler in self._progress.schedulers]
         if self.scheduler:
             means = self._run.reporter.since_evaluation.take()
-            unscored = Evaluation(self._progress.steps, self._progress.samples, seconds, {}, means)
-            self.scheduler.start(unscored, self._moment(seconds), self._all_steps)
+            unscored = Evaluation(self._progress.steps, self._progress.samples, self._run.clock.seconds, {}, means)
+            self._moment = self._current_moment()
+            self.scheduler.start(unscored, self._moment, self._all_steps)
 
-    def collect(self) -> None:
-        if not (self.scheduler and (evaluation := self.scheduler.collect())):
+    def start_on_restored_weights(self) -> None:
+        """Its result is for `take`, and is no part of the history."""
+        if self.scheduler:
+            moment = self._current_moment()
+            moment = replace(moment, attributes=self._run.best.attributes_at_best(moment.attributes))
+            self.scheduler.start(Evaluation(0, 0, 0.0, {}), moment, self._all_steps)
+
+    def take(self) -> Evaluation | None:
+        """The evaluation that has just ended, once."""
+        return self.scheduler.collect() if self.scheduler else None
+
+    def collect(self, is_interrupted: bool) -> None:
+        evaluation = self.take()
+        if evaluation is None or self.scheduler is None:
             return
+        if self._counts or not is_interrupted:  # an unbroken run would have none at this step
+            self._run.reporter.record(evaluation)
         snapshot = self.scheduler.snapshot.model if self.scheduler.snapshot else None
-        self._run.reporter.record(evaluation, snapshot)
-        if self._run.scores:
-            models = [] if snapshot is None else self._run.strategy.models_in(snapshot)
-            self._run.scores.add(evaluation, models, self._steps, self._counts)
-        if self._config.callback and not self.callback_stopped:
-            with self._interrupts.breakable():
-                self.callback_stopped = bool(self._config.callback(evaluation))
+        self._run.best.add(evaluation, snapshot, self._steps, self._moment.attributes, self._counts)
+        self.has_news = self._follows_scores
+        if self._config.callback and not self.callback_stopped and (self._counts or not is_interrupted):
+            self._call_back(evaluation)
 
     def share_scores(self) -> None:
         """While the workers rest: tell all nodes the scores, and stop the models that are out of patience."""
-        if scores := self._run.scores:
-            scores.values, scores.has_news = self._run.nodes.from_leader(scores.values), False
-            for member, scheduler in enumerate(self._progress.schedulers):
-                if scores.is_out_of_patience(member) and not scheduler.is_done:
-                    scheduler.end(Ending.PATIENCE)
+        self.has_news = False
+        if not self._follows_scores:
+            return
+        best = self._run.best
+        best.since_best = self._run.nodes.from_leader(best.since_best)
+        if self._config.scheduler_every == "evaluation":
+            best.values = self._run.nodes.from_leader(best.values)
+        for member, scheduler in enumerate(self._progress.schedulers):
+            if best.is_out_of_patience(member) and not scheduler.is_done:
+                scheduler.end(Ending.PATIENCE)
 
-    def _moment(self, seconds: float) -> Moment:
+    def _call_back(self, evaluation: Evaluation) -> None:
+        assert self._config.callback is not None
+        may_be_stacked = self._run.strategy.trains_ensemble and self._config.tune and self.points is None
+        is_training = not self._progress.is_done
+        watch = self._run.callers_copy.forwarding_changes(not may_be_stacked) if is_training else nullcontext()
+        with watch, self._interrupts.breakable():
+            self.callback_stopped = bool(self._config.callback(evaluation))
+
+    def _current_moment(self) -> Moment:
+        states = self._run.workers.states
+        endings = [scheduler.ending for scheduler in self._progress.schedulers]
         return Moment(
-            self._progress.steps,
-            self._run.reporter.fraction(seconds),
-            self._run.attributes(),
-            bool(self._progress.counters.table[:, Counter.CHANNELS_LAST].any()),
-            frozenset(at for at, each in enumerate(self._progress.schedulers) if each.ending is Ending.DIVERGED),
+            step=self._progress.steps,
+            progress=self._run.reporter.fraction(self._run.clock.seconds),
+            attributes=self._run.attributes(),
+            outside=self._run.callers_copy.outside(states),
+            channels_last=bool(self._progress.counters.table[:, Counter.CHANNELS_LAST].any()),
+            diverged=frozenset(member for member, ending in enumerate(endings) if ending is Ending.DIVERGED),
         )
 
     @property

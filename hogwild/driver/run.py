@@ -1,22 +1,21 @@
-"""The parts of a run that has started, and how they are saved."""
+"""The parts of a run that has started."""
 
-from dataclasses import asdict, dataclass, field
-from typing import Any
+from dataclasses import dataclass, field
 
 from torch import nn
 
 from hogwild.checkpoint.folder import RunFolder
-from hogwild.checkpoint.format import Checkpoint, Setup
-from hogwild.checkpoint.weights import weights_of
+from hogwild.checkpoint.format import Setup
 from hogwild.config import TrainConfig
 from hogwild.distributed.averaging import Merger
 from hogwild.distributed.cluster import Nodes
-from hogwild.driver import resuming
-from hogwild.driver.worker_group import WorkerGroup
+from hogwild.driver.clock import RunClock
+from hogwild.driver.private_state import CallersCopy
+from hogwild.driver.worker_group import News, WorkerGroup
 from hogwild.errors import MemberDivergedError
+from hogwild.evaluation.best import BestWeights
 from hogwild.evaluation.scheduler import EvalScheduler
-from hogwild.evaluation.scores import Scores
-from hogwild.model.attributes import set_attributes
+from hogwild.model.attributes import Changes
 from hogwild.reporting.logged import Logged
 from hogwild.reporting.reporter import Reporter
 from hogwild.reporting.summary import Summary
@@ -36,40 +35,43 @@ class Run:
     setup: Setup
     seed: int
     model: nn.Module
+    clock: RunClock
     progress: RunProgress
     workers: WorkerGroup
+    callers_copy: CallersCopy
     evaluations: EvalScheduler | None
+    best: BestWeights
     merger: Merger | None
     reporter: Reporter
     folder: RunFolder | None
-    scores_at_rest: bool
-    """Whether the weights are fit for a snapshot only while the workers rest."""
-
-    scores: Scores | None
+    optimizer_has_modes: bool
+    """Whether the optimizer puts other weights in place for as long as it trains."""
     diverged: list[Diverged] = field(default_factory=list)
 
-    def take_news(self, news: list[Logged | Diverged]) -> None:
-        for each in news:
-            self.reporter.add(each) if isinstance(each, Logged) else self.diverged.append(each)
+    @property
+    def scores_at_rest(self) -> bool:
+        """Whether a snapshot is right only if the workers rest for it."""
+        return self.optimizer_has_modes or (self.callers_copy.is_needed and self.config.evaluate is not None)
 
-    def restore_best(self) -> bool:
-        """With `patience`. The checkpoint keeps the last weights, from which a resumed run goes on."""
-        if not (self.scores and self.config.patience):
-            return False
-        models = self.strategy.models_in(self.model)
-        for member, best in self.scores.best.items():
-            models[member].load_state_dict(best["weights"])
-            for slot in self.plan.models[member]:  # or the last extra state would be put back over the best
-                if state := self.workers.states.get(slot):
-                    state["attributes"] = {
-                        k: v for k, v in state["attributes"].items() if not k.endswith("._extra_state")
-                    }
-        if self.folder:
-            self.folder.write_model(self.model)
-        return True
+    def attributes(self) -> list[Changes]:
+        """What training has changed in each model besides its weights, when the workers last rested."""
+        return self.callers_copy.attributes(self.workers.states)
 
-    def summarize(self, result: Result, metrics: dict[str, float] | None, avoidable_start_up: float | None) -> None:
+    def take_news(self, news: list[News]) -> None:
+        for notice in news:
+            if isinstance(notice, Logged):
+                self.reporter.add(notice)
+            elif isinstance(notice, Diverged):
+                self.diverged.append(notice)
+            else:
+                self.callers_copy.note(notice)
+
+    def summarize(self, result: Result, avoidable_start_up: float | None) -> None:
         states = [self.workers.states.get(slot) for slot in range(len(self.plan.owners))]
+        restored = self.best.by_member if self.config.patience else {}
+        shown = result.history[-1] if result.history else None
+        if restored and self.strategy.trains_ensemble:
+            shown = result.best
         summary = Summary(
             result=result,
             config=self.config,
@@ -78,55 +80,21 @@ class Run:
             is_ensemble=self.strategy.trains_ensemble,
             has_staleness=self.strategy.shares_updates,
             speed_ups=[state.get("speed_ups", {}) if state else {} for state in states],
-            restored=self.scores.best if self.scores else {},
-            metrics=metrics or (result.history[-1].metrics if result.history else {}),
+            restored=restored,
+            metrics=shown.metrics if shown else {},
             avoidable_start_up=avoidable_start_up,
         )
         self.reporter.summarize(summary)
 
     def raise_if_diverged(self, result: Result) -> None:
-        if diverged := sorted(self.diverged, key=lambda each: each.member):
-            numbers = ", ".join(str(each.member) for each in diverged)
-            error = MemberDivergedError(
-                f"{len(diverged)} of {len(self.plan.models)} members diverged ({numbers}). The rest have finished, "
-                f"and this error's `result` holds all. FloatingPointError: {diverged[0].text}",
-                rank=diverged[0].member % max(1, self.plan.all_processes),
-            )
-            error.result = result
-            raise error
-
-    def attributes(self) -> dict[str, Any]:
-        """What training has changed in the model besides its weights, as the first learner of each model has it."""
-        return {
-            self.strategy.attribute_name(member, name): value
-            for member, slots in enumerate(self.plan.models)
-            if (state := self.workers.states.get(slots.start))
-            for name, value in state["attributes"].items()
-        }
-
-    def save(self, seconds: float, last: bool) -> None:
-        """Write the checkpoint, and after the last step `model.pt` too. Call it while the workers rest."""
-        if self.folder is None:
+        diverged = sorted(self.diverged, key=lambda notice: notice.member)
+        if not diverged:
             return
-        extra_state = {name: value for name, value in self.attributes().items() if name.endswith("._extra_state")}
-        set_attributes(self.model, extra_state, self.config.device)
-        content: Checkpoint = {
-            "setup": self.setup,
-            "seed": self.seed,
-            "model": weights_of(self.model),
-            "ledgers": [scheduler.state_dict() for scheduler in self.progress.schedulers],
-            "learners": [self.workers.states.get(slot) for slot in range(len(self.plan.owners))],
-            "shared_state": resuming.saved_form(self.workers.shared_state),
-            "seconds": seconds,
-            "history": [asdict(evaluation) for evaluation in self.reporter.history],
-            "metrics_bytes": self.reporter.log_size,
-            "logged": self.reporter.since_evaluation.state_dict(),
-            "scores": self.scores.state_dict() if self.scores else None,
-        }
-        try:
-            self.folder.write_checkpoint(content)
-        except TypeError:  # state that no checkpoint can hold; the weights at least are kept
-            self.folder.write_model(self.model)
-            raise
-        if last:
-            self.folder.write_model(self.model)
+        numbers = ", ".join(str(notice.member) for notice in diverged)
+        error = MemberDivergedError(
+            f"{len(diverged)} of {len(self.plan.models)} members diverged ({numbers}). The rest have finished, "
+            f"and this error's `result` holds all. FloatingPointError: {diverged[0].text}",
+            rank=diverged[0].member % max(1, self.plan.all_processes),
+        )
+        error.result = result
+        raise error

@@ -2,6 +2,7 @@
 
 import time
 from contextlib import ExitStack, closing
+from dataclasses import asdict
 from typing import Any
 
 import torch
@@ -13,19 +14,22 @@ from hogwild.checkpoint.record import Command, run_record
 from hogwild.checkpoint.weights import load_weights
 from hogwild.config import TrainConfig
 from hogwild.data.sources import IndexedSource, source_of
+from hogwild.data.streams import PerWorkerSource
 from hogwild.distributed import averaging, cluster
 from hogwild.driver import resuming, warm_start
+from hogwild.driver.clock import RunClock
+from hogwild.driver.node_data import compare_data
+from hogwild.driver.private_state import CallersCopy
 from hogwild.driver.run import Run
 from hogwild.driver.supervisor import Supervisor
 from hogwild.driver.worker_group import WorkerGroup
+from hogwild.evaluation.best import BestWeights
 from hogwild.evaluation.scheduler import EvalScheduler, Snapshot
-from hogwild.evaluation.scores import Scores
 from hogwild.model import sharing
-from hogwild.model.attributes import set_attributes
 from hogwild.model.losses import Supervised, loss_of
 from hogwild.reporting.progress import Display
 from hogwild.reporting.reporter import Reporter
-from hogwild.results import Result
+from hogwild.results import Evaluation, Result
 from hogwild.runtime import memory, randomness
 from hogwild.runtime.process.interrupts import Interrupts
 from hogwild.runtime.process.manager import ProcessManager
@@ -49,7 +53,10 @@ class Training:
         if (loss is None) == (config.step is None):
             raise TypeError("pass either `loss`, a function loss(model, batch), or your own `step`, and not both.")
         self._template, self._config = model, config
-        self._source = source_of(data, config.batch_size, config.shuffle, config.collate, config.drop_last)
+        self._source = source_of(
+            data, config.batch_size, config.shuffle, config.collate, config.drop_last, config.given
+        )
+        config.choose_eval_points(has_epochs=not isinstance(self._source, PerWorkerSource))
         self._data = self._strategy.describe(self._source)
         self._loss = config.step or loss_of(loss)
         self._arguments = {"model": model, "data": data, "loss": loss}
@@ -66,21 +73,19 @@ class Training:
     def run(self) -> Result:
         with ExitStack() as stack:
             called = time.monotonic()
-            run, seconds = self._start(stack)
+            run = self._start(stack)
             start_up = time.monotonic() - called
             self.counters = run.progress.counters
-            supervisor = self._supervisor = Supervisor(run, self._interrupts, seconds)
+            supervisor = self._supervisor = Supervisor(run, self._interrupts)
             try:
                 stopped = supervisor.run()
             finally:
                 self._supervisor = None
-                set_attributes(run.model, run.attributes(), self._config.device)
             self._strategy.close(gently=True)
             self._manager.close()
-            history = run.nodes.from_leader(run.reporter.history)
-            result = Result(run.model, run.progress.steps, run.progress.samples, supervisor.seconds, history, stopped)
+            result = _result_of(run, stopped)
             avoidable = self._started_again and not self._config.keep_warm and 2 * start_up > time.monotonic() - called
-            run.summarize(result, supervisor.final_metrics, start_up if avoidable else None)
+            run.summarize(result, start_up if avoidable else None)
         run.raise_if_diverged(result)
         return result
 
@@ -88,8 +93,8 @@ class Training:
         """The children that run now."""
         return self._manager.pids() + self._strategy.pids()
 
-    def _start(self, stack: ExitStack) -> tuple[Run, float]:
-        """A run whose workers are ready to train, and the seconds that it has already run."""
+    def _start(self, stack: ExitStack) -> Run:
+        """A run whose workers are ready to train."""
         config, strategy = self._config, self._strategy
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(self._manager)
@@ -105,13 +110,16 @@ class Training:
         seed = self._agree_on_seed(nodes, saved)
         plan = strategy.place(nodes, start["setup"]["members"] if (start := saved or earlier) else None)
         limits.refuse_many_workers(plan.processes)
-        if strategy.shares_updates and nodes.count > 1 and not isinstance(self._source, IndexedSource):
-            firsts = nodes.gather(self._source.first_checksums())
-            if None not in firsts and any(each != firsts[0] for each in firsts):  # the dataset splits itself by rank
-                self._source.split_by_node(nodes.rank, [plan.owners.count(node) for node in range(nodes.count)])
+        if nodes.count > 1:
+            compare_data(self._source, nodes, plan, strategy.shares_updates)
         model, tasks = strategy.build(self._template, self._source, self._loss, seed, len(plan.models))
+        functions = {"loss": self._loss, "optimizer": config.optimizer, "scheduler": config.scheduler}
+        callers_copy = CallersCopy(model, strategy.models_in(model), functions, plan)
         if saved and folder:
-            load_weights(model, saved["model"], folder.path / CHECKPOINT)
+            load_weights(model, saved["model"], folder.file(CHECKPOINT))
+        if saved:
+            callers_copy.update(resuming.learner_states(saved, plan))
+        computed_order = strategy.choose_order(tasks, saved["setup"] if saved else None)
         if earlier:
             earlier = warm_start.load(earlier, model, strategy.models_in(model), config, nodes)
         if folder:
@@ -131,15 +139,15 @@ class Training:
             build_step = strategy.start(tasks, plan, Supervision(self._check_step, workers.may_replace))
             workers.start(tasks, WorkerConfig.of(config, seed), build_step, arena)
             if config.evaluates and nodes.rank == 0:
-                evaluations = self._start_evaluations(model, seed, plan, arena)
+                evaluations = self._start_evaluations(model, functions, seed, plan, arena)
         optimizers = self._load_learners(workers, plan, saved or earlier, warm=earlier is not None)
-        scores = None
-        if config.patience or config.scheduler_every == "evaluation":
-            prefixes = [f"member{member}/" * strategy.trains_ensemble for member in range(len(tasks))]
-            scores = Scores(config, prefixes, saved.get("scores") if saved else None)
         if folder:
-            folder.write_record(run_record(config, seed, self.command))
-        run = Run(
+            folder.write_record(run_record(config, seed, self.command, self._source.batching()))
+        reporter = Reporter(config, progress, folder, display, saved, strategy.trains_ensemble)
+        stack.enter_context(closing(reporter))
+        members = len(tasks) if strategy.trains_ensemble else None
+        best = BestWeights(config, members, folder, saved.get("scores") if saved else None, reporter.history)
+        return Run(
             config=config,
             strategy=strategy,
             nodes=nodes,
@@ -149,6 +157,7 @@ class Training:
                 data=self._data,
                 optimizer=optimizers.description if optimizers else None,
                 members=len(tasks),
+                computed_order=computed_order,
             ),
             seed=seed,
             model=model,
@@ -156,20 +165,19 @@ class Training:
             workers=workers,
             evaluations=evaluations,
             merger=strategy.merger(nodes, tasks, plan) if nodes.count > 1 else None,
-            reporter=stack.enter_context(
-                closing(Reporter(config, progress, folder, display, saved, strategy.trains_ensemble))
-            ),
-            scores=scores,
+            reporter=reporter,
+            best=best,
+            callers_copy=callers_copy,
             folder=folder,
-            scores_at_rest=bool(optimizers and optimizers.with_modes),
+            optimizer_has_modes=bool(optimizers and optimizers.with_modes),
+            clock=RunClock(saved["seconds"] if saved else 0.0, config.seconds, stands_still=config.compile is True),
         )
-        return run, saved["seconds"] if saved else 0.0
 
     def _start_evaluations(
-        self, model: nn.Module, seed: int, plan: PlacementPlan, arena: CopyOnWriteArena
+        self, model: nn.Module, functions: dict[str, Any], seed: int, plan: PlacementPlan, arena: CopyOnWriteArena
     ) -> EvalScheduler:
         config = self._config
-        snapshot = Snapshot(model, config, seed, self._strategy.trains_ensemble) if config.evaluate else None
+        snapshot = Snapshot(model, config, functions, seed, self._strategy.trains_ensemble) if config.evaluate else None
         evaluator = snapshot.start_evaluator(self._manager, arena, inline=not plan.processes) if snapshot else None
         seconds = None if isinstance(config.eval_every, str) else config.eval_every
         return EvalScheduler(snapshot, evaluator, seconds, max(1, plan.processes) * config.threads)
@@ -196,7 +204,10 @@ class Training:
             resuming.refuse_change(saved, name, value, config.run_dir)
         calls = nodes.gather(
             call
-            | {name: getattr(config, name) for name in ("epochs", "steps", "eval_span", "patience", "scheduler_every")}
+            | {
+                name: str(getattr(config, name))
+                for name in ("epochs", "steps", "eval_span", "patience", "scheduler_every")
+            }
         )
         if any(each != calls[0] for each in calls):
             raise ValueError(
@@ -261,3 +272,13 @@ class Training:
     def _check_step(self) -> None:
         """Ends the caller's wait for a step that a strategy's own processes compute."""
         self._supervisor.check_step() if self._supervisor else self._interrupts.check()
+
+
+def _result_of(run: Run, stopped: str) -> Result:
+    history = run.reporter.history
+    best = run.best.evaluation
+    if run.nodes.count > 1:
+        history = [Evaluation(**fields) for fields in run.nodes.from_leader(list(map(asdict, history)))]
+        best_fields = run.nodes.from_leader(asdict(best) if best else None)
+        best = Evaluation(**best_fields) if best_fields else None
+    return Result(run.model, run.progress.steps, run.progress.samples, run.clock.seconds, history, stopped, best)

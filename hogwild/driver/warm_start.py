@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from hogwild.checkpoint import folder
 from hogwild.checkpoint.format import Checkpoint, LearnerState, check_checkpoint, is_checkpoint
-from hogwild.checkpoint.weights import refuse_other_model
+from hogwild.checkpoint.weights import load_extra_state, refuse_other_model
 from hogwild.config import TrainConfig
 from hogwild.distributed.cluster import Nodes
 from hogwild.driver import resuming
@@ -54,9 +54,7 @@ def load(
 
     def carried(slot: int, state: LearnerState) -> LearnerState:
         # The old rates may have decayed, so the groups keep the settings that the new call gives them.
-        optimizers = [
-            each and {**each, "param_groups": [{} for _ in each["param_groups"]]} for each in state["optimizers"]
-        ]
+        optimizers = [own and {**own, "param_groups": [{} for _ in own["param_groups"]]} for own in state["optimizers"]]
         own = grown[slot if len(members) > 1 else 0]
         return {"optimizers": optimizers, "random": None, "attributes": {}, "grown": own}
 
@@ -65,6 +63,7 @@ def load(
 
 def _load_weights(model: nn.Module, weights: dict, path: Path) -> dict[Tensor, int]:
     """Returns the earlier number of rows of each table that has grown."""
+    load_extra_state(model, weights)
     tables = {each.weight for each in model.modules() if isinstance(each, nn.Embedding | nn.EmbeddingBag)}
     rows, current = {}, model.state_dict(keep_vars=True)
     grown = {
@@ -76,7 +75,7 @@ def _load_weights(model: nn.Module, weights: dict, path: Path) -> dict[Tensor, i
     whole = weights.copy()
     vars(whole).update(vars(weights))  # the versions of the layers
     whole.update({name: current[name].detach() for name in grown})
-    model.load_state_dict(refuse_other_model(model, whole, path))
+    model.load_state_dict(refuse_other_model(model, whole, path), strict=False)
     with torch.no_grad():
         for name, old in grown.items():
             current[name][: len(old)], rows[current[name]] = old, len(old)

@@ -2,11 +2,14 @@
 
 import time
 from collections.abc import Callable
+from dataclasses import astuple
 
 from hogwild.checkpoint.format import LearnerState, SharedState
 from hogwild.data.order import OrderCheck, OrderSample
+from hogwild.distributed.cluster import Nodes
 from hogwild.errors import WorkerError
-from hogwild.reporting.logged import Logged
+from hogwild.model.encoding import storable
+from hogwild.reporting.logged import Logged, Sums
 from hogwild.runtime.console import tell
 from hogwild.runtime.process.handles import TICK, Child
 from hogwild.runtime.process.manager import ProcessManager
@@ -17,7 +20,8 @@ from hogwild.scheduling.placement import PlacementPlan
 from hogwild.scheduling.scheduler import Assignment
 from hogwild.worker.divergence import Diverged
 from hogwild.worker.learner import StepFactory
-from hogwild.worker.service import OptimizerOutline, WorkerService
+from hogwild.worker.private_state import PrivateChanges
+from hogwild.worker.service import CallersChanges, News, OptimizerOutline, WorkerService
 from hogwild.worker.task import Task, WorkerConfig
 
 _STATE_SECONDS = 60.0
@@ -33,7 +37,7 @@ class WorkerGroup:
         self._queued: dict[int, list[tuple[Request, Future]]] = {}
         self._loaded = False
         self.order = OrderCheck()
-        self.news: list[Logged | Diverged] = []
+        self.news: list[News] = []
         self.states: dict[int, LearnerState] = {}
         """Each slot's private state when it was last collected."""
         self.shared_state: SharedState | None = None
@@ -99,22 +103,37 @@ class WorkerGroup:
         while self._manager.notices:
             if isinstance(notice := self._manager.notices.pop(0), OrderSample):
                 self.order.add(notice)
-            elif isinstance(notice, Logged | Diverged):
+            elif isinstance(notice, News):
                 self.news.append(notice)
 
-    def take_news(self) -> list[Logged | Diverged]:
-        news, self.news = self.news, []
-        return news
+    def take_news(self, nodes: Nodes) -> list[News]:
+        """That of all nodes, each of which must call it."""
+        news = self.news
+        self.news = []
+        if nodes.count == 1:
+            return news
+        return [_news_from(*fields) for own in nodes.gather(list(map(_fields_of, news))) for fields in own]
 
     def collect_states(self, poll: Callable[[float], None]) -> None:
         """A worker that dies, or does not answer in time, keeps its last known state."""
-        asked = [worker for worker in self._workers.values() if worker.alive and not worker.busy]
-        futures = [worker.call(Request(WorkerService.state_dicts)) for worker in asked]
-        deadline = time.monotonic() + _STATE_SECONDS
-        while any(worker.busy for worker in asked) and time.monotonic() < deadline:
-            poll(TICK)
-        for future in futures:
-            self.states |= future.value if future.done else {}
+        for states in self._ask_all(Request(WorkerService.state_dicts), poll):
+            self.states |= states
+
+    def share_states(self, nodes: Nodes) -> None:
+        """Give every node the states of all learners, and what they have read."""
+        own = {slot: state for slot, state in self.states.items() if self._plan.owners[slot] == nodes.rank}
+        for states in nodes.gather(storable(own)):
+            self.states |= states
+        for samples in nodes.gather([astuple(sample) for sample in self.order.samples.values()]):
+            for fields in samples:
+                self.order.add(OrderSample(*fields))
+
+    def apply(self, unsent: list[CallersChanges], poll: Callable[[float], None]) -> None:
+        for changes in unsent:
+            self._ask_all(Request(WorkerService.apply, changes), poll)
+
+    def kill(self) -> None:
+        self._manager.kill()
 
     def kill_busy(self) -> None:
         for worker in self._workers.values():
@@ -130,6 +149,14 @@ class WorkerGroup:
         headline = str(error).partition("\n")[0]
         tell(f"\nhogwild: {headline} It is replaced; {self.restarts} restarts are left.")
         return True
+
+    def _ask_all(self, request: Request[WorkerService, R], poll: Callable[[float], None]) -> list[R]:
+        asked = [worker for worker in self._workers.values() if worker.alive and not worker.busy]
+        futures = [worker.call(request) for worker in asked]
+        deadline = time.monotonic() + _STATE_SECONDS
+        while any(worker.busy for worker in asked) and time.monotonic() < deadline:
+            poll(TICK)
+        return [future.value for future in futures if future.done]
 
     def _wait(self) -> None:
         self.poll(0)
@@ -163,3 +190,16 @@ class WorkerGroup:
         slots = self.states.keys() & {placement.slot for placement in self._plan.workers[rank]}
         states = {slot: self.states[slot] for slot in slots}
         return self._queue(rank, Request(WorkerService.load_state_dicts, states, self.shared_state))
+
+
+def _fields_of(notice: News) -> tuple[str, tuple]:
+    """Nodes send each other plain values only."""
+    if isinstance(notice, Logged):
+        return "logged", tuple((member, sums.totals) for member, sums in notice.by_member.items())
+    return "diverged" if isinstance(notice, Diverged) else "changes", astuple(notice)
+
+
+def _news_from(kind: str, fields: tuple) -> News:
+    if kind == "logged":
+        return Logged({member: Sums(totals) for member, totals in fields})
+    return Diverged(*fields) if kind == "diverged" else PrivateChanges(*fields)

@@ -36,7 +36,7 @@ class Accuracy:
         device = next((parameter.device for parameter in model.parameters()), torch.device("cpu"))
         correct = total = 0
         if isinstance(self._source, IndexedSource):
-            self._source.use_type_of(model)
+            self._source.use_type_of(model, is_supervised=True)
         for batch in self._batches():
             if not isinstance(batch, tuple | list) or len(batch) != 2:
                 raise TypeError("accuracy() needs samples of (input, label). For others write evaluate(model).")

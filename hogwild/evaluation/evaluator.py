@@ -14,8 +14,10 @@ from torch import Tensor, nn
 from hogwild.context import Context, Worker
 from hogwild.ensemble import Ensemble
 from hogwild.evaluation.accuracy import Accuracy
-from hogwild.model.attributes import set_attributes
+from hogwild.model.attributes import Changes, set_attributes
 from hogwild.model.bindings import Bindings
+from hogwild.model.outside import OutsideChanges, set_outside_tensors
+from hogwild.reporting.metrics import is_members
 from hogwild.runtime.process.service import Service
 from hogwild.runtime.randomness import PrivateRNG
 from hogwild.tuning.layout import ChannelsLast
@@ -29,7 +31,9 @@ class Moment:
 
     step: int = 0
     progress: float = 0.0
-    attributes: dict[str, Any] = field(default_factory=dict)
+    attributes: list[Changes] = field(default_factory=list)
+    """For each model."""
+    outside: OutsideChanges = field(default_factory=dict)
     channels_last: bool = False
     diverged: frozenset[int] = frozenset()
     """Members that are left out."""
@@ -39,17 +43,24 @@ class EvaluatorService(Service):
     """The caller fills the snapshot's shared memory between calls."""
 
     def __init__(
-        self, snapshot: nn.Module, evaluate: Evaluate, with_members: bool, seed: int, device: torch.device
+        self, snapshot: nn.Module, evaluate: Evaluate, functions: Mapping[str, object], with_members: bool, seed: int
     ) -> None:
-        self._snapshot, self._evaluate, self._with_members = snapshot, evaluate, with_members
-        self._seed, self._device = seed, device
+        """`functions` are those that train. `evaluate` may read a tensor that they keep beside the model."""
+        self._snapshot = snapshot
+        self._evaluate = evaluate
+        self._functions = functions
+        self._with_members = with_members
+        self._seed = seed
         self._bindings = Bindings(snapshot)
 
     def score(self, moment: Moment) -> tuple[dict[str, float], float]:
         """The metrics, and the CPU seconds that they took."""
         started = time.process_time()
         self._bindings.reset()  # the last call may have converted the snapshot, say with .double()
-        set_attributes(self._snapshot, moment.attributes, self._device)
+        members = list(self._snapshot) if self._with_members and isinstance(self._snapshot, Ensemble) else None
+        for member, changes in zip(members or [self._snapshot], moment.attributes, strict=False):
+            set_attributes(member, changes)
+        set_outside_tensors(self._functions, self._snapshot, moment.outside)
         faster = moment.channels_last and isinstance(self._evaluate, Accuracy)
         with PrivateRNG(self._seed).active(), ChannelsLast() if faster else nullcontext():
             metrics = score(self._snapshot, self._evaluate, self._with_members, moment)
@@ -65,6 +76,8 @@ def score(model: nn.Module, evaluate: Evaluate, with_members: bool, moment: Mome
         return scores(model, 0)
     members = {place: each for place, each in enumerate(model) if place not in moment.diverged}
     metrics = scores(Ensemble(members.values()) if moment.diverged and members else model, None)
+    for name in filter(is_members, metrics):
+        raise ValueError(f"`evaluate` returned {name!r}, but such names are kept for the members' scores. Rename it.")
     for place, member in members.items():
         metrics |= {f"member{place}/{name}": value for name, value in scores(member, place).items()}
     return metrics

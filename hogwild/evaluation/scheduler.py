@@ -1,35 +1,45 @@
 """Decides when to evaluate, takes the snapshot, and has the evaluator score it."""
 
+from collections.abc import Mapping
 from dataclasses import replace
+from types import FunctionType
 
 import torch
 from torch import nn
 
 from hogwild.config import TrainConfig
 from hogwild.evaluation.evaluator import EvaluatorService, Moment
+from hogwild.model.attributes import parts_of
 from hogwild.results import Evaluation
 from hogwild.runtime import memory, shared_storages
 from hogwild.runtime.process.handles import Child
 from hogwild.runtime.process.manager import ProcessManager
 from hogwild.runtime.process.service import Constructor, Future, Request
 from hogwild.runtime.randomness import derive_seed
-from hogwild.runtime.serialization import cloning
+from hogwild.runtime.serialization import cloning, reachable, usercode
 from hogwild.runtime.serialization.payload import CopyOnWriteArena
 
+_LONGEST = 1000
 _FIRST_SECONDS = 1.0
 _SHORTEST_PAUSE = 0.5
 _SHARE_OF_CPU = 0.05
+_MOST_SHARE_OF_CPU = 0.25
+_CURVE_SECONDS = 6.0
+_CURVE_SHARE = 0.15
 
 
 class Snapshot:
     """A copy of the model. It stays as it was scored until the next update, so `best.pt` can be written from it."""
 
-    def __init__(self, model: nn.Module, config: TrainConfig, seed: int, with_members: bool) -> None:
+    def __init__(
+        self, model: nn.Module, config: TrainConfig, functions: Mapping[str, object], seed: int, with_members: bool
+    ) -> None:
         self._device = config.device
         self._live = cloning.storages_of(model)
-        self.model, (evaluate, self._copies) = cloning.clone(model, [config.evaluate, self._live])
+        needed = functions if _have_state_in_common(config.evaluate, functions, model) else {}
+        self.model, (evaluate, needed, self._copies) = cloning.clone(model, [config.evaluate, needed, self._live])
         seed = derive_seed(seed, "evaluate")
-        self._constructor = Constructor(EvaluatorService, self.model, evaluate, with_members, seed, config.device)
+        self._constructor = Constructor(EvaluatorService, self.model, evaluate, needed, with_members, seed)
 
     def start_evaluator(
         self, manager: ProcessManager, arena: CopyOnWriteArena, inline: bool
@@ -43,9 +53,8 @@ class Snapshot:
         for live, copy in zip(self._live, self._copies, strict=True):
             if live.nbytes() == copy.nbytes():
                 memory.copy(live, copy)
-        if (
-            self._device.type == "cuda"
-        ):  # the copies are only queued, and the evaluator's stream would not wait for them
+        # The copies are only queued, and the evaluator's stream would not wait for them.
+        if self._device.type == "cuda":
             torch.cuda.synchronize(self._device)
 
 
@@ -59,7 +68,8 @@ class EvalScheduler:
         self._running: tuple[Evaluation, Future[tuple[dict[str, float], float]]] | None = None
         self._due: float | None = None
         self._last_steps = -1
-        self._is_first = True
+        self.last_cost = 0.0
+        """The CPU seconds that the last evaluation took."""
 
     @property
     def busy(self) -> bool:
@@ -90,9 +100,28 @@ class EvalScheduler:
         if self._running is None or not self._running[-1].done:
             return None
         (unscored, future), self._running = self._running, None
-        metrics, cost = future.value
-        pause = cost / (_SHARE_OF_CPU * self._cpus)
-        # The first evaluation came earlier than its cost allows, so the second waits for both.
-        paced, self._is_first = max(_SHORTEST_PAUSE, 2 * pause - _FIRST_SECONDS if self._is_first else pause), False
-        self._due = unscored.seconds + (paced if self._every is None else self._every)
+        metrics, self.last_cost = future.value
+        self._due = unscored.seconds + (self._paced(unscored.seconds) if self._every is None else self._every)
         return replace(unscored, metrics=metrics)
+
+    def _paced(self, seconds: float) -> float:
+        """The pause that keeps evaluations cheap, unless the run's curve would then have too few points."""
+        cheap = self.last_cost / (_SHARE_OF_CPU * self._cpus)
+        bearable = self.last_cost / (_MOST_SHARE_OF_CPU * self._cpus)
+        for_a_curve = max(_CURVE_SECONDS, _CURVE_SHARE * seconds, bearable)
+        return max(_SHORTEST_PAUSE, min(2 * cheap if seconds < _CURVE_SECONDS else cheap, for_a_curve))
+
+
+def _have_state_in_common(evaluate: object, functions: Mapping[str, object], model: nn.Module) -> bool:
+    parts = parts_of(model)
+
+    def state_of(roots: Mapping[str, object]) -> set[object]:
+        state: set[object] = set()
+        for node in reachable.walk(roots, _LONGEST, skip=lambda value: id(value) in parts or isinstance(value, type)):
+            if isinstance(node.value, FunctionType):
+                state.update(usercode.named_globals(node.value))  # a global may hold None until the first step
+            elif not isinstance(node.value, tuple):
+                state.add(id(node.value))
+        return state
+
+    return not state_of({"evaluate": evaluate}).isdisjoint(state_of(functions))

@@ -1,68 +1,128 @@
-"""What training changes in a model besides its weights."""
+"""What training changes in a model besides its weights: attributes, extra state, and which layers are frozen."""
 
+from collections.abc import Iterator
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
+from hogwild.model.encoding import Encoded, Encoder, decode, storable
+from hogwild.model.fingerprint import Fingerprint
 from hogwild.runtime import internals
+from hogwild.runtime.serialization import reachable
 
-_PLAIN_TYPES = (bool, int, float, str, type(None))
-_EXTRA_STATE = "_extra_state"
-_MISSING = object()
+EXTRA_STATE = "_extra_state"
+_NEEDS_GRADIENT = ":requires_grad"
+_TORCHS_OWN = frozenset(vars(nn.Module())) - {"training"}
+_SCALARS = (type(None), bool, int, float, str)
+Changes = dict[str, Encoded]
+"""By names such as `encoder.calls`. An attribute of the model itself is `.calls`."""
 
 
 class Attributes:
-    """State outside the shared weights, such as a step counter or a carried hidden state."""
+    """Compares a model with what it was when this was built. What has changed once counts as changed from then on."""
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
-        self._initial = {name: (value, _writes(value)) for name, value in self._current().items()}
+        self._parts = parts_of(model)
+        self._initial = dict(_attributes(model))
+        self._known: dict[int, Any] = {}
+        self._contents: dict[str, Fingerprint] = {}
+        self._changed: set[str] = set()
+        for name, value in self._initial.items():
+            if type(value) not in _SCALARS and id(value) not in self._parts:
+                nodes = list(reachable.walk({name: value}, skip=self._is_foreign))
+                self._known.update((id(node.value), node.value) for node in nodes)
+                self._contents[name] = Fingerprint(nodes)
 
     def changed(self) -> dict[str, Any]:
-        changes = {}
-        for name, value in self._current().items():
-            initial, writes = self._initial.get(name, (_MISSING, 0))
-            if isinstance(value, Tensor):
-                if value is not initial or _writes(value) != writes:
-                    changes[name] = value.detach().to("cpu", copy=True)
-            elif type(value) is not type(initial) or value != initial:
-                changes[name] = value
-        for prefix, module in self._model.named_modules():
-            if type(module).get_extra_state is not nn.Module.get_extra_state:
-                changes[f"{prefix}.{_EXTRA_STATE}"] = module.get_extra_state()
-        return changes
+        """The values themselves."""
+        current = dict(_attributes(self._model))
+        self._changed.update(name for name in current.keys() - self._changed if self._differs(name, current[name]))
+        return {name: value for name, value in current.items() if name in self._changed}
 
-    def load_changes(self, changes: dict[str, Any], device: torch.device) -> None:
-        set_attributes(self._model, changes, device)
-        for name in changes:  # they count as changed, even where the model arrived with these values
-            self._initial.pop(name, None)
+    def encode_changes(self) -> Changes:
+        encoder = Encoder(self._known, self._parts)
+        return {name: encoder.encode(value) for name, value in self.changed().items()}
 
-    def _current(self) -> dict[str, Any]:
-        values = {}
-        for prefix, module in self._model.named_modules():
-            buffers = internals.tensor_tables(module)[1]
-            unsaved = {key: buffer for key, buffer in buffers.items() if not internals.is_persistent(module, key)}
-            for key, value in {**vars(module), **unsaved}.items():
-                if key != "training" and (type(value) in _PLAIN_TYPES or type(value) is Tensor):
-                    values[f"{prefix}.{key}"] = value
-        return values
+    def load_changes(self, changes: Changes) -> None:
+        set_attributes(self._model, changes)
+        self._changed.update(changes)  # even where the model arrived with these values
+
+    def _differs(self, name: str, value: Any) -> bool:
+        if name not in self._initial:
+            return True
+        initial = self._initial[name]
+        if type(value) in _SCALARS:
+            return value is not initial and (type(value) is not type(initial) or value != initial)
+        return value is not initial or (name in self._contents and self._contents[name].changed() is not None)
+
+    def _is_foreign(self, value: object) -> bool:
+        return id(value) in self._parts or reachable.is_code(value)
 
 
-def set_attributes(model: nn.Module, changes: dict[str, Any], device: torch.device) -> None:
-    modules = dict(model.named_modules())
-    for name, value in changes.items():
+def parts_of(model: nn.Module) -> dict[int, nn.Module | Tensor]:
+    """Its layers and the tensors of its `state_dict`, by id."""
+    parts: list[nn.Module | Tensor] = [*model.modules(), *model.parameters()]
+    for module in model.modules():
+        parts += [buffer for key, buffer in module.named_buffers(recurse=False) if internals.is_persistent(module, key)]
+    return {id(part): part for part in parts}
+
+
+def extra_state(model: nn.Module) -> Changes:
+    return {
+        f"{prefix}.{EXTRA_STATE}": module.get_extra_state()
+        for prefix, module in model.named_modules()
+        if type(module).get_extra_state is not nn.Module.get_extra_state
+    }
+
+
+def scalar_attributes(model: nn.Module) -> Changes:
+    return {name: value for name, value in _attributes(model) if type(value) in _SCALARS}
+
+
+def learned(changes: Changes) -> Changes:
+    """What belongs with a model's weights: not its modes, nor the extra state that its `state_dict` has anyway."""
+    left_out = (".training", _NEEDS_GRADIENT, EXTRA_STATE)
+    return {name: storable(value) for name, value in changes.items() if not name.endswith(left_out)}
+
+
+def holder_of(model: nn.Module, name: str) -> tuple[dict, str]:
+    """The dict that holds an attribute, and its key there."""
+    prefix, _, key = name.rpartition(".")
+    module = model.get_submodule(prefix)
+    buffers = internals.tensor_tables(module)[1]
+    return buffers if key in buffers else vars(module), key
+
+
+def set_attributes(model: nn.Module, changes: Changes, overwrite_shared: bool = False) -> None:
+    modules = dict(model.named_modules()) if changes else {}
+    for name, encoded in changes.items():
         prefix, _, key = name.rpartition(".")
-        if (module := modules.get(prefix)) is None:
+        module = modules.get(prefix)
+        if module is None:
             continue
-        old = getattr(module, key, None)
-        if key == _EXTRA_STATE:
-            module.set_extra_state(value)
-        elif not isinstance(value, Tensor):
-            setattr(module, key, value)
+        if key == EXTRA_STATE:
+            module.set_extra_state(encoded)
+        elif key.endswith(_NEEDS_GRADIENT):
+            getattr(module, key.removesuffix(_NEEDS_GRADIENT)).requires_grad_(encoded)
         else:
-            setattr(module, key, value.to(old.device if isinstance(old, Tensor) else device, copy=True))
+            old = getattr(module, key, None)
+            value = decode(encoded, old, overwrite_shared)
+            if value is not old or not hasattr(module, key):
+                setattr(module, key, value)
 
 
-def _writes(value: Any) -> int:
-    return internals.write_count(value) if isinstance(value, Tensor) else 0
+def _attributes(model: nn.Module) -> Iterator[tuple[str, Any]]:
+    for prefix, module in model.named_modules():
+        parameters, buffers = internals.tensor_tables(module)
+        for key, value in vars(module).items():
+            if key not in _TORCHS_OWN:
+                yield f"{prefix}.{key}", value
+        for key, layer in module.named_children():
+            yield f"{prefix}.{key}", layer
+        for key, buffer in buffers.items():
+            if not internals.is_persistent(module, key):
+                yield f"{prefix}.{key}", buffer
+        for key, parameter in parameters.items():
+            if parameter is not None:
+                yield f"{prefix}.{key}{_NEEDS_GRADIENT}", parameter.requires_grad

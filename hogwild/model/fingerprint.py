@@ -4,7 +4,7 @@ import itertools
 import operator
 import zlib
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from types import CellType, FunctionType
 from typing import Any
 
@@ -12,8 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hogwild.runtime import internals, memory, randomness
-from hogwild.runtime.process.child import notify_caller
+from hogwild.runtime import internals, randomness
 from hogwild.runtime.serialization import reachable
 from hogwild.runtime.serialization.reachable import Node
 
@@ -22,7 +21,7 @@ _CHANGEABLE = (dict, list, set, deque, CellType, FunctionType, type)
 
 
 class Fingerprint:
-    def __init__(self, nodes: Iterable[Node], watch_values: Callable[[Tensor], bool]) -> None:
+    def __init__(self, nodes: Iterable[Node], watch_values: Callable[[Tensor], bool] = lambda _: True) -> None:
         """Of a tensor for which `watch_values` is false, only the place, size and need for a gradient count."""
         self._dicts: list[Node] = []
         self._others: list[tuple[Node, Callable[[Any], list], list]] = []
@@ -57,29 +56,6 @@ class Fingerprint:
 
     def _current_values(self) -> list[Any]:
         return list(itertools.chain.from_iterable(map(dict.values, self._tables)))
-
-
-class PrivateWrites:
-    """Warns when code in a child changes a tensor that the caller holds only a copy of."""
-
-    def __init__(self, roots: Mapping[str, Any]) -> None:
-        nodes = [node for node in reachable.walk(roots, longest=1000) if has_values(node.value)]
-        private = [node for node in nodes if not memory.is_shared(node.value.untyped_storage())]
-        self._fingerprint: Fingerprint | None = Fingerprint(private, lambda tensor: True)
-
-    def check(self) -> None:
-        if self._fingerprint and (name := self._fingerprint.changed()):
-            self._fingerprint = None
-            warn_of_private_write(f"`{name}`")
-
-
-def warn_of_private_write(what: str) -> None:
-    notify_caller(
-        UserWarning(
-            f"a worker changed {what} in place, but it is not in shared memory, so your own copy stays as it was. "
-            "Make it a buffer of the model, or with train() call share_memory() on its module first."
-        )
-    )
 
 
 def has_values(value: object) -> bool:

@@ -8,6 +8,17 @@ import numpy as np
 from torch import Tensor, nn
 
 Loss = Callable[[Any, Any], Any]
+_ELEMENTWISE = (
+    nn.MSELoss,
+    nn.L1Loss,
+    nn.SmoothL1Loss,
+    nn.HuberLoss,
+    nn.BCELoss,
+    nn.BCEWithLogitsLoss,
+    nn.PoissonNLLLoss,
+    nn.SoftMarginLoss,
+    nn.KLDivLoss,
+)
 
 
 class Supervised:
@@ -23,7 +34,22 @@ class Supervised:
                 f"{type(self.criterion).__name__} needs batches of (inputs, targets), but got {kind}. "
                 "For other batches pass a function loss(model, batch)."
             )
-        return self.criterion(model(batch[0]), batch[1])
+        output = model(batch[0])
+        target = batch[1]
+        if type(self.criterion) in _ELEMENTWISE and isinstance(output, Tensor) and isinstance(target, Tensor):
+            target = self._shaped_like(output, target)
+        return self.criterion(output, target)
+
+    def _shaped_like(self, output: Tensor, target: Tensor) -> Tensor:
+        """Torch would broadcast a row of targets against a column of outputs, and teach the model only their mean."""
+        if target.shape == output.shape:
+            return target
+        if [size for size in target.shape if size != 1] == [size for size in output.shape if size != 1]:
+            return target.reshape(output.shape)
+        raise ValueError(
+            f"{type(self.criterion).__name__} compares each output with one target, but the outputs have shape "
+            f"{tuple(output.shape)} and the targets {tuple(target.shape)}. Give them one shape."
+        )
 
 
 def loss_of(loss: Any) -> Loss:
@@ -71,14 +97,3 @@ def scalar(value: Any) -> Tensor:
         found = f"one of shape {tuple(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
         raise TypeError(f"`loss` must return a scalar tensor, but returned {found}. Use .mean(), and no .item().")
     return value
-
-
-def weight_of_part(loss: Loss, part: Any, samples: int) -> float | None:
-    """What a part of a batch counts for in the batch's mean. None if the loss is a sum."""
-    criterion = loss.criterion if isinstance(loss, Supervised) else None
-    if getattr(criterion, "reduction", None) == "sum":
-        return None
-    if isinstance(criterion, nn.CrossEntropyLoss | nn.NLLLoss) and not part[1].is_floating_point():
-        counted = part[1][part[1] != criterion.ignore_index]
-        return counted.numel() if criterion.weight is None else float(criterion.weight[counted].sum())
-    return samples

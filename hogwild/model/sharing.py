@@ -50,6 +50,12 @@ def large_dense_table(model: nn.Module) -> str | None:
 
 
 def refuse_unshareable(model: nn.Module, device: torch.device) -> None:
+    for name, layer in model.named_modules():
+        if type(layer).__module__.startswith("torch.ao.") and any(not own.numel() for own in layer.buffers(False)):
+            raise ValueError(
+                f"`{name}` is an observer for quantization, whose buffers get their size on first use. "
+                "Call the model on one batch first."
+            )
     for name, tensor in [*model.named_parameters(), *model.named_buffers()]:
         if nn.parameter.is_lazy(tensor):
             raise ValueError(

@@ -13,7 +13,7 @@ from hogwild.optim.base import SharedOptimizer
 _Accumulators = dict[str, tuple[tuple[int, ...], float]]
 
 
-class Adagrad(SharedOptimizer):
+class SharedAdagrad(SharedOptimizer):
     """`torch.optim.Adagrad`, with weight decay for sparse gradients too."""
 
     kernel = "adagrad"
@@ -45,7 +45,7 @@ class Adagrad(SharedOptimizer):
         return rate / (1 + (step - 1) * group["lr_decay"]), group["weight_decay"], group["eps"]
 
 
-class RowAdagrad(Adagrad):
+class SharedRowAdagrad(SharedAdagrad):
     """Adagrad with one accumulator a row, which sums the mean of the row's squared gradient."""
 
     kernel = "row_adagrad"
@@ -54,7 +54,7 @@ class RowAdagrad(Adagrad):
         return {"sum": (tuple(parameter.shape[:1]), group["initial_accumulator_value"])}
 
 
-class RMSprop(SharedOptimizer):
+class SharedRMSprop(SharedOptimizer):
     """`torch.optim.RMSprop`, without `centered`."""
 
     kernel = "rmsprop"
@@ -81,7 +81,7 @@ class RMSprop(SharedOptimizer):
         return (rate, group["weight_decay"], group["eps"], group["alpha"], 1 - group["alpha"], group["momentum"])
 
 
-class Adam(SharedOptimizer):
+class SharedAdam(SharedOptimizer):
     """`torch.optim.Adam` without `amsgrad` on dense gradients, and `torch.optim.SparseAdam` on sparse ones."""
 
     kernel = "adam"
@@ -110,3 +110,12 @@ class Adam(SharedOptimizer):
         floor = math.sqrt((1 - second) * (1 - first**2 / second)) / (1 - first) if first**2 < second else 0.0
         eps = group["eps"] * (1 if sparse else correction)
         return rate, group["weight_decay"], eps, 1 - first, second, 1 - second, floor
+
+
+# The public names. The classes have others, since some libraries find every subclass of Optimizer by its name, and
+# fail on a second Adam.
+Adagrad = SharedAdagrad
+RowAdagrad = SharedRowAdagrad
+RMSprop = SharedRMSprop
+Adam = SharedAdam
+RULES = (Adagrad, RowAdagrad, RMSprop, Adam)

@@ -87,6 +87,7 @@ class Dispatcher:
         self._dropped: list[int] = []
         self._numbers = itertools.count()
         self._owner = os.getpid()
+        self._sent: list[Tensor] = []
 
     def make_ready(self) -> None:
         """Start the workers, or send them the model again if the caller has changed more than its values."""
@@ -111,6 +112,7 @@ class Dispatcher:
         self._buffer.clear()
         writer = MessageWriter(self._places)
         message = writer.write((function, items), self._buffer)
+        self._sent = writer.attachments
         autocast = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None
         settings = (ModuleGlobals.capture(names=writer.modules), torch.is_grad_enabled(), autocast)
         call = Call(next(self._numbers), message, chunks, randomness.draw_seed(), *settings)
@@ -187,16 +189,22 @@ class Dispatcher:
         request.packed(partial(pack_plain, held=segment if held else None))
         answers: dict[int, T] = {}
         failures = []
+        written: list[Handles] = []
         for worker, answer in zip(workers, self._exchange(workers, request), strict=True):
             self._inboxes[worker], self._delivered[worker] = answer.segment, segment
             answers |= answer.chunks
+            if answer.written:
+                written.append(answer.written)
             if answer.failure:
                 item, text = answer.failure
                 where = "" if item is None else f" on {name_item(item)}"
                 failures.append((item or 0, worker.rank, f"{worker.name} failed{where} with {text}"))
+        sent = self._sent
+        self._sent = []
         if failures:
             _, rank, message = min(failures)
             raise WorkerError(message, rank)
+        _copy_back(written, sent)
         return [answers[chunk] for chunk in sorted(answers)]
 
     def _exchange(self, workers: Sequence[Process], request: Request[PoolService, R]) -> list[R]:
@@ -209,6 +217,26 @@ class Dispatcher:
             self.workers = []
             self.manager.kill()
             raise
+
+
+def _copy_back(written: list[Handles], originals: list[Tensor]) -> None:
+    """Give the caller's tensors the entries that workers have changed in their copies."""
+    copies: dict[int, list[Tensor]] = {}
+    for handles in written:
+        for place, tensor in handles.read(copy=False).items():
+            copies.setdefault(place, []).append(tensor)
+    for place, own in copies.items():
+        original = originals[place]
+        if original.grad_fn is not None or original.layout != torch.strided:  # part of a graph, as after relu_()
+            continue
+        masks = [copy.ne(original) & ~(copy.isnan() & original.isnan()) for copy in own]
+        if torch.stack(masks).sum(0).gt(1).any():
+            raise RuntimeError(
+                f"several workers changed the same entries of a tensor of shape {tuple(original.shape)} that came "
+                "with the call, each in a copy of its own. Return the values, or make it a buffer of the model."
+            )
+        for copy, mask in zip(own, masks, strict=True):
+            original.detach().copy_(copy.where(mask, original.detach()))
 
 
 def _pipe() -> tuple[Descriptor, Descriptor]:

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor, nn
 
 from hogwild.model.bindings import Bindings
-from hogwild.model.fingerprint import warn_of_private_write
 from hogwild.runtime import internals, randomness
 from hogwild.runtime.channel import Descriptor
 from hogwild.runtime.memory import Segment
@@ -45,6 +44,8 @@ class Answer(Generic[T]):
     chunks: dict[int, T]
     failure: tuple[int | None, str] | None
     """After an exception, the item at fault and the traceback."""
+    written: Handles | None
+    """The call's tensors that this worker has changed in place, by their place in its message."""
 
 
 class PoolService(Service):
@@ -72,17 +73,20 @@ class PoolService(Service):
         self._inbox, self._item, chunks, failure = inbox, None, {}, None
         self.forget(dropped)
         self._buffer.clear()
+        self._copies = []
+        written = None
         try:
             chunks = dict(work(self))
             self._item = None
             self._bindings.keep_shared(sole_writer=False)
-            if written := [each for each in self._copies if internals.write_count(each)]:
-                warn_of_private_write(f"a tensor of shape {tuple(written[0].shape)} that came with a call")
+            changed = [(place, copy) for place, copy in enumerate(self._copies) if internals.write_count(copy)]
+            if changed:
+                written = self._buffer.put((place, copy.detach()) for place, copy in changed)
         except Exception as error:
             failure = self._item, describe_exception(error)
             while _next_chunk(self._queue) is not None:  # spare the others the rest of a failed call
                 pass
-        return Answer(self._buffer.segment, chunks, failure)
+        return Answer(self._buffer.segment, chunks, failure, written)
 
     def pack_reply(self, reply: object) -> Payload:
         if not isinstance(reply, Answer):

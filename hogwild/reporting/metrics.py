@@ -5,21 +5,27 @@ import math
 from pathlib import Path
 from typing import Any
 
-from hogwild.checkpoint.folder import METRICS
-from hogwild.runtime.console import tell
+from hogwild.checkpoint.folder import METRICS, RunFolder
+from hogwild.runtime.console import printable, tell
+
+_OWN_TAGS = ("train_loss", "staleness")
+_LARGEST_BYTES = 1 << 30
+_LONGEST_LINE = 1 << 24
 
 
 class MetricsLog:
-    def __init__(self, folder: Path, keep_bytes: int, tensorboard_from: int | None) -> None:
+    def __init__(self, folder: RunFolder, keep_bytes: int, tensorboard_from: int | None) -> None:
         """Drops the lines after `keep_bytes`, whose steps were lost with a killed run and are trained again."""
-        self._path = folder / METRICS
-        with self._path.open("ab") as file:
+        self._folder = folder
+        with folder.file(METRICS).open("ab") as file:
             self.size = file.truncate(min(keep_bytes, file.tell()))
         self._events, self._has_failed = None, False
         if tensorboard_from is not None:
             from torch.utils.tensorboard import SummaryWriter
 
-            self._events = SummaryWriter(str(folder), purge_step=tensorboard_from + 1 if tensorboard_from else None)
+            self._events = SummaryWriter(
+                str(folder.path), purge_step=tensorboard_from + 1 if tensorboard_from else None
+            )
 
     def write(self, line: dict[str, Any]) -> None:
         """A line that cannot be written is left out, since training matters more."""
@@ -27,26 +33,25 @@ class MetricsLog:
             self._write(line)
         except Exception as error:
             if not self._has_failed:
-                tell(f"\nhogwild: some metrics could not be written to {self._path.parent}: {error}. Training goes on.")
+                tell(f"\nhogwild: some metrics could not be written to {self._folder.name}: {error}. Training goes on.")
             self._has_failed = True
 
     def _write(self, line: dict[str, Any]) -> None:
-        with self._path.open("ab") as file:
+        with self._folder.file(METRICS).open("ab") as file:
             if self._has_failed:
                 file.truncate(min(self.size, file.tell()))  # a full disk may have left half a line
             file.write(json.dumps(_strict(line)).encode() + b"\n")
             file.flush()
             self.size = file.tell()
         if self._events is not None:
-            logged = {f"train/{name}": value for name, value in line.get("train", {}).items()}
-            scalars = (
-                line["metrics"]
-                if "metrics" in line
-                else {key: line[key] for key in ("train_loss", "staleness")} | logged
-            )
+            scalars = {f"train/{name}": value for name, value in line.get("train", {}).items()}
+            scalars |= {name: line[name] for name in _OWN_TAGS if name in line}
+            for name, value in line.get("metrics", {}).items():
+                is_taken = name in _OWN_TAGS or name.startswith(("train/", "evaluation/"))
+                scalars[f"evaluation/{name}" if is_taken else name] = value
             for name, value in scalars.items():
                 if value is not None:
-                    self._events.add_scalar(name, value, line["step"])
+                    self._events.add_scalar(printable(name), value, line["step"])
 
     def close(self) -> None:
         if self._events is not None:
@@ -58,22 +63,37 @@ def read_metrics(folder: Path) -> list[dict[str, Any]]:
     path = folder / METRICS if folder.is_dir() else folder
     if not path.is_file():
         raise FileNotFoundError(f"{folder} holds no {METRICS}. Give the folder that was a run's `run_dir`.")
-    texts = path.read_text(encoding="utf-8-sig", errors="replace").split("\n")
+    if path.stat().st_size > _LARGEST_BYTES:
+        raise ValueError(f"{path} has over {_LARGEST_BYTES >> 30} GB, which is too much to draw. Keep fewer lines.")
     lines = []
-    for number, text in enumerate(texts, 1):
-        try:
-            line = json.loads(text)
-            lines.append({**line, "step": int(line["step"]), "samples": line["samples"], "seconds": line["seconds"]})
-        except (ValueError, KeyError, TypeError):
-            if text.strip() and number < len(texts):
-                raise ValueError(f"line {number} of {path} is not a line of hogwild's metrics: {text[:60]!r}") from None
+    with path.open(encoding="utf-8-sig", errors="replace") as file:
+        for number, text in enumerate(iter(lambda: file.readline(_LONGEST_LINE + 1), ""), 1):
+            if len(text) > _LONGEST_LINE:
+                raise ValueError(f"line {number} of {path} has over {_LONGEST_LINE >> 20} MB. Delete it.")
+            try:
+                lines.append(_parse(text))
+            except (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError):
+                if text.strip() and text.endswith("\n"):
+                    raise ValueError(
+                        f"line {number} of {path} is not a line of hogwild's metrics: {text[:60]!r}. Delete it."
+                    ) from None
     return sorted(lines, key=lambda line: line["step"])
+
+
+def _parse(text: str) -> dict[str, Any]:
+    line = json.loads(text)
+    for value in [line.get("train_loss"), *line.get("metrics", {}).values(), *line.get("train", {}).values()]:
+        if value is not None:
+            math.isfinite(value)  # it raises for all but numbers
+    if not all(math.isfinite(line[key]) for key in ("step", "samples", "seconds")):
+        raise ValueError(text)
+    return {**line, "step": int(line["step"])}
 
 
 def is_members(metric: str) -> bool:
     """Whether it is one member's, as `member2/accuracy` is."""
     owner, slash, _ = metric.partition("/")
-    return bool(slash) and owner.startswith("member") and owner[6:].isdigit()
+    return bool(slash) and owner.startswith("member") and owner[6:].isdecimal()
 
 
 def _strict(value: Any) -> Any:

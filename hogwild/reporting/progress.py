@@ -9,7 +9,7 @@ from typing import Any
 from tqdm import tqdm
 
 from hogwild.reporting.metrics import is_members
-from hogwild.runtime.console import STREAM_ERRORS, tell
+from hogwild.runtime.console import STREAM_ERRORS, printable, tell
 
 _NOTEBOOK_COLUMNS = 100
 _SHORTEST_BAR = 10
@@ -28,8 +28,12 @@ class Status:
 
     def fields(self) -> list[str]:
         """The most important first; a narrow terminal drops the last."""
-        scores = [f"{name} {value:.4g}" for name, value in self.metrics.items() if not is_members(name)]
-        scores += [f"{name} {value:.4g}" for name, value in self.logged.items() if not is_members(name)]
+        named = {}
+        for name, value in self.metrics.items():
+            if not is_members(name):
+                named[f"eval {name}" if name == "loss" or name in self.logged else name] = value
+        named |= {name: value for name, value in self.logged.items() if not is_members(name)}
+        scores = [f"{printable(name)} {value:.4g}" for name, value in named.items()]
         loss = [] if self.loss is None else [f"loss {self.loss:.4g}"]
         left = [] if self.seconds_left is None else [f"{tqdm.format_interval(self.seconds_left)} left"]
         return [*loss, *scores[:1], *left, f"{tqdm.format_sizeof(self.rate)} samples/s", *scores[1:]]
@@ -81,7 +85,7 @@ class Display:
     def summarize(self, lines: list[str]) -> None:
         self.close()
         if self._enabled:
-            tell("\n".join(lines), stdout=True)
+            tell("\n".join(map(printable, lines)), stdout=True)
 
     def close(self) -> None:
         if self._bar is not None:

@@ -4,8 +4,6 @@ import bisect
 import math
 from dataclasses import asdict
 
-from torch import nn
-
 from hogwild.checkpoint.folder import RunFolder
 from hogwild.checkpoint.format import Checkpoint
 from hogwild.config import TrainConfig
@@ -34,7 +32,6 @@ class Reporter:
         self._config, self._progress, self._folder, self._display = config, progress, folder, display
         self._metric = config.metric
         self.history = [Evaluation(**fields) for fields in saved["history"]] if saved else []
-        self._best: Evaluation | None = None
         self._log: MetricsLog | None = None
         self._loss: float | None = None
         self._rate = 0.0
@@ -48,11 +45,10 @@ class Reporter:
             return
         best = folder.read_best_evaluation()
         events_from = progress.steps if config.tensorboard else None
-        self._log = MetricsLog(folder.path, saved["metrics_bytes"] if saved else 0, events_from)
-        if best and self._metric in best.metrics:
-            self._best = best
-        if best and not any((each.step, each.seconds) == (best.step, best.seconds) for each in self.history):
-            self._note(best)  # it was scored after the last checkpoint of a killed run
+        self._log = MetricsLog(folder, saved["metrics_bytes"] if saved else 0, events_from)
+        # It was scored after the last checkpoint of a killed run. One at a fixed point will be made again.
+        if best and not config.eval_span and all(evaluation.step != best.step for evaluation in self.history):
+            self.record(best)
 
     @property
     def log_size(self) -> int:
@@ -84,42 +80,25 @@ class Reporter:
         status = Status(fraction, self._progress.steps, seconds, left, self._loss, self._rate, metrics, self._logged)
         self._display.show(status, last)
 
-    def record(self, evaluation: Evaluation, snapshot: nn.Module | None) -> None:
-        self._note(evaluation)
-        if self._metric is None:
-            return
-        if self._metric not in evaluation.metrics:
-            name = "maximize" if self._config.minimize is None else "minimize"
-            raise ValueError(f"`{name}` is {self._metric!r}, but `evaluate` returned {', '.join(evaluation.metrics)}.")
-        if self._merit(evaluation) > (self._merit(self._best) if self._best else -math.inf):
-            self._best = evaluation
-            if self._folder and snapshot is not None:
-                self._folder.write_best(snapshot, evaluation)
+    def record(self, evaluation: Evaluation) -> None:
+        bisect.insort(self.history, evaluation, key=lambda earlier: earlier.step)
+        if self._log:
+            self._log.write({key: value for key, value in asdict(evaluation).items() if key != "train"})
 
     def summarize(self, summary: Summary) -> None:
         totals = self._progress.counters.table.sum(0) - self._start_totals
         lines = summary.lines(totals, summary.result.seconds - self._start_seconds, self._loss)
         if self._folder:
-            best = (
-                f"; best.pt has {self._metric} {self._best.metrics[self._metric]:.4g}"
-                if self._best and self._metric
-                else ""
-            )
-            lines.append(f"Saved in {self._config.run_dir}{best}.")
+            best = summary.result.best
+            score = best.metrics.get(self._metric or "") if best else None
+            remark = "" if score is None else f"; best.pt has {self._metric} {score:.4g}"
+            lines.append(f"Saved in {self._folder.name}{remark}.")
         self._display.summarize(lines)
 
     def close(self) -> None:
         self._display.close()
         if self._log:
             self._log.close()
-
-    def _note(self, evaluation: Evaluation) -> None:
-        bisect.insort(self.history, evaluation, key=lambda each: each.step)
-        if self._log:
-            self._log.write({key: value for key, value in asdict(evaluation).items() if key != "train"})
-
-    def _merit(self, evaluation: Evaluation) -> float:
-        return evaluation.metrics[self._metric or ""] * (1 if self._config.minimize is None else -1)
 
     def fraction(self, seconds: float) -> float:
         work = sum(scheduler.fraction() for scheduler in self._progress.schedulers) / len(self._progress.schedulers)

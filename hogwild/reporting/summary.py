@@ -8,6 +8,7 @@ from hogwild.checkpoint.format import BestState, SpeedUpState
 from hogwild.config import TrainConfig
 from hogwild.reporting.metrics import is_members
 from hogwild.results import Result
+from hogwild.runtime.console import printable
 from hogwild.scheduling.counters import Counter, Ending
 from hogwild.scheduling.scheduler import RunProgress
 
@@ -73,7 +74,8 @@ class Summary:
     def _members(self) -> list[str]:
         """A table, best first. Without a goal, by the first metric, where less is better only of a loss or error."""
         whole = {name: value for name, value in self.metrics.items() if not is_members(name)}
-        key = self.config.metric or next(iter(whole), "")
+        names = list(dict.fromkeys(name.partition("/")[2] if is_members(name) else name for name in self.metrics))
+        key = self.config.metric or next(iter(names), "")
         less_is_better = (
             bool(self.config.minimize)
             if self.config.metric
@@ -84,9 +86,12 @@ class Summary:
             score = self.metrics.get(f"member{member}/{key}", np.nan)
             return np.inf if np.isnan(score) else score if less_is_better else -score
 
-        rows, members = [["member", *whole, "steps", "ran"]], sorted(range(len(self.speed_ups)), key=rank)
+        rows, members = (
+            [["member", *map(printable, names), "steps", "ran"]],
+            sorted(range(len(self.speed_ups)), key=rank),
+        )
         for member in members[:_MOST_ROWS]:
-            scheduler, scores = self.progress.schedulers[member], [f"member{member}/{name}" for name in whole]
+            scheduler, scores = self.progress.schedulers[member], [f"member{member}/{name}" for name in names]
             how = [name for name in _in_use(self.speed_ups[member]) if name in ("stacked", "compiled step")] or [
                 "in turn"
             ]
@@ -117,6 +122,6 @@ def describe_metrics(metrics: dict[str, float]) -> list[str]:
     by_owner: dict[str, list[str]] = {}
     for name, value in sorted(metrics.items(), key=lambda item: not is_members(item[0])):
         owner, _, short = name.partition("/") if is_members(name) else ("", "", name)
-        by_owner.setdefault(owner, []).append(f"{short} {_number(value)}")
+        by_owner.setdefault(owner, []).append(f"{printable(short)} {_number(value)}")
     whole = "ensemble: " if len(by_owner) > 1 else ""
     return [(f"member {owner[6:]}: " if owner else whole) + ", ".join(scores) for owner, scores in by_owner.items()]

@@ -11,10 +11,16 @@ STREAM_ERRORS = (OSError, ValueError, AttributeError)
 """Of a pipe whose reader has gone, a closed file, an encoding that lacks a letter, or no stream at all."""
 
 
+def printable(name: str) -> str:
+    """A user's name, with its line breaks and escape sequences spelled out so that a terminal does not obey them."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in name)
+
+
 def tell(text: str, stdout: bool = False) -> None:
     stream = sys.stdout if stdout else sys.stderr
     with suppress(*STREAM_ERRORS):
         encoding = getattr(stream, "encoding", None) or "utf-8"
+        text = "\n".join(map(printable, text.expandtabs().split("\n")))
         stream.write(text.encode(encoding, "backslashreplace").decode(encoding) + "\n")
         stream.flush()
 

@@ -18,8 +18,10 @@ from torch._functorch import vmap
 from torch.multiprocessing import reductions
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils.data import DataLoader
 from torch.utils.data._utils import worker as loader_worker
 
+_MEAN = 1
 _ACCELERATOR_PROBE = "_accelerator_graph_capture_health_check"
 
 
@@ -139,6 +141,20 @@ def sparse_values(gradient: Tensor) -> Tensor:
     return gradient._values()
 
 
+def divisor_in(node: Any) -> float:
+    """What the operation behind a node of autograd's graph divides by: a divisor, or the count in a mean."""
+    kind = node.name().partition("Backward")[0]
+    if kind == "Div":
+        with torch._C._DisableTorchDispatch():  # a dispatch mode fails on the tensor that wraps a Python number
+            other = node._saved_other if node.name().endswith("1") else node._raw_saved_other.data
+            return float(other) if not isinstance(other, Tensor) or other.numel() == 1 else 1.0
+    if kind == "Mean":
+        return float(node._saved_self_sym_numel)
+    if getattr(node, "_saved_reduction", None) != _MEAN:
+        return 1.0
+    return float(node._saved_total_weight if kind.startswith("NllLoss") else node._saved_target.numel())
+
+
 def tensor_tables(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
     """The dicts that hold a module's own parameters and buffers."""
     return module._parameters, module._buffers
@@ -218,6 +234,10 @@ def as_loader_worker(info: object) -> Iterator[None]:
         yield
     finally:
         loader_worker._worker_info = outer
+
+
+def state_without_iterator(loader: DataLoader) -> dict[str, Any]:
+    return {**vars(loader), "_iterator": None}
 
 
 @contextmanager

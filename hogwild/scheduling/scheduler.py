@@ -1,5 +1,6 @@
 """Who trains on what. Batches are assigned ahead, so that a step needs no lock and the step count is exact."""
 
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -73,7 +74,9 @@ class BatchScheduler:
         """A whole number only at the very end of a span."""
         if not span.in_epochs or self._length:
             return self.total(Counter.STEPS) / self._steps_in(span)
-        return float((self._rows[:, Counter.EPOCH] + (self._rows[:, Counter.INDEX] > 0) / 2).min()) / span.count
+        epochs = self._rows[:, Counter.EPOCH] + (self._rows[:, Counter.INDEX] > 0) / 2
+        going = epochs[self._rows[:, Counter.ENDED] == 0]  # a worker to which the stream gives nothing holds up nobody
+        return float(going.min() if len(going) else epochs.max()) / span.count
 
     def finished(self) -> str | None:
         """The limit that has been reached. Call it while the workers rest."""
@@ -100,8 +103,11 @@ class BatchScheduler:
         elif until:
             left = min(left, self._steps_in(until) - self.total(Counter.STEPS))
         able = np.flatnonzero((self._rows[:, Counter.ENDED] == 0) & (self._rows[:, Counter.EPOCH] < end_epoch)).tolist()
+        if self._length is None:  # each has data of its own, so the odd steps go to those that are behind
+            able.sort(key=lambda place: self._rows[place, Counter.STEPS])
+        scores_so_far = array("d", scores)
         self._assignments = [
-            Assignment(int(steps), int(steps), end_epoch=end_epoch, scores=tuple(scores))
+            Assignment(int(steps), int(steps), end_epoch=end_epoch, scores=scores_so_far)
             for steps in self._rows[:, Counter.STEPS]
         ]
         for turn, place in enumerate(able):
@@ -164,8 +170,8 @@ class BatchScheduler:
     def _batches_left(self) -> int:
         if self._epochs is None or self._length is None:
             return _ENDLESS
-        end = self._epochs * self._length
-        return int((self._skipped < end).sum()) + max(0, end - self._next_batch)
+        end = min(_ENDLESS, self._epochs * self._length)
+        return min(_ENDLESS, int((self._skipped < end).sum()) + max(0, end - self._next_batch))
 
     def _update_remaining(self) -> None:
         """Strike off what the last assignments got done."""
@@ -190,6 +196,10 @@ class RunProgress:
 
     counters: SharedCounters
     schedulers: list[BatchScheduler]
+
+    @property
+    def is_done(self) -> bool:
+        return all(scheduler.is_done for scheduler in self.schedulers)
 
     @property
     def steps(self) -> int:

@@ -8,13 +8,14 @@ from typing import Any
 
 from torch import nn
 
+from hogwild.checkpoint.format import Setup
 from hogwild.config import TrainConfig
 from hogwild.context import Context, Worker
 from hogwild.data.sources import Source
 from hogwild.distributed.averaging import Averager, Merger
 from hogwild.distributed.cluster import Nodes
 from hogwild.errors import WorkerError
-from hogwild.model.losses import Loss
+from hogwild.model.losses import Loss, Supervised
 from hogwild.model.sharing import refuse_unshareable
 from hogwild.runtime.randomness import PrivateRNG, derive_seed
 from hogwild.scheduling.placement import PlacementPlan
@@ -65,7 +66,7 @@ class Strategy(ABC):
     def build(self, template: Any, source: Source, loss: Loss, seed: int, count: int) -> tuple[nn.Module, list[Task]]:
         """The model that `train` returns, and a task for each of the plan's `count` models."""
         model = self.instantiate(template, seed, 0)
-        source.use_type_of(model)
+        source.use_type_of(model, isinstance(loss, Supervised))
         return model, [Task(model, source, loss, self.config.optimizer, self.config.scheduler)]
 
     def start(self, tasks: list[Task], plan: PlacementPlan, supervision: Supervision) -> StepFactory:
@@ -76,9 +77,9 @@ class Strategy(ABC):
         """What brings the models of several nodes together."""
         return Averager(nodes, tasks[0].model, tasks[0].touched)
 
-    def attribute_name(self, member: int, name: str) -> str:
-        """The name, in the model that `train` returns, of an attribute of one task's model."""
-        return name
+    def choose_order(self, tasks: list[Task], saved: Setup | None) -> bool:
+        """Whether the tasks compute each place of an epoch's order by itself, which it also tells their sources."""
+        return False
 
     def pids(self) -> list[int]:
         """The processes that `start` started."""

@@ -6,18 +6,21 @@ from typing import Any
 import numpy as np
 from torch import nn
 
+from hogwild.checkpoint.format import Setup
 from hogwild.config import TrainConfig
 from hogwild.data.sources import IndexedSource, Source
 from hogwild.distributed.averaging import Gatherer, Merger
 from hogwild.distributed.cluster import Nodes
 from hogwild.ensemble import Ensemble
 from hogwild.model.fingerprint import has_values
-from hogwild.model.losses import Loss
+from hogwild.model.losses import Loss, Supervised
 from hogwild.runtime.serialization import cloning
 from hogwild.scheduling.placement import Placement, PlacementPlan
 from hogwild.strategies import limits
 from hogwild.strategies.base import Strategy
 from hogwild.worker.task import Task
+
+_LARGEST_STORED_ORDER = 1 << 17
 
 
 class Independent(Strategy):
@@ -93,11 +96,12 @@ class Independent(Strategy):
         # Iterable data has a position and user code may have state, so each member gets its own.
         config = self.config
         companions = [loss, config.optimizer, config.scheduler, None if isinstance(source, IndexedSource) else source]
+        kept = cloning.ids_in(template) if isinstance(template, list | tuple) else set()
         tasks: list[Task] = []
         for member in range(count):
             if isinstance(template, list | tuple):
                 model = self.instantiate(template[member], seed, member)
-                own = cloning.copy_around(template, companions)
+                own = cloning.copy_around(kept, companions)
             else:
                 # A factory's model is cloned too: it may put one layer, or one tensor, into all that it builds.
                 model, own = cloning.clone(self.instantiate(template, seed, member), companions)
@@ -107,7 +111,7 @@ class Independent(Strategy):
             if self._subsets and isinstance(source, IndexedSource):
                 own_source = source.subset(self._subsets[member])
             tasks.append(Task(model, own_source or source, own_loss, optimizer, scheduler))
-        source.use_type_of(tasks[0].model)
+        source.use_type_of(tasks[0].model, isinstance(loss, Supervised))
         ensemble = Ensemble(task.model for task in tasks)
         ensemble.training = tasks[0].model.training
         return ensemble, tasks
@@ -115,8 +119,13 @@ class Independent(Strategy):
     def merger(self, nodes: Nodes, tasks: list[Task], plan: PlacementPlan) -> Merger:
         return Gatherer(nodes, [task.model for task in tasks], plan.owners)
 
-    def attribute_name(self, member: int, name: str) -> str:
-        return f"members.{member}.{name.removeprefix('.')}"
+    def choose_order(self, tasks: list[Task], saved: Setup | None) -> bool:
+        if saved and not saved.get("computed_order"):  # its epoch must go on in the order in which it began
+            return False
+        for task in tasks:
+            if isinstance(task.source, IndexedSource):
+                task.source.computes_order = task.source.size > _LARGEST_STORED_ORDER
+        return True
 
     def _expect(self, count: int, name: str) -> None:
         if not count:

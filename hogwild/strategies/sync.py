@@ -1,32 +1,23 @@
 """Sync mode: one learner in the caller, whose gradient comes from a pool of workers."""
 
-import warnings
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from functools import cached_property, partial
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-import numpy as np
-import torch
-from torch import Tensor
-
-from hogwild.batching.decorator import uses_batched
 from hogwild.config import TrainConfig
-from hogwild.context import Context, Worker
 from hogwild.data import batches
-from hogwild.data.generators import generators_in
 from hogwild.distributed import cluster
 from hogwild.errors import WorkerError
-from hogwild.model import losses
-from hogwild.model.fingerprint import PrivateWrites
-from hogwild.pool.dispatcher import Dispatcher, add_up, shrinking_chunks
-from hogwild.pool.service import PoolService
-from hogwild.reporting.logged import Sums
-from hogwild.runtime import randomness
+from hogwild.pool.dispatcher import Dispatcher
 from hogwild.scheduling.placement import Placement, PlacementPlan
+from hogwild.speedups.splitting.parts import PartLoss
+from hogwild.speedups.splitting.splitter import Splitter
 from hogwild.strategies.base import Strategy, Supervision
+from hogwild.tuning.chooser import Choice, Refusal
+from hogwild.tuning.observation import Observation
+from hogwild.tuning.trial import Sandbox
 from hogwild.worker.learner import StepFactory
-from hogwild.worker.step import EagerStep, StepParts
+from hogwild.worker.step import EagerStep, StepParts, load_batch
 from hogwild.worker.task import Task
 
 
@@ -68,66 +59,13 @@ class Sync(Strategy):
             dispatcher.close(gently)
 
 
-class PartContext(Context):
-    """The learner's, as a part of its batch sees it."""
-
-    def __init__(self, worker: Worker, step: int, progress: float) -> None:
-        super().__init__(worker, step, progress)
-        self.logged: list[tuple[str, float]] = []
-
-    def log(self, values: Mapping[str, Any]) -> None:
-        self.logged += losses.as_floats(values)
-
-
-@dataclass
-class PartNote:
-    loss: float | None
-    weight: float | None
-    """What the part counts for. None if the loss is a sum."""
-    logged: list[tuple[str, float]]
-
-
-class PartLoss:
-    """Runs in a worker: loads one part of a batch, and weighs its loss by what the part counts for."""
-
-    def __init__(self, task: Task, reseeds: bool) -> None:
-        self._model, self._load, self._loss, self._reseeds = task.model, task.source.load, task.loss, reseeds
-        self._calls = 0
-
-    @cached_property
-    def _generators(self) -> list[randomness.Generator]:
-        return generators_in([self._load, self._model, self._loss]) if self._reseeds else []
-
-    @cached_property
-    def _private_writes(self) -> PrivateWrites:
-        return PrivateWrites({"loss": self._loss})
-
-    def __call__(self, part: tuple[Any, int, tuple[Worker, int, float]]) -> tuple[Tensor | None, PartNote]:
-        item, samples, position = part
-        for generator in self._generators:  # each worker has a copy of it, and all would draw alike
-            randomness.reseed(generator, randomness.draw_seed())
-        private_writes, self._calls = self._private_writes, self._calls + 1
-        with (context := PartContext(*position)).active():
-            batch = self._load(item) if self._load else item
-            loss, extras = losses.split(self._loss(self._model, batch))
-        context.log(extras)
-        if self._calls.bit_count() == 1:  # ever more rarely
-            private_writes.check()
-        weight = losses.weight_of_part(self._loss, batch, samples)
-        if loss is None or weight == 0:  # if all its targets are ignored, its mean is NaN and counts for nothing
-            return None, PartNote(loss if loss is None else 0.0, 0, context.logged)
-        weighted = loss if weight is None else loss * weight
-        return weighted, PartNote(weighted.item(), weight, context.logged)
-
-
 class SyncStep(EagerStep):
     def __init__(
         self, dispatcher: Dispatcher, part_loss: PartLoss, may_replace: Callable[[WorkerError], bool], parts: StepParts
     ) -> None:
-        """`part_loss` must be among the dispatcher's extras, so that the data travels only once."""
         super().__init__(parts)
-        self._dispatcher, self._part_loss, self._may_replace = dispatcher, part_loss, may_replace
-        self._batches_calls = uses_batched(self.task.model, self.task.loss)
+        self._splitter = Splitter(dispatcher, part_loss, may_replace, parts.task, parts.context)
+        self._record = parts.chooser["split batches"]
 
     def load(self, item: Any) -> tuple[Any, int]:
         samples = len(item) if self.task.source.load else batches.count_samples(item)
@@ -138,54 +76,20 @@ class SyncStep(EagerStep):
 
     def backward(self, batch: tuple[Any, int]) -> float | None:
         item, samples = batch
-        position = self.context.worker, self.context.step, self.context.fraction() or 0.0
-        spans = self._spans(item, samples)
-        parts = [
-            (batches.cut(item, slice(s.start, s.stop), samples) if len(spans) > 1 else item, len(s), position)
-            for s in spans
-        ]
-        call, leaves = self._dispatcher.write(self._part_loss, parts, [range(at, at + 1) for at in range(len(parts))])
-        while True:
-            try:
-                answers = self._dispatcher.spread(PoolService.gradients, call, "the batch's samples", spans)
-                break
-            except WorkerError as error:
-                if not self._may_replace(error):
-                    raise
-                self._dispatcher.make_ready()  # the same call again: same draws, same update
-        notes = [note for notes, _ in answers for note in notes]
-        self._log(notes, spans)
-        if all(note.loss is None for note in notes):
-            return None
-        total = 1 if any(note.weight is None for note in notes) else sum(note.weight for note in notes)
-        if not total:
-            return float("nan")
-        gradients = add_up(handles for _, handles in answers)
-        torch.autograd.backward(
-            [leaves[place] for place in gradients], [each.div_(total) for each in gradients.values()]
-        )
-        return sum(note.loss or 0.0 for note in notes) / total
+        choice = self._record.choose(self.steps)
+        if choice is Choice.CHECK:
+            buffers = {name: buffer.clone() for name, buffer in self.task.model.named_buffers()}
+            seen = Observation(self, load_batch(self.task, batches.deep_copy(item))[0])
 
-    def _log(self, notes: list[PartNote], spans: list[range]) -> None:
-        """One value a step for each name, in which a part counts by its samples."""
-        sums = Sums()
-        for note, span in zip(notes, spans, strict=True):
-            for name, value in note.logged:
-                sums.add(name, value * len(span), len(span))
-        self.context.log(sums.means())
+            def check() -> None:
+                seen.refuse_side_effects()
+                for name, buffer in self.task.model.named_buffers():
+                    if not buffer.equal(buffers[name]):
+                        raise Refusal(f"a step changes `{name}`", final=False)
+                self._splitter.check(item, samples, Sandbox({"": self.task.model}, leaves=seen.leaves))
 
-    def _spans(self, item: Any, samples: int) -> list[range]:
-        """Samples that are looped over are balanced in small parts; a batched model prefers few."""
-        load, workers = self.task.source.load, self._dispatcher.count
-        is_list = load is None and isinstance(item, list) and not isinstance(item, batches.ColumnList)
-        if is_list and batches.may_be_columns(item):
-            warnings.warn(
-                "mode='sync' gave a batch to one worker whole: a short list of equally long tensors may be "
-                "columns or samples. Yield columns as a tuple.",
-                stacklevel=2,
-            )
-            return [range(samples)]
-        if (list in (load, getattr(load, "collate", None)) or is_list) and not self._batches_calls:
-            return shrinking_chunks(samples, workers)
-        bounds = np.linspace(0, samples, min(workers, samples) + 1).astype(int).tolist()
-        return list(map(range, bounds, bounds[1:]))
+            if seen.loss is None or not (self._record.check(self.steps, None, check) and seen.undo()):
+                return seen.loss
+            self.updater.clear()
+        loss = None if choice is Choice.EAGER else self._splitter.backward(item, samples)
+        return super().backward(load_batch(self.task, item)[0]) if loss is None else loss

@@ -149,7 +149,7 @@ class StackedStep(Step):
 
     def _count(self, learner: Learner, samples: int, loss: float | None) -> None:
         row = learner.context.counters.row
-        learner.context.commit()
+        learner.context.commit(loss is not None)
         learner.cursor.mark_trained(samples)
         row[Counter.STEPS_WITHOUT_LOSS if loss is None else Counter.LOSS] += 1 if loss is None else loss
         row[Counter.SAMPLES] += samples

@@ -9,7 +9,6 @@ from hogwild.context import Context, Worker
 from hogwild.data.cursors import Cursor, worker_at
 from hogwild.model.losses import as_floats
 from hogwild.reporting.logged import Sums
-from hogwild.runtime.process.child import warn_caller
 from hogwild.scheduling.counters import STOP, CounterView
 from hogwild.scheduling.placement import Placement
 from hogwild.worker.task import WorkerConfig
@@ -23,7 +22,7 @@ class LearnerContext(Context):
         self._placement, self._config, self.counters, self._cursor = placement, config, counters, cursor
         self.origin = math.inf
         """When the run's seconds were 0."""
-        self.was_asked = self._has_warned = False
+        self.was_asked = False
         self._place = (-1, 0)
         self.pending: list[tuple[str, float]] = []
         """What this step has logged. A step that is undone drops it."""
@@ -44,12 +43,10 @@ class LearnerContext(Context):
     @property
     def progress(self) -> float:
         self.was_asked = True
-        if (fraction := self.fraction()) is None and self._config.epochs == 1:
+        fraction = self.fraction()
+        if fraction is None:
             raise ValueError(NO_LENGTH)
-        if fraction is None and not self._has_warned:
-            self._has_warned = True
-            warn_caller(f"{NO_LENGTH} Without that, progress is 0 until the first epoch has shown its length.")
-        return fraction or 0.0
+        return fraction
 
     def fraction(self) -> float | None:
         """The progress towards the nearest limit, if that can be told."""
@@ -66,9 +63,9 @@ class LearnerContext(Context):
         self.was_asked = True
         self.pending += as_floats(values)
 
-    def commit(self) -> None:
+    def commit(self, has_loss: bool) -> None:
         for name, value in self.pending:
-            self.logged.add(name, value)
+            self.logged.add("logged loss" if has_loss and name == "loss" else name, value)
         self.pending.clear()
 
     def frozen(self) -> Context:

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 from hogwild.checkpoint.format import LearnerState
 from hogwild.data.cursors import cursor_of
 from hogwild.data.generators import generators_in
-from hogwild.model.attributes import Attributes
+from hogwild.data.sources import IndexedSource
+from hogwild.model.attributes import extra_state
 from hogwild.runtime.randomness import PrivateRNG, derive_seed
 from hogwild.scheduling.counters import SharedCounters
 from hogwild.scheduling.placement import Placement
@@ -23,6 +24,7 @@ from hogwild.worker.context import LearnerContext
 from hogwild.worker.loop import TrainingLoop
 from hogwild.worker.optimizers import Optimizers
 from hogwild.worker.own_step import OwnStep
+from hogwild.worker.private_state import PrivateState
 from hogwild.worker.rates import Rates
 from hogwild.worker.stabilizer import HARMLESS_STALENESS, Stabilizer
 from hogwild.worker.step import EagerStep, StepParts
@@ -66,7 +68,8 @@ class Learner:
         self.context = LearnerContext(placement, config, self.counters, self.cursor)
         with self.random.active(), self.context.active():
             self.optimizers = Optimizers(task.model, task.optimizer, allow_closures=config.has_own_step)
-            rates = Rates(config, self.context, self.optimizers, task.scheduler)
+            batches = task.source.length if isinstance(task.source, IndexedSource) else None
+            rates = Rates(config, self.context, self.optimizers, task.scheduler, batches)
         self.rates = rates if config.schedule or task.scheduler else None
         writers = len(placement.local_slots)
         stabilizer = Stabilizer(writers) if config.stabilize and writers - 1 > HARMLESS_STALENESS else None
@@ -83,7 +86,7 @@ class Learner:
                 self.chooser[COMPILED].refuse(Refusal(reason))
             else:
                 self.compiled = CompiledStep(self.step, self.chooser[COMPILED], programs)
-        self.attributes = Attributes(task.model)
+        self.private_state = PrivateState(task, placement)
         self._loop = TrainingLoop(self.cursor, self.counters, self.context, self.rates, stabilizer)
 
     def run(self, assignment: Assignment, origin: float, until: float) -> None:
@@ -92,7 +95,9 @@ class Learner:
         if not step.is_ready():
             time.sleep(_WAITING_SECONDS)
             return
-        with self.random.active():
+        with self.random.active(), self.private_state.turn() as most_steps:
+            if most_steps:
+                assignment = replace(assignment, end=min(assignment.end, self.step.steps + most_steps))
             self._loop.run(step, assignment, origin, until)
         self.step.bindings.refuse_new_tensors()
 
@@ -100,7 +105,8 @@ class Learner:
         return {
             "optimizers": self.optimizers.state_dict(),
             "random": self.random.state,
-            "attributes": self.attributes.changed(),
+            "attributes": self.private_state.attributes.encode_changes() | extra_state(self.task.model),
+            "outside": self.private_state.outside.encode_changes(),
             "speed_ups": self.chooser.state_dict(),
             "cursor": self.cursor.state_dict(),
         }
@@ -109,7 +115,8 @@ class Learner:
         self.optimizers.set_training(False)  # as they were when they were saved
         self.optimizers.load_state_dict(state["optimizers"], state.get("grown"))
         self.random.state = state["random"] or self.random.state
-        self.attributes.load_changes(state["attributes"], self.config.device)
+        self.private_state.attributes.load_changes(state["attributes"])
+        self.private_state.outside.load_changes(state.get("outside", {}))
         if state["random"]:  # else this is not the learner that saved it, and it counts its steps anew
             self.cursor.load_state_dict(state.get("cursor", {}))
             saved = {

@@ -43,7 +43,7 @@ class TrainingLoop:
                     self.stabilizer.observe(staleness)
                     row[Counter.DAMPING] += 1 - self.stabilizer.last_damping
                 if context.pending:
-                    context.commit()
+                    context.commit(loss is not None)
                 cursor.mark_trained(samples)
                 row[Counter.STEPS_WITHOUT_LOSS if loss is None else LOSS] += 1 if loss is None else loss
                 row[SAMPLES] += samples

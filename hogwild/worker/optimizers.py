@@ -17,6 +17,7 @@ from hogwild.data.batches import leaves
 from hogwild.model.sharing import sparse_tables
 from hogwild.optim import rows
 from hogwild.optim.base import Layout, SharedOptimizer
+from hogwild.optim.rules import RULES
 from hogwild.runtime import internals
 
 StateLayout = dict[str, Layout]
@@ -39,10 +40,11 @@ class Optimizers:
         for optimizer in self.all if all(each.is_cpu for each in self._names) else ():
             internals.skip_accelerator_probe(optimizer)
         self._scheduled: set[str] = set()
+        self._writer = 0
         self.with_modes = [each for each in self.all if all(callable(getattr(each, name, None)) for name in _MODES)]
         """Those that keep other weights for evaluation than for training, as schedule-free optimizers do."""
         self._initial = [[dict(group) for group in optimizer.param_groups] for optimizer in self.all]
-        self._shares_state = False
+        self._shared: dict[Tensor, dict[str, Tensor]] = {}
 
     def note_settings(self) -> None:
         """Take the groups as they are now for those that the run began with."""
@@ -82,28 +84,26 @@ class Optimizers:
         }
 
     def use_shared_state(self, shared: SharedState, writer: int) -> None:
-        self._shares_state = True
+        self._writer = writer
+        self._shared = {self.parameters[name]: state for name, state in shared.items() if name in self.parameters}
+        self._attach_shared_state()
+
+    def _attach_shared_state(self) -> None:
         for optimizer in self.all:
-            if isinstance(optimizer, SharedOptimizer):
-                names = {parameter: self._names[parameter] for parameter in _parameters(optimizer)}
-                optimizer.use_shared_state(
-                    {each: shared[name] for each, name in names.items() if name in shared}, writer
-                )
+            if isinstance(optimizer, SharedOptimizer) and self._shared:
+                own = [parameter for parameter in _parameters(optimizer) if parameter in self._shared]
+                optimizer.use_shared_state({parameter: self._shared[parameter] for parameter in own}, self._writer)
 
     def describe(self) -> str:
         return ", ".join(
-            f"{'hogwild.optim.' * isinstance(each, SharedOptimizer)}{type(each).__name__} "
-            f"on {[len(group['params']) for group in each.param_groups]} parameters"
-            for each in self.all
+            f"{_name_of(optimizer)} on {[len(group['params']) for group in optimizer.param_groups]} parameters"
+            for optimizer in self.all
         )
 
     def state_dict(self) -> list[dict[str, Any] | None]:
         """Of a group's settings only those that the optimizer changed itself, so a resumed run takes new ones."""
         states: list[dict[str, Any] | None] = []
         for optimizer, initial_groups in zip(self.all, self._initial, strict=True):
-            if self._shares_state and isinstance(optimizer, SharedOptimizer):
-                states.append(None)
-                continue
             drift = [
                 {
                     key: value
@@ -112,7 +112,15 @@ class Optimizers:
                 }
                 for group, initial in zip(optimizer.param_groups, initial_groups, strict=False)
             ]
-            states.append({**optimizer.state_dict(), "param_groups": drift, "names": self._names_in(optimizer)})
+            state = {**optimizer.state_dict(), "param_groups": drift, "names": self._names_in(optimizer)}
+            state["added_groups"] = [
+                {**group, "params": [self._names[parameter] for parameter in group["params"]]}
+                for group in optimizer.param_groups[len(initial_groups) :]
+            ]
+            # The caller saves what is shared. A layer that was frozen at the start has state of its own.
+            shared = {place for place, parameter in enumerate(_parameters(optimizer)) if parameter in self._shared}
+            state["state"] = {key: value for key, value in state["state"].items() if key not in shared}
+            states.append(state)
         return states
 
     def load_state_dict(self, states: list[dict[str, Any] | None], grown: dict[str, int] | None = None) -> None:
@@ -120,8 +128,11 @@ class Optimizers:
         for place, (optimizer, state) in enumerate(zip(self.all, states, strict=True)):
             if state is None:
                 continue
-            fresh = optimizer.state_dict()["param_groups"]
-            groups = [{**group, **drift} for group, drift in zip(fresh, state["param_groups"], strict=True)]
+            for added in state.get("added_groups", []):
+                optimizer.add_param_group({**added, "params": [self.parameters[name] for name in added["params"]]})
+            groups = optimizer.state_dict()["param_groups"]
+            for group, drift in zip(groups, state["param_groups"], strict=False):
+                group.update(drift)
             names, saved_names = self._names_in(optimizer), state.get("names") or self._names_in(optimizer)
             if odd := sorted(set(names) ^ set(saved_names)):
                 difference = "did not train" if odd[0] in names else "also trained"
@@ -133,14 +144,15 @@ class Optimizers:
             }
             for name in (name for name in grown or {} if places.get(name) in by_place):
                 by_place[places[name]] = self._grow(optimizer, name, by_place[places[name]], (grown or {})[name])
-            own = {key: value for key, value in state.items() if key != "names"}
+            own = {key: value for key, value in state.items() if key not in ("names", "added_groups")}
             optimizer.load_state_dict({**own, "state": by_place, "param_groups": groups})
             self._complete_state(optimizer)
             self._initial[place] = [
                 {key: value for key, value in group.items() if key not in drift}
-                for group, drift in zip(optimizer.param_groups, state["param_groups"], strict=True)
+                for group, drift in zip(optimizer.param_groups, state["param_groups"], strict=False)
             ]
             _create_momentum(optimizer)
+        self._attach_shared_state()
 
     def _grow(self, optimizer: Optimizer, name: str, state: dict[str, Any], rows: int) -> dict[str, Any]:
         """New rows get the state that a new optimizer has."""
@@ -195,12 +207,20 @@ class Optimizers:
                     )
 
 
+def _name_of(optimizer: Optimizer) -> str:
+    """As checkpoints have it."""
+    name = type(optimizer).__name__
+    if not isinstance(optimizer, SharedOptimizer):
+        return name
+    return f"hogwild.optim.{name.removeprefix('Shared') if type(optimizer) in RULES else name}"
+
+
 def _create_momentum(optimizer: Optimizer) -> None:
     """Fused SGD fails if only some parameters have had a gradient. A zero buffer gives the same first step."""
     for group in optimizer.param_groups if type(optimizer) is torch.optim.SGD else []:
         if group["fused"] and group["momentum"] and not group["dampening"]:
             for parameter in group["params"]:
-                if parameter.requires_grad and "momentum_buffer" not in optimizer.state[parameter]:
+                if "momentum_buffer" not in optimizer.state[parameter]:
                     optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
 
 

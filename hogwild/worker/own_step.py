@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping
+from types import MethodType
 from typing import Any
 
 from torch.optim import Optimizer
@@ -22,7 +23,8 @@ class OwnStep(EagerStep):
     def __call__(self, batch: Any, rate_scale: float) -> Outcome:
         self._rate_scale, self._update_seconds = rate_scale, 0.0
         step: Callable = self.task.loss
-        returned = step(self.task.model, batch, self._built)
+        with self.checking_first(batch):
+            returned = step(self.task.model, batch, self._built)
         self.keep_shared()
         if not (returned is None or is_number(returned) or isinstance(returned, Mapping)):
             raise TypeError(f"`step` must return None, a single number or a dict of them, not {returned!r:.80}.")
@@ -36,18 +38,19 @@ class OwnStep(EagerStep):
 
     def _wrap(self, optimizer: Optimizer) -> None:
         inner: Callable = optimizer.step
-        owned = {each for group in optimizer.param_groups for each in group["params"]}
-        named = {name: each for name, each in self.updater.named.items() if each in owned}
-        updater, plain = Updater(named, [optimizer], self.updater.stabilizer), Updater(named, [optimizer])
 
-        def checked(closure: Callable[[], Any]) -> Any:
+        def checked(closure: Callable[[], Any], updater: Updater) -> Any:
             loss = closure()
             self.check_and_clip(updater, None)
             return loss
 
-        @functools.wraps(inner)
-        def step(closure: Callable[[], Any] | None = None, **options: Any) -> Any:
+        @functools.wraps(type(optimizer).step)
+        def step(_: Optimizer, closure: Callable[[], Any] | None = None, **options: Any) -> Any:
             started = clock()
+            # Looked up at each step, since the user's code may add a group.
+            owned = {parameter for group in optimizer.param_groups for parameter in group["params"]}
+            named = {name: parameter for name, parameter in self.updater.named.items() if parameter in owned}
+            updater = Updater(named, [optimizer], self.updater.stabilizer)
             try:
                 if closure is None:
                     self.check_and_clip(updater, None)
@@ -55,9 +58,11 @@ class OwnStep(EagerStep):
                         return updater.step_one(optimizer, self._rate_scale, lambda _: inner(**options))
                 # The gradient does not exist yet, so stabilizing can only shorten the step.
                 damping = updater.stabilizer.damping(optimizer.param_groups[0]) if updater.stabilizer else 1.0
-                guarded = functools.partial(checked, closure)
+                guarded = functools.partial(checked, closure, updater)
+                plain = Updater(named, [optimizer])
                 return plain.step_one(optimizer, self._rate_scale * damping, lambda _: inner(guarded, **options))
             finally:
                 self._update_seconds += clock() - started
 
-        optimizer.step = step  # type: ignore[method-assign, assignment]
+        vars(step).update(getattr(inner, "__dict__", {}))  # the mark by which a scheduler knows its own wrapper
+        vars(optimizer)["step"] = MethodType(step, optimizer)  # a scheduler that is built later needs a method

@@ -1,16 +1,20 @@
-"""A learner's learning rates: the `schedule` that scales them, and torch's schedulers that set them."""
+"""A learner's learning rates: the `schedule` that scales them, and the schedulers that set them."""
 
+import inspect
 import math
 from collections.abc import Callable
 from typing import Any
 
-from torch.optim.lr_scheduler import ReduceLROnPlateau
-
 from hogwild.runtime import internals
 from hogwild.scheduling.scheduler import Assignment
-from hogwild.worker.context import NO_LENGTH, LearnerContext
+from hogwild.worker.context import LearnerContext
 from hogwild.worker.optimizers import Optimizers
 from hogwild.worker.task import WorkerConfig
+
+Advance = Callable[[int, float], object]
+"""Takes a scheduler to this count, given the latest metric."""
+_COUNTS = ("epoch", "step", "num_updates", "global_step", "iteration")
+_METRICS = ("metric", "metrics")
 
 
 class Rates:
@@ -20,52 +24,109 @@ class Rates:
     """
 
     def __init__(
-        self, config: WorkerConfig, context: LearnerContext, optimizers: Optimizers, factory: Callable | None
+        self,
+        config: WorkerConfig,
+        context: LearnerContext,
+        optimizers: Optimizers,
+        factory: Callable | None,
+        batches: int | None,
     ) -> None:
-        self._config, self._context, self._optimizers, self._count = config, context, optimizers, 0
+        """`batches` are those of an epoch, if their number is known."""
+        self._config = config
+        self._context = context
+        self._optimizers = optimizers
+        self._count = 0
         built = factory(optimizers.built) if factory else []
-        self._schedulers: list[Any] = list(built) if isinstance(built, list | tuple) else [built]
-        for scheduler in self._schedulers:
-            self._check(scheduler)
+        self._advances: list[Advance] = []
+        for scheduler in built if isinstance(built, list | tuple) else [built]:
+            self._check_optimizer(scheduler)
+            self._check_length(scheduler, batches)
+            self._advances.append(self._advance_of(scheduler))
             internals.allow_scheduler_step_first(scheduler.optimizer)
         if factory:
             optimizers.note_settings()
 
     def advance(self, assignment: Assignment) -> float:
         """Call it before each step. Returns the factor on the learning rates."""
-        if self._schedulers:
+        if self._advances:
             self._catch_up(assignment)
-        if (schedule := self._config.schedule) is None:
+        schedule = self._config.schedule
+        if schedule is None:
             return 1.0
         progress = self._context.progress
-        if not 0 <= (scale := float(schedule(progress))) < math.inf:
+        scale = float(schedule(progress))
+        if not 0 <= scale < math.inf:
             raise ValueError(f"schedule({progress}) returned {scale}; it must be finite and at least 0.")
-        if scale == 0 and self._context.fraction() is None:  # the whole first epoch would learn nothing
-            raise ValueError(NO_LENGTH)
         return scale
 
     def _catch_up(self, assignment: Assignment) -> None:
-        every, context = self._config.scheduler_every, self._context
-        target = (
-            context.step if every == "step" else context.worker.epoch if every == "epoch" else len(assignment.scores)
-        )
+        every = self._config.scheduler_every
+        if every == "step":
+            target = self._context.step
+        elif every == "epoch":
+            target = self._context.worker.epoch
+        else:
+            target = len(assignment.scores)
         if target <= self._count:
             return
         with self._optimizers.scheduling():
-            for count in range(self._count, target):
-                for scheduler in self._schedulers:
-                    scheduler.step(*[assignment.scores[count]] if isinstance(scheduler, ReduceLROnPlateau) else [])
+            for done in range(self._count, target):
+                metric = assignment.scores[done] if every == "evaluation" else math.nan
+                for advance in self._advances:
+                    advance(done + 1, metric)
         self._count = target
 
-    def _check(self, scheduler: Any) -> None:
-        if not any(getattr(scheduler, "optimizer", None) is each for each in self._optimizers.all):
+    def _advance_of(self, scheduler: Any) -> Advance:
+        """Torch's count by themselves or follow a metric. Others, such as timm's, are told the count."""
+        name = type(scheduler).__name__
+        step = getattr(scheduler, "step", None)
+        if self._config.scheduler_every == "step" and not getattr(scheduler, "t_in_epochs", True):
+            step = getattr(scheduler, "step_update", step)
+        if not callable(step):
+            raise TypeError(f"`scheduler` returned a {name}, which has no method step().")
+        parameters = inspect.signature(step).parameters.values()
+        positional = [own for own in parameters if own.kind in (own.POSITIONAL_ONLY, own.POSITIONAL_OR_KEYWORD)]
+        required = [own.name for own in positional if own.default is own.empty]
+        if not required:
+            return lambda count, metric: step()
+        if len(required) == 1 and required[0] in _METRICS:
+            self._check_metric(scheduler)
+            return lambda count, metric: step(metric)
+        if len(required) > 1 or required[0] not in _COUNTS:
+            raise TypeError(
+                f"the step() of this `scheduler`, a {name}, needs {', '.join(required)}, which train() cannot give. "
+                "Wrap it in an object whose step() takes nothing, `epoch` or `metric`."
+            )
+        takes_metric = len(positional) > 1 and positional[1].name in _METRICS
+        if takes_metric and self._config.scheduler_every == "evaluation":
+            return step
+        return lambda count, metric: step(count)
+
+    def _check_optimizer(self, scheduler: Any) -> None:
+        if not any(getattr(scheduler, "optimizer", None) is optimizer for optimizer in self._optimizers.all):
             raise TypeError(
                 "scheduler(optimizer) must return a learning-rate scheduler of the optimizer that it is given, "
                 f"or a list of them, not {scheduler!r:.80}."
             )
-        if not isinstance(scheduler, ReduceLROnPlateau):
-            return
+
+    def _check_metric(self, scheduler: Any) -> None:
+        name = type(scheduler).__name__
         if self._config.scheduler_every != "evaluation" or self._config.metric is None:
-            raise ValueError('ReduceLROnPlateau needs scheduler_every="evaluation", and `maximize` or `minimize`.')
-        if scheduler.mode != (mode := "min" if self._config.minimize else "max"):
-            raise ValueError(f"ReduceLROnPlateau gets the metric to {mode}imize, so build it with mode={mode!r}.")
+            raise ValueError(f'{name} needs scheduler_every="evaluation", and `maximize` or `minimize`.')
+        mode = "min" if self._config.minimize else "max"
+        if getattr(scheduler, "mode", mode) != mode:
+            raise ValueError(f"{name} gets the metric to {mode}imize, so build it with mode={mode!r}.")
+
+    def _check_length(self, scheduler: Any, batches: int | None) -> None:
+        """OneCycleLR raises once it is taken past its end."""
+        config = self._config
+        total = getattr(scheduler, "total_steps", None)
+        if not isinstance(total, int) or config.scheduler_every != "step" or config.seconds or config.may_stop_early:
+            return
+        if config.epochs and not batches:
+            return
+        planned = min(config.steps or math.inf, (config.epochs or math.inf) * (batches or 1))
+        if planned > total + 1:
+            raise ValueError(
+                f"this `scheduler` ends after {total:,} steps, but the run has {planned:,}. Build it with that many."
+            )

@@ -10,7 +10,8 @@ import torch
 
 from hogwild.checkpoint.format import LearnerState, SharedState
 from hogwild.checkpoint.weights import plain
-from hogwild.model.fingerprint import PrivateWrites
+from hogwild.model.attributes import Changes
+from hogwild.model.outside import OutsideChanges
 from hogwild.reporting.logged import Logged
 from hogwild.runtime.process.service import Service
 from hogwild.scheduling.counters import SharedCounters
@@ -20,12 +21,14 @@ from hogwild.tuning.turns import Turns
 from hogwild.worker.divergence import Diverged, FiniteWeights
 from hogwild.worker.learner import Learner, StepFactory
 from hogwild.worker.optimizers import ResumeError, StateLayout
+from hogwild.worker.private_state import PrivateChanges
 from hogwild.worker.step import clock
 from hogwild.worker.task import Task, WorkerConfig
 
 if TYPE_CHECKING:  # it loads Numba, which most short runs never need
     from hogwild.tuning.compiled.program import Programs
 
+News = Logged | Diverged | PrivateChanges
 _TURN_SECONDS = 0.1
 _SHORTEST_TURN_SECONDS = 0.005
 
@@ -36,6 +39,15 @@ class OptimizerOutline:
     shared_layout: StateLayout
     with_modes: list[str]
     """The classes of those that have `train()` and `eval()`."""
+
+
+@dataclass(frozen=True)
+class CallersChanges:
+    """What the callback has changed."""
+
+    attributes: list[Changes]
+    """For each model."""
+    outside: OutsideChanges
 
 
 class WorkerService(Service):
@@ -49,16 +61,6 @@ class WorkerService(Service):
         self._turns = Turns([], self._stop_member)
         self._finite: dict[Learner, FiniteWeights] = {}
         self._diverged: list[Diverged] = []
-        first = tasks[0]
-        self._private_writes = PrivateWrites(
-            {
-                "loss": first.loss,
-                "optimizer": first.optimizer,
-                "schedule": config.schedule,
-                "scheduler": first.scheduler,
-            }
-        )
-        self._turns_taken = 0
         self._programs = functools.cache(_new_programs)
         if config.device.type == "cuda":
             torch.cuda.set_device(config.device)
@@ -89,7 +91,7 @@ class WorkerService(Service):
         self._finite = {each: FiniteWeights(each) for each in self._learners if each.placement.members > 1}
         return None
 
-    def train(self, assignments: dict[int, Assignment], origin: float) -> Iterator[Logged | Diverged | None]:
+    def train(self, assignments: dict[int, Assignment], origin: float) -> Iterator[News | None]:
         """`origin` is when the run's seconds were 0."""
         deadline = origin + (self._config.seconds or math.inf)
         for learner in self._learners:
@@ -102,17 +104,16 @@ class WorkerService(Service):
                 # Turns shorten towards the deadline, so that every member gets its part of the time.
                 length = min(_TURN_SECONDS, max(_SHORTEST_TURN_SECONDS, (deadline - clock()) / (2 * len(busy))))
                 turn.run(origin, min(deadline, clock() + length))
-                self._turns_taken += 1
-                if self._turns_taken.bit_count() == 1:  # ever more rarely
-                    self._private_writes.check()
                 yield from self._news_of(turn.learners)
-        self._private_writes.check()
         for learner in self._learners:  # a model at rest is saved or scored
             learner.optimizers.set_training(False)
         if self._config.device.type == "cuda":
             torch.cuda.synchronize()
 
-    def _news_of(self, learners: Sequence[Learner]) -> Iterator[Logged | Diverged | None]:
+    def _news_of(self, learners: Sequence[Learner]) -> Iterator[News | None]:
+        for learner in learners:
+            while learner.private_state.notices:
+                yield learner.private_state.notices.pop()
         for learner in filter(self._finite.__contains__, learners):
             self._finite[learner].keep()
         while self._diverged:
@@ -125,6 +126,12 @@ class WorkerService(Service):
             raise error
         learner.context.pending.clear()
         self._diverged.append(self._finite[learner].stop(error))
+
+    def apply(self, changes: CallersChanges) -> None:
+        self._turns.unstack()
+        for learner in self._learners:
+            learner.private_state.attributes.load_changes(changes.attributes[learner.placement.member])
+            learner.private_state.outside.load_changes(changes.outside)
 
     def state_dicts(self) -> dict[int, LearnerState]:
         self._turns.unstack()

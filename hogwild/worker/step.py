@@ -2,7 +2,8 @@
 
 import math
 import time
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -13,6 +14,7 @@ from hogwild.model.bindings import Bindings
 from hogwild.scheduling.counters import Counter, CounterView
 from hogwild.scheduling.placement import Placement
 from hogwild.tuning.chooser import Chooser
+from hogwild.worker import first_batch
 from hogwild.worker.context import LearnerContext
 from hogwild.worker.optimizers import Optimizers
 from hogwild.worker.task import Task, WorkerConfig
@@ -61,6 +63,7 @@ class EagerStep(Step):
         self.task, self.updater, self.config = parts.task, parts.updater, parts.config
         self.placement, self.counters, self.context = parts.placement, parts.counters, parts.context
         self.bindings = Bindings(self.task.model)
+        self._has_seen_batch = False
 
     @property
     def steps(self) -> int:
@@ -103,7 +106,16 @@ class EagerStep(Step):
 
     def backward(self, batch: Any) -> float | None:
         """Leave the gradient in `.grad`, and return the loss."""
-        return self.differentiate(self.task.loss(self.task.model, batch))
+        if self._has_seen_batch:
+            return self.differentiate(self.task.loss(self.task.model, batch))
+        with self.checking_first(batch):
+            return self.differentiate(self.task.loss(self.task.model, batch))
+
+    @contextmanager
+    def checking_first(self, batch: Any) -> Iterator[None]:
+        with nullcontext() if self._has_seen_batch else first_batch.checked(batch):
+            yield
+        self._has_seen_batch = True
 
     def differentiate(self, returned: Any) -> float | None:
         loss, extras = losses.split(returned)

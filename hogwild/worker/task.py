@@ -25,6 +25,10 @@ class Task:
     touched: TouchedRows | None = None
     """Only with several nodes."""
 
+    def functions(self) -> dict[str, object]:
+        """Those that may keep tensors beside the model."""
+        return {"loss": self.loss, "optimizer": self.optimizer, "scheduler": self.scheduler}
+
 
 @dataclass(frozen=True, kw_only=True)
 class WorkerConfig:

@@ -17,7 +17,7 @@ from toys import FIXTURES, Notes, assert_same, blobs, classify, first_time, metr
 
 import hogwild
 from hogwild.checkpoint.folder import RunFolder
-from hogwild.driver import supervisor
+from hogwild.driver import saving
 
 FIXTURE = FIXTURES / "format-1"
 
@@ -62,7 +62,6 @@ def shuffled_loader(worker):
     return DataLoader(TensorDataset(*blobs()), 16, shuffle=True)
 
 
-@pytest.mark.filterwarnings("ignore:`batch_size` has no effect")
 @pytest.mark.parametrize(
     "options",
     [
@@ -77,8 +76,13 @@ def shuffled_loader(worker):
 )
 def test_an_interrupted_and_resumed_run_equals_one_that_never_stopped(options, tmp_path):
     options = {"model": Annealed, "workers": 1, "batch_size": 16, "epochs": 8, "schedule": lambda at: 1 - at, **options}
+    if "data" in options:
+        del options["batch_size"]
     expected = train(**options)
     loss = interrupting(tmp_path / "signalled", 9)
+    if options.get("mode") == "sync":  # a loss with side effects would be computed whole, and draw other masks
+        signalling, loss = loss, classify
+        options["schedule"] = lambda at: signalling(lambda inputs: inputs, blobs()) is None or 1 - at
     with pytest.raises(KeyboardInterrupt):
         train(loss=loss, run_dir=tmp_path / "run", **options)
     assert min(each["steps"] for each in torch.load(tmp_path / "run/checkpoint.pt")["ledgers"]) < 48
@@ -134,7 +138,7 @@ def test_a_resumed_run_takes_a_new_learning_rate(tmp_path):
 
 
 def test_checkpoints_are_regular_and_best_outlives_a_crash(tmp_path, monkeypatch):
-    monkeypatch.setattr(supervisor, "FIRST_CHECKPOINT_SECONDS", 0.1)
+    monkeypatch.setattr(saving, "FIRST_CHECKPOINT_SECONDS", 0.1)
     run_dir, scored = tmp_path / "run", []
 
     def copy_after_a_checkpoint(evaluation):

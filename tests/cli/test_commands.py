@@ -67,7 +67,8 @@ def command(tmp_path, monkeypatch, capsys):
 def test_the_demo_learns_and_logs_plain_lines(tmp_path):
     output = Program("-m", "hogwild", "train", "--epochs", "8", cwd=tmp_path).finish()
     assert "generated digit images" in output and "\r" not in output and "%|" not in output
-    assert float(output.split("accuracy")[-1]) > 0.9 and not os.listdir(tmp_path)
+    [folder] = (tmp_path / "runs").iterdir()
+    assert float(output.split("accuracy")[-1].strip(".\n")) > 0.9 and f"Saved in runs/{folder.name}" in output
 
 
 @pytest.mark.parametrize(
@@ -282,12 +283,3 @@ def test_plot_draws_logged_values_against_steps():
 def test_scale_warns_of_a_busy_machine(command, monkeypatch):
     monkeypatch.setattr(scale, "busy_cpus", lambda: 1.0)
     assert "other programs keep 1.0 CPUs busy" in command("scale toy --seconds 0.3 --workers 1 --no-compile")
-
-
-def test_a_job_keeps_a_flag_that_train_gained_later(command, tmp_path):
-    source = JOB.replace("lr: float", "patience: float = 0, lr: float").replace(
-        'print("batch"', 'print(patience, "batch"'
-    )
-    (tmp_path / "toy/job.py").write_text(source)
-    output = command("train --drop-last toy --patience 0.5 --batch-size 64")
-    assert "0.5 batch" in output and "best weights" not in output and "2 steps and 128 samples" in output

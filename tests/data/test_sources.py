@@ -78,8 +78,8 @@ def test_a_loaders_settings_are_honoured(tmp_path):
     train(mlp(), DataLoader(Numbers(3), 2, sampler=weighted), notes.loss)
     train(mlp(), DataLoader(Numbers(9), batch_sampler=[[8], [1, 5, 7]]), notes.loss, workers=1)
     assert notes.read() == [[0, -1, -2], [-3, -4, -5], [2, 2], [2, 2], [8], [1, 5, 7]]
-    with pytest.warns(UserWarning, match="`batch_size` has no effect"):
-        train(mlp(), loader, notes.loss, batch_size=5)
+    train(mlp(), loader, notes.loss, batch_size=5)
+    assert notes.read()[-1] == [0, -1, -2, -3, -4]
 
 
 def test_a_function_is_called_in_each_worker_once_an_epoch(tmp_path):

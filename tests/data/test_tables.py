@@ -34,8 +34,8 @@ def test_frames_go_by_position_and_take_the_models_type(dtype, as_dict):
 @pytest.mark.parametrize(
     ("column", "cure"),
     [
-        (["a", "b"], "cat.codes"),
-        (pd.Categorical([1, 2]), "cat.codes"),
+        (["a", "b"], "OrdinalEncoder"),
+        (pd.Categorical([1, 2]), "OrdinalEncoder"),
         (pd.to_datetime(["2020-01-01", "2020-01-02"]), "days since"),
         ([1.0, np.nan], "fillna"),
         (pd.array([1, None], "Int64"), "fillna"),

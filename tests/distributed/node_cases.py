@@ -1,6 +1,7 @@
 """Runs on each of two nodes under torchrun, for test_cluster.py: `node_cases.py FOLDER CASE...`."""
 
 import os
+import random
 import signal
 import sys
 import time
@@ -12,7 +13,8 @@ from torch import nn
 from toys import blobs, cheaply, classify, first_time, mlp, sgd, train
 
 import hogwild
-from hogwild.driver import supervisor
+from hogwild.distributed import cluster
+from hogwild.driver import saving
 from hogwild.model.fingerprint import Fingerprint
 from hogwild.runtime.process.launcher import fork_server
 from hogwild.worker import WORKER_MODULES
@@ -183,7 +185,7 @@ def own_group():
 
 def killed():
     node, run_dir = os.getpid(), FOLDER / f"run-{RANK}"
-    supervisor.FIRST_CHECKPOINT_SECONDS = 0.2
+    saving.FIRST_CHECKPOINT_SECONDS = 0.2
     note = noting("killed", 0.02)
 
     def loss(model, batch):
@@ -192,6 +194,40 @@ def killed():
         return note(model, batch)
 
     return train(mlp, numbered(800), loss, workers=1, batch_size=8, run_dir=run_dir, resume=True)
+
+
+def unfrozen():
+    model = nn.Embedding.from_pretrained(torch.zeros(800, 1))
+    model.head = nn.Linear(1, 1)
+
+    def loss(model, batch):
+        model.weight.requires_grad_(hogwild.current_worker().epoch >= 1)
+        return model(batch[0]).sum() + model.head(torch.ones(1)).square().sum()
+
+    return train(model, (torch.arange(800),), loss, batch_size=10, epochs=2, workers=1, optimizer=sgd)
+
+
+class ShuffledShards(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        samples = list(range(200))[int(os.environ["RANK"]) :: 2]
+        random.Random().shuffle(samples)
+        return iter(torch.tensor(samples))
+
+
+def own_data():
+    options = {"loss": lambda model, batch: model(batch).sum(), "batch_size": 10, "workers": 1}
+    try:
+        train(nn.Embedding(200, 1), torch.arange(200)[RANK::2], **options)
+    except ValueError as error:
+        return str(error), train(nn.Embedding(200, 1), ShuffledShards(), **options).samples
+
+
+def unsafe_message():
+    with cluster.joined() as nodes:
+        try:
+            nodes.gather(Path("anything"))
+        except TypeError as error:
+            return str(error)
 
 
 def survivor():

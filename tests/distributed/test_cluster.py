@@ -10,7 +10,7 @@ from hogwild.runtime.process.cpus import available_cpus
 
 pytestmark = pytest.mark.timeout(240)
 CASES = "shared slow uneven stopped divided timed rows mixing independent"
-CASES += " own_loop compiled sharded refused survivor own_group"
+CASES += " own_loop compiled sharded refused unfrozen own_data unsafe_message survivor own_group"
 
 
 def torchrun(folder, cases, *flags):
@@ -126,3 +126,16 @@ def test_without_torchrun_no_group_is_made():
     seen = []
     train(mlp(), evaluate=lambda model: {}, callback=lambda _: seen.append(torch.distributed.is_initialized()))
     assert seen == [False]
+
+
+def test_a_layer_that_is_unfrozen_later_holds_the_work_of_both_nodes(folder):
+    assert agreed(folder, "unfrozen").model.weight.ne(0).all()
+
+
+def test_no_part_of_a_nodes_own_data_is_left_out(folder):
+    for refusal, stream_samples in outcomes(folder, "own_data"):
+        assert "`data` differs between the nodes" in refusal and stream_samples == 200
+
+
+def test_nodes_unpickle_no_object(folder):
+    assert all("more than tensors and plain values" in error for error in outcomes(folder, "unsafe_message"))

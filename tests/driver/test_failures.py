@@ -12,7 +12,7 @@ import torch
 from toys import Notes, blobs, first_time, mlp, train
 
 import hogwild
-from hogwild.driver import supervisor
+from hogwild.driver import saving, supervisor
 from hogwild.runtime.process import handles
 
 
@@ -124,7 +124,7 @@ def stuck_data(worker):
 def test_a_stuck_worker_is_named_with_its_stack_and_holds_up_nobody(monkeypatch, capsys, tmp_path):
     monkeypatch.setattr(handles, "STALL_SECONDS", 0.5)
     monkeypatch.setattr(supervisor, "GRACE_SECONDS", 0.3)
-    monkeypatch.setattr(supervisor, "FIRST_CHECKPOINT_SECONDS", 0.2)
+    monkeypatch.setattr(saving, "FIRST_CHECKPOINT_SECONDS", 0.2)
     monkeypatch.setattr(supervisor, "PAUSE_PATIENCE_SECONDS", 0.4)
     result = train(mlp(), stuck_data, seconds=2, run_dir=tmp_path, evaluate=lambda model: {"one": 1}, eval_every=0.1)
     told = capsys.readouterr().err
@@ -159,7 +159,7 @@ def killing_loss(notes, marker, at):
     return loss
 
 
-@pytest.mark.parametrize("form", ["tensors", "function", "independent", "sync"])
+@pytest.mark.parametrize("form", ["tensors", "function", "independent"])
 def test_a_killed_worker_is_replaced_and_its_share_trained(form, tmp_path, capsys):
     notes, numbers = Notes(tmp_path), torch.arange(200)
 
@@ -170,10 +170,10 @@ def test_a_killed_worker_is_replaced_and_its_share_trained(form, tmp_path, capsy
         return [(part,) for part in share.split(5)]
 
     options = {"data": function} if form == "function" else {"data": (numbers,), "batch_size": 5}
-    mode = form if form in ("independent", "sync") else "shared"
+    mode = form if form == "independent" else "shared"
     loss = killing_loss(notes, tmp_path / "killed", 101)
     result = train(mlp(), loss=loss, mode=mode, restarts=1, optimizer=hogwild.optim.Adam, **options)
-    seen = sorted(set(notes.flat())) if mode == "sync" else sorted(notes.flat())  # sync repeats the whole batch
+    seen = sorted(notes.flat())
     assert seen == sorted(list(range(200)) * (2 if mode == "independent" else 1))
     assert result.steps == 40 and "It is replaced; 0 restarts are left" in capsys.readouterr().err
 

@@ -70,11 +70,14 @@ def test_patience_stops_and_restores_across_a_resume(options, tmp_path):
     torch.testing.assert_close(torch.load(tmp_path / "checkpoint.pt")["model"], expected[20].state_dict())
 
 
-def test_patience_with_racing_workers_and_timed_evaluations():
+def test_patience_with_racing_workers_goes_by_epochs():
     def evaluate(model):
         return {"step": hogwild.current_worker().step, "bias": model[0].bias[0]}
 
-    result = train(mlp(), seconds=60, evaluate=evaluate, minimize="step", eval_every=0.05, patience=2)
+    result = train(mlp(), seconds=60, evaluate=evaluate, minimize="step", patience=2)
+    assert [evaluation.step for evaluation in result.history] == [2, 4, 6] and result.best == result.history[0]
+    with pytest.raises(ValueError, match="not by the clock"):
+        train(mlp(), evaluate=evaluate, minimize="step", eval_every=0.05, patience=2)
     assert result.stopped == "patience" and result.model[0].bias[0] == result.history[0].metrics["bias"]
 
 

@@ -217,10 +217,7 @@ def test_an_importable_function_sees_the_callers_globals(monkeypatch):
     torch.testing.assert_close(model[2].bias.data, torch.full((3,), 6.0))
 
 
-def test_salted_hashes_and_eval_mode_get_a_warning(monkeypatch):
-    monkeypatch.delenv("PYTHONHASHSEED", raising=False)
-    with pytest.warns(UserWarning, match="calls hash"):
-        train(mlp(), loss=lambda model, batch: model[2].bias[hash("word") % 3])
+def test_eval_mode_gets_a_warning():
     with pytest.warns(UserWarning, match="eval mode"):
         train(mlp().eval())
 

@@ -88,30 +88,6 @@ def test_weights_mapped_from_a_file(shared, tmp_path):
     assert model[0].lt(0).all() and (np.fromfile(tmp_path / "weights", np.float32) < 0).all() == shared
 
 
-@pytest.mark.parametrize("mode", ["shared", "sync"])
-def test_an_average_beside_the_model_gets_one_warning_unless_it_is_shared(mode, recwarn):
-    average = mlp()
-
-    def loss(model, batch):
-        average[0].weight.data.lerp_(model[0].weight.data, 0.1)
-        return classify(model, batch)
-
-    before = average[0].weight.clone()
-    train(mlp(), loss=loss, mode=mode, epochs=3)
-    [warning] = [str(each.message) for each in recwarn if "share_memory()" in str(each.message)]
-    assert "`loss.average.0.weight`" in warning and torch.equal(average[0].weight, before)
-    recwarn.clear()
-    average.share_memory()
-    train(mlp(), loss=loss, mode=mode)
-    assert not recwarn.list and not torch.equal(average[0].weight, before)
-
-
-def test_a_pool_warns_of_a_write_that_stays_in_a_worker():
-    total = torch.zeros(())
-    with hogwild.Pool(workers=1) as pool, pytest.warns(UserWarning, match="your own copy stays as it was"):
-        pool.map(lambda number: total.add_(number).item(), [1, 2])
-
-
 @pytest.mark.parametrize("size", [0, 1])
 def test_a_buffer_that_gets_its_size_on_first_use_names_the_cure(size, tmp_path):
     model, notes = mlp(), Notes(tmp_path)

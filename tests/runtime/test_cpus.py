@@ -26,3 +26,6 @@ def test_a_containers_memory(tmp_path):
     (tmp_path / "membership").write_text("0::/")
     (tmp_path / "memory.max").write_text("1000000\n")
     assert cpus.available_memory(tmp_path, tmp_path / "membership") == 1_000_000
+    (tmp_path / "memory.current").write_text("700000\n")
+    (tmp_path / "memory.stat").write_text("anon 500000\ninactive_file 200000\n")
+    assert cpus.available_memory(tmp_path, tmp_path / "membership") == 500_000

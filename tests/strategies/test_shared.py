@@ -101,19 +101,14 @@ def test_the_rate_falls_at_the_same_global_step(workers, tmp_path):
     assert 30 <= notes.read().count(0.1) < 30 + workers and set(notes.read()) == {0.1, 0.05}
 
 
-@pytest.mark.filterwarnings("ignore:.*Pass `steps`")
-@pytest.mark.parametrize("form", ["seconds", "sized", "unsized"])
+@pytest.mark.parametrize("form", ["seconds", "sized"])
 def test_progress_runs_from_0_to_1(form, tmp_path):
     notes, batches = Notes(tmp_path), in_order(blobs(), 24)
-    data = {"seconds": blobs(), "sized": lambda worker: batches, "unsized": lambda worker: iter(batches)}[form]
+    data = {"seconds": blobs(), "sized": lambda worker: batches}[form]
     limit = {"seconds": 0.5} if form == "seconds" else {"epochs": 2}
     train(mlp(), data, workers=1, schedule=lambda progress: notes.add(progress) or 1, **limit)
     seen = notes.read()
-    expected = {
-        "seconds": sorted(seen),
-        "sized": [step / 8 for step in range(8)],
-        "unsized": [0] * 4 + [0.5, 0.625, 0.75, 0.875],
-    }
+    expected = {"seconds": sorted(seen), "sized": [step / 8 for step in range(8)]}
     assert seen == expected[form] and 0.5 <= seen[-1] <= 1
 
 

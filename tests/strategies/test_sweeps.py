@@ -44,7 +44,7 @@ STACKED = {
         "scheduler": lambda optimizer: torch.optim.lr_scheduler.StepLR(optimizer, 3 + member(), 0.7),
         "scheduler_every": "step",
     },
-    "function": {"data": own_batches, "batch_size": 64},
+    "function": {"data": own_batches},
     "dataset": {"data": list(zip(*DATA, strict=True))},
 }
 
@@ -54,6 +54,8 @@ def test_a_stack_gives_each_member_its_own_result(name, capsys, tmp_path, monkey
     steps, step = [], Stack.step
     monkeypatch.setattr(Stack, "step", lambda *arguments: steps.append(1) or step(*arguments))
     options = {"data": DATA, "members": 4, "batch_size": 8, "optimizer": sgd, "epochs": 3, **STACKED[name]}
+    if name == "function":
+        del options["batch_size"]
     alone = ensemble(network, workers=0, tune=False, **options).model
     stacked = ensemble(network, workers=0, progress=True, **options).model
     assert "4 members stacked" in capsys.readouterr().out and len(steps) >= 24

@@ -2,11 +2,14 @@
 
 import random
 
+import numpy as np
+import psutil
 import pytest
 import torch
 from torch import nn
+from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
-from toys import Recursive, assert_same, blobs, in_order, mlp, ragged, serial, sgd, size, train
+from toys import Recursive, assert_same, blobs, classify, in_order, mlp, ragged, serial, sgd, size, train
 
 import hogwild
 
@@ -65,4 +68,75 @@ def test_evaluation_callback_and_failure():
     options = {"mode": "sync", "seconds": 60, "evaluate": hogwild.accuracy(blobs()), "eval_every": 0.05}
     assert train(mlp(), callback=lambda evaluation: evaluation.step > 3, **options).stopped == "callback"
     with pytest.raises(hogwild.WorkerError, match=r"worker 0 failed on the batch's samples range\(0, 32\) with Zero"):
-        train(mlp(), loss=lambda model, batch: 1 / 0, **options)
+        train(
+            mlp(),
+            loss=lambda model, batch: classify(model, batch) * (1 / (hogwild.current_worker().step - 2)),
+            **options,
+        )
+
+
+TOKENS = torch.randn(48, 5, 6, generator=torch.Generator().manual_seed(0))
+PADDED = (
+    TOKENS[..., :3]
+    .argmax(2)
+    .masked_fill(torch.arange(48 * 5).view(48, 5) % 7 * (torch.arange(48)[:, None] > 15) > 3, -100)
+)
+
+
+def over_tokens(model, batch, **options):
+    return F.cross_entropy(model(batch[0]).mT, batch[1], **options)
+
+
+def masked_mean(model, batch):
+    return over_tokens(model, batch, reduction="none").sum() / (batch[1] >= 0).sum()
+
+
+def contrastive(model, batch):
+    return F.cross_entropy(model(batch[0][:, 0]) @ model(batch[0][:, 1]).T, torch.arange(len(batch[0])))
+
+
+@pytest.mark.parametrize(
+    ("middle", "loss", "reason"),
+    [
+        ([], over_tokens, None),  # the batch that is checked has no padding
+        ([], masked_mean, None),
+        ([], lambda model, batch: over_tokens(model, batch, reduction="sum") / 50, None),
+        ([], lambda model, batch: over_tokens(model, batch) + 0.1 * model[0].weight.square().mean(), None),
+        ([], lambda model, batch: over_tokens(model, batch) + model(batch[0]).square().mean(), None),
+        ([], contrastive, "the loss is neither a sum nor a mean"),
+        ([nn.BatchNorm1d(5)], over_tokens, "a step changes `1.running_mean`"),
+        ([nn.BatchNorm1d(5, track_running_stats=False)], over_tokens, "the loss is neither a sum nor a mean"),
+    ],
+)
+def test_every_loss_gives_the_whole_batchs_gradient(middle, loss, reason, capsys):
+    model = mlp(*middle)
+    expected = serial(model, in_order((TOKENS, PADDED), 8), loss=loss)
+    options = {"optimizer": sgd, "batch_size": 8, "shuffle": False, "progress": True}
+    train(model, (TOKENS, PADDED), loss, mode="sync", workers=3, **options)
+    assert_same(model, expected, 1e-4)
+    assert (f"No split batches: {reason}" if reason else ", split batches") in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    "noise",
+    [F.dropout, lambda x: x + torch.randn_like(x), lambda x: x * torch.tensor(np.random.rand(len(x), 1)).float()],
+)
+def test_draws_do_not_stop_the_splitting_and_a_logged_count_is_the_batchs(noise, capsys):
+    def loss(model, batch):
+        return {"loss": classify(model, (noise(batch[0]), batch[1])), "count": len(batch[0])}
+
+    result = train(mlp(), loss=loss, mode="sync", batch_size=8, eval_every="epoch", progress=True)
+    assert ", split batches" in capsys.readouterr().out and result.history[-1].train["count"] == 8
+
+
+def test_a_killed_worker_is_replaced_and_its_batch_computed_again(server, capsys):
+    def schedule(progress):
+        if progress == 0.5:
+            psutil.Process(server).children()[0].kill()
+        return 1
+
+    model = mlp()
+    expected = serial(model, in_order(blobs(), 8))
+    train(model, mode="sync", restarts=1, schedule=schedule, optimizer=sgd, batch_size=8, shuffle=False)
+    assert_same(model, expected)
+    assert "It is replaced" in capsys.readouterr().err

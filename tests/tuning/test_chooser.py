@@ -118,7 +118,7 @@ class Counting(nn.Module):
 @pytest.mark.parametrize("mode", ["shared", "independent"])
 @pytest.mark.parametrize("trace", ["attribute", "list", "file", "tensor", "data of a tensor", "buffer", "iterator"])
 def test_the_users_code_runs_once_a_step(trace, mode, tmp_path):
-    notes, tensor, seen, numbers = Notes(tmp_path), torch.zeros(()), [], itertools.count()
+    notes, tensor, seen, numbers = Notes(tmp_path), torch.zeros(()).share_memory_(), [], itertools.count()
     build, data = (cnn, pictures()) if mode == "shared" else (mlp, blobs(48))
     model = build(*[Counting()] * (trace == "attribute"))
     model.register_buffer("count", torch.zeros(()))

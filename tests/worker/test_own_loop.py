@@ -262,14 +262,43 @@ def test_staleness_includes_the_time_of_a_generator(tmp_path):
     assert max(line["staleness"] for line in metrics_lines(tmp_path)) > 1.3
 
 
-def test_a_schedule_follows_data_without_a_length_once_it_is_known(tmp_path):
-    def schedule(progress):
-        notes.add(progress)
-        return 1
+def test_a_schedule_that_cannot_follow_the_data_is_refused_before_the_first_step():
+    model = mlp()
+    before = model[0].weight.clone()
+    with pytest.raises(hogwild.WorkerError, match="Pass `steps`"):
+        train(model, lambda worker: iter(BATCHES[:4]), schedule=lambda progress: 1 - progress, epochs=3)
+    assert torch.equal(model[0].weight, before)
 
-    notes, options = Notes(tmp_path), {"data": lambda worker: iter(BATCHES[:4]), "epochs": 3, "workers": 1}
-    with pytest.warns(UserWarning, match="Pass `steps`"):
-        train(mlp(), schedule=schedule, **options)
-    assert notes.read() == pytest.approx([0] * 4 + [step / 12 for step in range(4, 12)])
-    with pytest.raises(hogwild.WorkerError, match="Pass `steps`"), pytest.warns(UserWarning):
-        train(mlp(), schedule=lambda progress: progress, **options)
+
+class Halving:
+    """Of timm's kind."""
+
+    def __init__(self, optimizer):
+        self.optimizer = optimizer
+
+    def step(self, epoch, metric=None):
+        self.optimizer.param_groups[0]["lr"] = 0.1 * 0.5**epoch
+
+
+def test_a_scheduler_is_told_the_epoch_or_refused_before_the_first_step():
+    model = mlp()
+    expected = serial(model, in_order(blobs(), 8, 3), schedule=lambda progress: 0.5 ** int(3 * progress + 1e-9))
+    train(model, epochs=3, workers=1, scheduler=Halving, scheduler_every="epoch", **IN_ORDER)
+    assert_same(model, expected)
+    strange = type("Strange", (Halving,), {"step": lambda self, first, second: None})
+    too_short = lambda optimizer: torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=5)  # noqa: E731
+    for scheduler, message in ((strange, "needs first, second"), (too_short, "ends after 5 steps")):
+        with pytest.raises((TypeError, ValueError), match=message):
+            train(model, workers=0, scheduler=scheduler, scheduler_every="step", **IN_ORDER)
+    assert_same(model, expected)
+
+
+def test_an_own_step_may_build_a_scheduler():
+    def step(model, batch, optimizer):
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+        optimizer.step()
+        scheduler.step()
+        return {"rate": optimizer.param_groups[0]["lr"]}
+
+    result = train(mlp(), loss=None, step=step, workers=1, steps=1, eval_every="1 steps", optimizer=sgd)
+    assert result.history[0].train["rate"] == 0.05

@@ -14,6 +14,7 @@ from contextlib import suppress
 from types import GeneratorType
 
 from hogwild.runtime import channel, internals, randomness
+from hogwild.runtime.process import hashing
 from hogwild.runtime.process.failures import describe_exception
 from hogwild.runtime.process.tracker import start_trackers_outside_group
 from hogwild.runtime.serialization.payload import Payload, pack
@@ -76,6 +77,8 @@ def _answer_calls(connection: socket.socket) -> None:
     constructor, module_globals, named_values = startup.open()
     module_globals.apply()
     named_values.apply()
+    if named_values.names_hash:
+        hashing.refuse_hash_of_text(settings.hash_fingerprint)
     service = constructor.build()
     pack(None).send(connection)
     while True:

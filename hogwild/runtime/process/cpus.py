@@ -7,7 +7,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 _CGROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
-_MEMORY_LIMITS = ("memory.max", "memory.limit_in_bytes")
+_MEMORY_FILES = (
+    ("memory.max", "memory.current", "inactive_file"),
+    ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+)
 
 
 def available_cpus() -> int:
@@ -36,8 +39,15 @@ def available_memory(root: Path = _CGROUPS, membership: Path = _MEMBERSHIP) -> f
     """Bytes that could still be had, swap included. Infinity where the system does not say."""
     fields = dict(line.split()[:2] for line in _read(Path("/proc/meminfo")).splitlines())
     free = 1024 * (float(fields.get("MemAvailable:", math.inf)) + float(fields.get("SwapFree:", 0)))
-    files = [folder / name for folder in _cgroups("memory", root, membership) for name in _MEMORY_LIMITS]
-    return min([free, *(int(text) for text in map(_read, files) if text.strip().isdigit())])
+    for folder in _cgroups("memory", root, membership):
+        statistics = dict(line.split() for line in _read(folder / "memory.stat").splitlines())
+        for limit_file, usage_file, cache_key in _MEMORY_FILES:
+            limit = _read(folder / limit_file).strip()
+            if limit.isdigit():
+                # Cached files count as used, but the system gives that memory up when it is needed.
+                used = int(_read(folder / usage_file) or 0) - int(statistics.get(cache_key, 0))
+                free = min(free, max(0, int(limit) - used))
+    return free
 
 
 def cgroup_quota(root: Path = _CGROUPS, membership: Path = _MEMBERSHIP) -> float:

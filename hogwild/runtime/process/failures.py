@@ -1,5 +1,6 @@
 """How a child's failure is told to the caller."""
 
+import re
 import signal
 import traceback
 
@@ -16,6 +17,13 @@ _CURES = {
     "on <module '__main__'": "An object of the script travels by name. Define it in a module that you import.",
     "module '__main__' has no": "An object of the script travels by name. Define it in a module that you import.",
 }
+_NOT_REGISTERED = re.compile(
+    r"NameNotFound|NamespaceNotFound|VersionNotFound|[Rr]egist(er|r)|Unknown (model|activation)"
+)
+_REGISTER_AGAIN = (
+    "A worker does not run your script, so what the script has registered with a library is missing there. "
+    "Register it inside the function that uses it."
+)
 
 
 def describe_exception(error: BaseException) -> str:
@@ -26,6 +34,8 @@ def describe_exception(error: BaseException) -> str:
         text = f"{text[:half]}\n[{len(text) - 2 * half:,} characters left out]\n{text[-half:]}"
     first_line = str(error).partition("\n")[0][:500]
     cure = "".join(f"\n{cure}" for symptom, cure in _CURES.items() if symptom in first_line)
+    if _NOT_REGISTERED.search(f"{type(error).__name__} {first_line}"):
+        cure += f"\n{_REGISTER_AGAIN}"
     return f"{type(error).__name__}: {first_line}{cure}\n\n{text}"
 
 

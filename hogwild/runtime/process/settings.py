@@ -15,7 +15,7 @@ import torch
 from torch.utils.hooks import RemovableHandle
 
 from hogwild.runtime import internals
-from hogwild.runtime.process import torch_flags
+from hogwild.runtime.process import hashing, torch_flags
 from hogwild.runtime.process.launcher import thread_limits
 from hogwild.runtime.serialization.payload import pack
 
@@ -25,6 +25,7 @@ class Settings:
 
     def __init__(self, threads: int) -> None:
         self.threads = threads
+        self.hash_fingerprint = hashing.fingerprint()
         self.environment = {**os.environ, **thread_limits(threads)}
         self.folder = os.getcwd()
         self.path, self.arguments = list(sys.path), list(sys.argv)

@@ -10,6 +10,8 @@ from pathlib import Path
 
 import numpy as np
 
+_MAP_NORESERVE = 0x4000  # Linux's, which the mmap module names only from Python 3.13 on
+
 
 @dataclass(frozen=True)
 class FileMapping:
@@ -79,5 +81,7 @@ def _has_private_pages(mapping: FileMapping) -> bool:
 def _map_file(path: str, offset: int, length: int, writes_through: bool) -> mmap.mmap:
     with open(path, "r+b" if writes_through else "rb") as file:
         length = min(length, os.fstat(file.fileno()).st_size - offset)
-        access = mmap.ACCESS_WRITE if writes_through else mmap.ACCESS_COPY
-        return mmap.mmap(file.fileno(), length, access=access, offset=offset)
+        if writes_through:
+            return mmap.mmap(file.fileno(), length, offset=offset)
+        # A private mapping would otherwise count against the memory in full, though hardly a page of it is written.
+        return mmap.mmap(file.fileno(), length, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE, offset=offset)

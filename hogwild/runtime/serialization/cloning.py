@@ -80,9 +80,13 @@ def clone(model: Model, companions: Sequence[Any] = ()) -> tuple[Model, list[Any
     return unpickler.load(), unpickler.load()
 
 
-def copy_around(models: Sequence[nn.Module], companions: Sequence[Any]) -> list[Any]:
-    """Copies of `companions` that hold the very same models, layers and weights."""
+def ids_in(models: Sequence[nn.Module]) -> set[int]:
+    return {id(part) for model in models for part in [*model.modules(), *model.parameters(), *model.buffers()]}
+
+
+def copy_around(kept: set[int], companions: Sequence[Any]) -> list[Any]:
+    """Copies of `companions` that hold the very same objects where their ids are in `kept`."""
     cloner = _Cloner()
-    cloner.kept = {id(each) for own in models for each in [*own.modules(), *own.parameters(), *own.buffers()]}
+    cloner.kept = kept
     cloner.dump(list(companions))
     return Unpickler(cloner.file.getvalue(), cloner.attachments.__getitem__).load()

@@ -77,6 +77,8 @@ class NamedValues:
     """Registries, lazily filled globals, class attributes and monkeypatches that the job's code names."""
 
     values: list[tuple[types.ModuleType | type, str, Any]]
+    names_hash: bool = False
+    """Whether the user's part of that code may call `hash`."""
 
     @classmethod
     def capture(cls, code: Iterable[Any], code_in: Callable[[Any], Iterable[Any] | None]) -> "NamedValues":
@@ -85,11 +87,13 @@ class NamedValues:
         It gives None for a value that cannot travel, such as a lock. The child keeps the one that its import made.
         """
         values, pending, seen = [], [*code, *_OFTEN_PATCHED], set()
+        names_hash = False
         while pending:
             if id(each := pending.pop()) in seen:
                 continue
             seen.add(id(each))
             pending += _parts_of(each)
+            names_hash |= usercode.names_hash(each)
             for owner, name in _names_in(each):
                 value = vars(owner)[name]
                 if (id(owner), name) in seen or isinstance(value, types.ModuleType) or type(value) is object:
@@ -98,7 +102,7 @@ class NamedValues:
                 if (more := code_in(value)) is not None:
                     values.append((owner, name, value))
                     pending += more
-        return cls(values)
+        return cls(values, names_hash)
 
     def apply(self) -> None:
         for owner, name, value in self.values:

@@ -108,9 +108,6 @@ class CodePickler(ModelPickler):
             ):
                 cloudpickle.register_pickle_by_value(module)
                 self._by_value.append(module)
-            for member in vars(obj).values() if isinstance(obj, type) else [obj]:
-                if type(member) is types.FunctionType:
-                    usercode.warn_of_salted_hash(member.__code__)
         return super().reducer_override(obj)
 
 
@@ -147,7 +144,7 @@ class _Packer(CodePickler):
         if isinstance(obj, UntypedStorage):
             return self._reduce_storage(obj)
         if isinstance(obj, NamedValues):  # it comes last, when all of the job's code has been met
-            return NamedValues, (NamedValues.capture(self.code, _code_in).values,)
+            return NamedValues, tuple(vars(NamedValues.capture(self.code, _code_in)).values())
         if _maps_a_file(obj):
             order, mode = "C" if obj.flags.c_contiguous else "F", "r" if obj.mode == "r" else "r+"
             return np.memmap, (obj.filename, obj.dtype, mode, obj.offset, obj.shape, order)

@@ -3,7 +3,7 @@
 import gc
 import logging
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import islice
 from types import BuiltinFunctionType, CellType, CodeType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
@@ -33,19 +33,35 @@ class Node(NamedTuple):
             keys, node = [str(node.key), *keys], node.parent
         return ".".join([str(node.key), *(key for key in keys if key not in _UNNAMED)])
 
+    @property
+    def path(self) -> str:
+        """As `name`, but with every step, so that an object and its tables have different ones."""
+        keys = []
+        node: Node | None = self
+        while node is not None:
+            keys.append(str(node.key))
+            node = node.parent
+        return "/".join(reversed(keys))
 
-def walk(roots: Mapping[str, Any], longest: int | None = None) -> Iterator[Node]:
+
+def walk(
+    roots: Mapping[str, Any], longest: int | None = None, skip: Callable[[Any], bool] | None = None
+) -> Iterator[Node]:
     """Each object once, nearest first, but no plain value. Of a container, at most `longest` items are followed."""
     pending = deque(Node(value, None, name) for name, value in roots.items())
     seen: dict[int, object] = {}
     while pending:
         node = pending.popleft()
-        if type(node.value) in PLAIN_TYPES or id(node.value) in seen:
+        if type(node.value) in PLAIN_TYPES or id(node.value) in seen or (skip and skip(node.value)):
             continue
         seen[id(node.value)] = node.value  # held, so that no new object takes its id
         yield node
         held = islice(contents(node.value), longest)
         pending.extend(Node(value, node, key) for key, value in held if type(value) not in PLAIN_TYPES)
+
+
+def is_code(value: object) -> bool:
+    return isinstance(value, type | FunctionType | MethodType | BuiltinFunctionType)
 
 
 def contents(obj: Any) -> Iterable[tuple[object, Any]]:

@@ -19,6 +19,7 @@ import torch
 from torch import Tensor, nn
 from torch.multiprocessing.reductions import reduce_tensor
 from torch.nn.utils import parametrize
+from torch.utils.data import DataLoader
 
 from hogwild.runtime import internals, randomness
 from hogwild.runtime.serialization import functions, usercode
@@ -70,6 +71,8 @@ class ModelPickler(cloudpickle.Pickler):
             return itertools.count, ast.literal_eval(f"({start_and_step},)")
         if isinstance(obj, weakref.WeakKeyDictionary | weakref.WeakValueDictionary):
             return type(obj), (dict(obj),)
+        if isinstance(obj, DataLoader) and obj.persistent_workers:  # its processes stay with the original
+            return object.__new__, (type(obj),), internals.state_without_iterator(obj)
         if isinstance(obj, torch.jit.ScriptModule):
             raise TypeError("a TorchScript module cannot be shared; pass the nn.Module that it was made from")
         if isinstance(obj, nn.Module) and parametrize.is_parametrized(obj):  # its __getstate__ only raises

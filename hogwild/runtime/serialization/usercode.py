@@ -2,11 +2,12 @@
 
 import functools
 import os
+import re
 import site
 import sys
 import sysconfig
 import types
-import warnings
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
@@ -23,7 +24,24 @@ def _library_folders() -> tuple[str, ...]:
 
 
 def is_users_file(path: Any) -> bool:
-    return isinstance(path, str) and not path.startswith(_library_folders()) and not path.startswith("<frozen")
+    if not isinstance(path, str) or path.startswith(_library_folders()) or path.startswith("<frozen"):
+        return False
+    return not _is_installed(os.path.dirname(path), os.path.basename(path))
+
+
+@functools.lru_cache(maxsize=16384)
+def _is_installed(folder: str, name: str) -> bool:
+    """Whether pip has put this file or folder there, or one above it, as with `pip install --target`."""
+    parent, own_name = os.path.split(folder)
+    return name in _installed_in(folder) or (bool(own_name) and _is_installed(parent, own_name))
+
+
+@functools.cache
+def _installed_in(folder: str) -> frozenset[str]:
+    names: set[str] = set()
+    for record in Path(folder).glob("*.dist-info/RECORD") if folder in map(os.path.abspath, sys.path) else ():
+        names.update(re.split("[/,]", line, maxsplit=1)[0] for line in record.read_text(errors="replace").splitlines())
+    return frozenset(names)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -32,6 +50,9 @@ def cannot_be_imported(module: types.ModuleType) -> bool:
     path = vars(module).get("__file__")
     if module.__name__ == "__main__" or not (path is None or is_users_file(path)):
         return False
+    package = sys.modules.get(module.__name__.rpartition(".")[0])
+    if path and package and not is_users_module(package):  # a library has generated it, in a temporary file
+        return True
     top_name = module.__name__.partition(".")[0]
     top = sys.modules.get(top_name)
     specs = (finder.find_spec(top_name, None) for finder in sys.meta_path if hasattr(finder, "find_spec"))
@@ -98,12 +119,7 @@ def reads_global_tensors(function: types.FunctionType) -> bool:
     return False
 
 
-def warn_of_salted_hash(code: types.CodeType) -> None:
-    """Each interpreter hashes text its own way, so hashed features would mean something else in a worker."""
-    salted = os.environ.get("PYTHONHASHSEED", "random") == "random"
-    if salted and "hash" in code.co_names and code.co_name != "__hash__" and is_users_file(code.co_filename):
-        warnings.warn(
-            f"{code.co_qualname} calls hash(), whose result for text differs between this process and the "
-            "workers. Use zlib.crc32, or set PYTHONHASHSEED before Python starts.",
-            stacklevel=2,
-        )
+def names_hash(code: object) -> bool:
+    if not isinstance(code, types.FunctionType) or code.__name__ == "__hash__":
+        return False
+    return "hash" in functions.global_names(code.__code__) and is_users_file(code.__code__.co_filename)

@@ -1,0 +1,64 @@
+"""When a run saves, and what."""
+
+import time
+from dataclasses import asdict
+
+from hogwild.checkpoint.format import Checkpoint
+from hogwild.checkpoint.weights import weights_of
+from hogwild.driver import resuming
+from hogwild.driver.run import Run
+from hogwild.model.attributes import learned
+from hogwild.model.encoding import storable
+
+FIRST_CHECKPOINT_SECONDS = 5.0
+CHECKPOINT_SECONDS = 30.0
+SAVING_SHARE = 0.02
+
+
+class Saver:
+    """Only the leader's has a folder. Call it while the workers rest."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._due = run.clock.at_start + FIRST_CHECKPOINT_SECONDS
+
+    @property
+    def is_due(self) -> bool:
+        return self._run.folder is not None and self._run.clock.seconds >= self._due
+
+    def save_and_go_on(self, rested_at: float) -> None:
+        """`rested_at` is when the workers' states were asked for, on the monotonic clock."""
+        self._write_checkpoint()
+        pause = (time.monotonic() - rested_at) / SAVING_SHARE
+        self._due = self._run.clock.seconds + max(CHECKPOINT_SECONDS, pause)
+
+    def save_last(self) -> None:
+        self._write_checkpoint()
+        self._write_model()
+
+    def _write_model(self) -> None:
+        if self._run.folder:
+            self._run.folder.write_model(self._run.model, list(map(learned, self._run.attributes())))
+
+    def _write_checkpoint(self) -> None:
+        run = self._run
+        if run.folder is None:
+            return
+        content: Checkpoint = {
+            "setup": run.setup,
+            "seed": run.seed,
+            "model": weights_of(run.model),
+            "ledgers": [scheduler.state_dict() for scheduler in run.progress.schedulers],
+            "learners": [storable(run.workers.states.get(slot)) for slot in range(len(run.plan.owners))],
+            "shared_state": resuming.saved_form(run.workers.shared_state),
+            "seconds": run.clock.seconds,
+            "history": [asdict(evaluation) for evaluation in run.reporter.history],
+            "metrics_bytes": run.reporter.log_size,
+            "logged": run.reporter.since_evaluation.state_dict(),
+            "scores": run.best.state_dict(),
+        }
+        try:
+            run.folder.write_checkpoint(content)
+        except TypeError:  # state that no checkpoint can hold; the weights at least are kept
+            self._write_model()
+            raise

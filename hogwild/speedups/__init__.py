@@ -1,0 +1,1 @@
+"""The faster ways of taking a step."""
