@@ -9,6 +9,7 @@ import re
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from enum import Enum
 
 import torch
 
@@ -25,6 +26,19 @@ class Span:
 
     count: int
     in_epochs: bool
+
+
+class Compile(Enum):
+    """What `compile` asks for."""
+
+    WHEN_IT_PAYS = None
+    NEVER = False
+    REPLAY = "replay"
+    ALWAYS = True
+
+    @property
+    def is_required(self) -> bool:
+        return self in (Compile.REPLAY, Compile.ALWAYS)
 
 
 @dataclass
@@ -57,7 +71,7 @@ class TrainConfig:
     seed: int | None
     device: torch.device
     progress: bool
-    compile: bool | None
+    compile: Compile
     keep_warm: bool
     step: Callable | None
     scheduler: Callable | None
@@ -83,7 +97,7 @@ class TrainConfig:
 
     @property
     def evaluates(self) -> bool:
-        return any(each is not None for each in (self.evaluate, self.callback, self.eval_every))
+        return any(option is not None for option in (self.evaluate, self.callback, self.eval_every))
 
     @property
     def eval_span(self) -> Span | None:
@@ -115,8 +129,8 @@ class TrainConfig:
         self._check_combinations()
         self._check_loop()
         self.device = usable_device(self.device)
-        if self.compile and self.device.type != "cpu":
-            raise ValueError("the step is compiled for the CPU only. On a GPU, leave `compile` out.")
+        if self.compile.is_required and self.device.type != "cpu":
+            raise ValueError("the step is compiled or replayed on the CPU only. On a GPU, leave `compile` out.")
         if self.epochs is None and self.steps is None and self.seconds is None:
             self.epochs = 1
 
@@ -130,11 +144,13 @@ class TrainConfig:
                 raise TypeError(f"`{name}` must be a whole number, not {value!r}.")
             if int(value) < lowest:
                 raise ValueError(f"`{name}` must be at least {lowest}, not {value}.")
-            if int(value) > (most := _MOST.get(name, math.inf)):
+            most = _MOST.get(name, math.inf)
+            if int(value) > most:
                 raise ValueError(f"`{name}` must be at most {most:,}, not {value:,}.")
             setattr(self, name, int(value))
         for name in ("seconds", "clip_grad_norm", "eval_every", "average_every"):
-            if (value := getattr(self, name)) is None or (name == "eval_every" and self.eval_span):
+            value = getattr(self, name)
+            if value is None or (name == "eval_every" and self.eval_span):
                 continue
             if isinstance(value, bool) or not isinstance(value, numbers.Real):
                 raise TypeError(f"`{name}` must be a number, not {value!r}.")
@@ -146,9 +162,10 @@ class TrainConfig:
         for name in ("shuffle", "stabilize", "tune", "resume", "tensorboard", "progress", "keep_warm", "drop_last"):
             if getattr(self, name) not in (True, False):
                 raise TypeError(f"`{name}` must be True or False, not {getattr(self, name)!r}.")
-
-        if self.compile not in (None, True, False):
-            raise TypeError(f"`compile` must be True, False or None, not {self.compile!r}.")
+        try:
+            self.compile = Compile(self.compile)
+        except ValueError:
+            raise TypeError(f'`compile` must be True, False, "replay" or None, not {self.compile!r}.') from None
 
     def _check_functions(self) -> None:
         if isinstance(self.optimizer, torch.optim.Optimizer):
@@ -166,7 +183,8 @@ class TrainConfig:
             "scheduler": "optimizer",
         }
         for name, argument in calls.items():
-            if (value := getattr(self, name)) is not None and not callable(value):
+            value = getattr(self, name)
+            if value is not None and not callable(value):
                 raise TypeError(f"`{name}` must be a function {name}({argument}), not {value!r:.80}.")
 
     def _check_combinations(self) -> None:
@@ -179,7 +197,8 @@ class TrainConfig:
             if getattr(self, name) is not None and self.evaluate is None:
                 raise ValueError(f"`{name}` needs evaluations, so pass `evaluate` too.")
         for name in ("run_dir", "warm_start"):
-            if not isinstance(path := getattr(self, name), str | os.PathLike | None) or path == "":
+            path = getattr(self, name)
+            if not isinstance(path, str | os.PathLike | None) or path == "":
                 raise TypeError(f"`{name}` must be the path of a folder, not {path!r:.80}.")
         for name in ("resume", "tensorboard"):
             if getattr(self, name) and self.run_dir is None:
@@ -200,8 +219,8 @@ class TrainConfig:
             raise ValueError('scheduler_every="evaluation" needs evaluations, so pass `evaluate` or `eval_every`.')
         if self.patience is not None and self.metric is None:
             raise ValueError("`patience` needs the metric to watch, so pass `evaluate` and `maximize` or `minimize`.")
-        if self.compile and self.has_own_step:
-            raise ValueError("your own `step` cannot be compiled. Leave `compile` out, or pass `loss`.")
+        if self.compile.is_required and self.has_own_step:
+            raise ValueError("your own `step` cannot be compiled or replayed. Leave `compile` out, or pass `loss`.")
 
 
 def usable_device(name: str | torch.device) -> torch.device:

@@ -37,7 +37,9 @@ class Context:
     """Answers for `current_worker`. This one stands still; a learner's follows its counters."""
 
     def __init__(self, worker: Worker, step: Any = 0, progress: Any = 0.0) -> None:
-        self._worker, self._step, self._progress = worker, step, progress
+        self._worker = worker
+        self._step = step
+        self._progress = progress
 
     @property
     def worker(self) -> Worker:
@@ -54,8 +56,12 @@ class Context:
     def log(self, values: Mapping[str, Any]) -> None:
         """Nothing is being trained, so there is nothing to log to."""
 
+    def take_logged(self) -> list[tuple[str, float]]:
+        """In a trial: what the step has logged."""
+        return []
+
     def frozen(self) -> "Context":
-        """For a trial step, which sees the run stand still and whose logs are dropped."""
+        """For a trial step, which sees the run stand still and whose logs go nowhere."""
         return self
 
     @contextmanager
@@ -77,7 +83,8 @@ def active_context() -> Context:
 def activate(context: Context) -> Context:
     """Returns the one that was active."""
     global _active
-    outer, _active = _active, context
+    outer = _active
+    _active = context
     return outer
 
 

@@ -58,9 +58,11 @@ def _combine(outputs: Sequence[Any], join: Callable[[list[Tensor]], Tensor]) -> 
     if isinstance(first, Tensor):
         return join(list(outputs))
     if dataclasses.is_dataclass(first) and not isinstance(first, type):  # a Hugging Face ModelOutput is one
-        names = [each.name for each in dataclasses.fields(first) if each.init]
+        names = [field.name for field in dataclasses.fields(first) if field.init]
         if not isinstance(first, Mapping) or set(first) <= set(names):
-            return type(first)(**{name: _combine([getattr(each, name) for each in outputs], join) for name in names})
+            return type(first)(
+                **{name: _combine([getattr(output, name) for output in outputs], join) for name in names}
+            )
     if isinstance(first, Mapping):
         combined = copy.copy(first) if isinstance(first, dict) else {}
         for key in first:

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any, Literal, cast
 
 import torch
 from torch import Tensor, nn
@@ -61,7 +61,7 @@ def train(
     seed: int | None = None,
     device: str | torch.device = "cpu",
     progress: bool = True,
-    compile: bool | None = None,
+    compile: bool | Literal["replay"] | None = None,
     keep_warm: bool = False,
     step: Callable[[Any, Any, Any], Any] | None = None,
     scheduler: Callable[[Any], Any] | None = None,
@@ -106,7 +106,8 @@ def train(
         seed: Covers torch, NumPy, `random` and the data order. Default: one draw from torch's generator.
         device: "cpu" or a CUDA device.
         progress: Show a bar and a summary.
-        compile: Runs the whole step as compiled code. None: when that pays. True: from the start, or an error.
+        compile: None goes from the eager step to the replayed and then the compiled one, each when it pays.
+            "replay" and True take that step from the start, or raise an error. False always runs your Python.
         keep_warm: Leaves the fork server idle after the run, so that the next `train` or `Pool` starts at once.
         step: In place of `loss`: `step(model, batch, optimizer)` does its own backward pass and optimizer steps.
         scheduler: `scheduler(optimizer)` builds one of torch's learning-rate schedulers, or a list.

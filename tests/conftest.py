@@ -1,3 +1,4 @@
+import collections
 import os
 import signal
 
@@ -7,8 +8,11 @@ import torch
 from toys import use_cheap_back_end, wait_until
 
 from hogwild.runtime.process.launcher import fork_server
+from hogwild.speedups.stacking import turns
+from hogwild.speedups.step import GatedStep
 from hogwild.worker import WORKER_MODULES
 
+SPEED_UPS = ["hogwild.speedups.fusing", "hogwild.speedups.inductor.speed_up", "hogwild.speedups.stacking.speed_up"]
 # A shell starts background jobs with Ctrl-C ignored, and children would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
@@ -16,7 +20,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 @pytest.fixture(scope="session")
 def server():
     """One fork server for all tests in this process spares each the import of torch."""
-    with fork_server(1, [*WORKER_MODULES, "pytest", "psutil", "hogwild.tuning.compiled.runner"]) as running:
+    with fork_server(1, [*WORKER_MODULES, "pytest", "psutil", "torch._dynamo", *SPEED_UPS]) as running:
         yield running.process.pid
 
 
@@ -40,3 +44,29 @@ def no_child_is_left(server):
 def cheap_back_end(monkeypatch):
     """For workers=0."""
     use_cheap_back_end(monkeypatch.setattr)
+
+
+@pytest.fixture
+def ran(monkeypatch):
+    """For workers=0: how many real steps each speed-up took."""
+    counts = collections.Counter()
+
+    def counting(method):
+        def counted(self, gate, *arguments):
+            result = method(self, gate, *arguments)
+            counts[gate.name] += gate.reason is None
+            return result
+
+        return counted
+
+    monkeypatch.setattr(GatedStep, "_run", counting(GatedStep._run))
+    monkeypatch.setattr(turns._Group, "_step_together", counting(turns._Group._step_together))
+    return counts
+
+
+@pytest.fixture
+def soon(monkeypatch):
+    """For workers=0: a default run replays from its start, and compiles from about step 10."""
+    monkeypatch.setattr("hogwild.speedups.build.FIRST_REPLAY", 0)
+    monkeypatch.setattr("hogwild.speedups.build.FIRST_LOOK_AT_COMPILING", 10)
+    monkeypatch.setattr("hogwild.speedups.inductor.speed_up.CALLS_TO_REPAY", 1)

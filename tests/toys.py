@@ -104,7 +104,7 @@ def cheaply(optimizer=sgd):
 
 
 def use_cheap_back_end(patch):
-    from hogwild.tuning.compiled import compiler, library
+    from hogwild.speedups.inductor import compiler, library
 
     def load(self):
         if self.run is None:

@@ -20,7 +20,8 @@ from hogwild.batching.signature import Habits, Signature
 from hogwild.batching.structure import TENSOR, Form, flatten, outline, rebuild
 from hogwild.batching.surroundings import Modes, Surroundings, current_modes, under
 from hogwild.runtime import internals, randomness
-from hogwild.runtime.internals import any_autocast, counted_writes, in_functorch
+from hogwild.runtime.functorch import any_autocast, counted_writes, in_functorch
+from hogwild.runtime.operations import VmapCheck
 from hogwild.runtime.serialization import reachable
 
 P = ParamSpec("P")
@@ -49,58 +50,63 @@ def batched(function: Callable[P, R]) -> Callable[P, R]:
 
 
 def uses_batched(*holders: object) -> bool:
-    nodes = reachable.walk({str(place): each for place, each in enumerate(holders)}, longest=300)
+    nodes = reachable.walk({str(place): holder for place, holder in enumerate(holders)}, longest=300)
     return any(type(node.value) is dict and node.value.get(_MARK) is True for node in nodes)
 
 
 def defer(function: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
     """It runs once for every node, so it is written for speed: few calls and few new objects."""
-    if is_compiling() or (queue := local.queue).is_running_here or in_functorch():
+    if is_compiling() or local.queue.is_running_here or in_functorch():
         return function(*args, **kwargs)
+    queue = local.queue
     if any_autocast():
         _habits.setdefault(function, Habits()).warn(function, "vmap does not give the types that autocast asks for.")
         return function(*args, **kwargs)
     inputs: list[Any] = []
     key: list[Any] = [function, is_grad_enabled(), is_inference_mode_enabled()]
-    for each in args:
-        if (kind := type(each)) is Placeholder or kind is Tensor:
-            inputs.append(each)
+    for argument in args:
+        kind = type(argument)
+        if kind is Placeholder or kind is Tensor:
+            inputs.append(argument)
             key.append(TENSOR)
-        elif isinstance(each, Module):
-            key.append(id(each))
+        elif isinstance(argument, Module):
+            key.append(id(argument))
         else:
-            key.append(flatten(each, inputs, []))
+            key.append(flatten(argument, inputs, []))
     if kwargs:
         key += flatten(kwargs, inputs, [])
     depth = 0
     writes: list[int | None] = []
-    for each in inputs:
-        if type(each) is Placeholder:
-            source = each.group_
-            if each.value_ is None and source.queue is queue:
+    for tensor in inputs:
+        if type(tensor) is Placeholder:
+            source = tensor.group_
+            if tensor.value_ is None and source.queue is queue:
                 if source.depth >= depth and not source.outputs:
                     depth = source.depth + 1
                 writes.append(None)
                 continue
-            each = inputs[len(writes)] = value_of(each)
-        if each.layout is not strided:
+            tensor = inputs[len(writes)] = value_of(tensor)
+        if tensor.layout is not strided:
             return function(*args, **kwargs)
-        if each.is_inference():  # its changes are not counted
-            inputs[len(writes)] = each.clone()
+        if tensor.is_inference():  # its changes are not counted
+            inputs[len(writes)] = tensor.clone()
             writes.append(None)
         else:
-            writes.append(counted_writes(each))
-    known = queue.signatures.get(whole_key := tuple(key))
+            writes.append(counted_writes(tensor))
+    whole_key = tuple(key)
+    known = queue.signatures.get(whole_key)
     signature = known() if known else None
     if signature is None or not signature.surroundings.are_current():
-        arguments = flatten((args, kwargs), [], objects := list[Any]())
-        if (signature := _signature_of(function, arguments, inputs, objects, current_modes())) is None:
+        objects: list[Any] = []
+        arguments = flatten((args, kwargs), [], objects)
+        signature = _signature_of(function, arguments, inputs, objects, current_modes())
+        if signature is None:
             return function(*args, **kwargs)
         queue.signatures[whole_key] = weakref.ref(signature)
     frame = sys._getframe(2)
-    while (code := frame.f_code).co_filename.startswith(_TORCH) and frame.f_back:
+    while frame.f_code.co_filename.startswith(_TORCH) and frame.f_back:
         frame = frame.f_back
-    group, call = queue.add(signature, depth, inputs, writes, code, frame.f_lineno)
+    group, call = queue.add(signature, depth, inputs, writes, frame.f_code, frame.f_lineno)
     if signature.result is TENSOR:
         return placeholder_for(group, call, 0)
     return _placeholders_for(group, call)
@@ -114,7 +120,9 @@ def _placeholders_for(group: CallGroup, call: int) -> Any:
 def _signature_of(function: Callable, arguments: Form, inputs: list, objects: list, modes: Modes) -> Signature | None:
     """None if the call must run at once."""
     habits = _habits.setdefault(function, Habits())
-    if habits.runs_at_once or any(isinstance(each, np.ndarray | set | bytearray | dict | list) for each in objects):
+    if habits.runs_at_once or any(
+        isinstance(argument, np.ndarray | set | bytearray | dict | list) for argument in objects
+    ):
         return None  # a change to such an argument could not be seen
     surroundings = Surroundings(function, objects)  # it runs the placeholders that the function holds
     key = outline(arguments), surroundings.settings
@@ -135,17 +143,26 @@ def _try_out(
 ) -> tuple[Form, int]:
     """The form of its result, from a call that leaves no trace. So a seeded run repeats, wherever it is resumed."""
     buffers = [
-        (each, each.clone()) for each in surroundings.tensors if not each.requires_grad and each.nbytes < 1 << 20
+        (tensor, tensor.clone())
+        for tensor in surroundings.tensors
+        if not tensor.requires_grad and tensor.nbytes < 1 << 20
     ]
-    before, outputs, others, local.queue.is_running_here = randomness.get_state(), list[Tensor](), list[Any](), True
+    before = randomness.get_state()
+    outputs = list[Tensor]()
+    others = list[Any]()
+    local.queue.is_running_here = True
+    check = VmapCheck()
     try:
         with under((False, False)):
-            copies = [_trial_value(each).clone() for each in inputs]
+            copies = [_trial_value(tensor).clone() for tensor in inputs]
             args, kwargs = rebuild(arguments, iter(copies), iter(objects))
-            result = flatten(function(*args, **kwargs), outputs, others)
+            with check:
+                returned = function(*args, **kwargs)
+            result = flatten(returned, outputs, others)
     finally:
         local.queue.is_running_here = False
-        if drawn := randomness.drawn_from(before, randomness.get_state()):
+        drawn = randomness.drawn_from(before, randomness.get_state())
+        if drawn:
             randomness.set_state(before)
     if not surroundings.are_current() or any(map(internals.write_count, copies)):
         surroundings.undo_assignments()
@@ -156,35 +173,40 @@ def _try_out(
         habits.give_up(function, "it draws from NumPy or `random`.")
     elif others or not outputs or _holds_numbers(result):
         habits.give_up(function, "it returns something else than tensors.")
+    elif check.unknown:
+        habits.give_up(function, f"it needs {check.unknown}, of which it is not known that vmap keeps its meaning.")
     return result, len(outputs)
 
 
 def _holds_numbers(form: Any) -> bool:
     if form is TENSOR or not isinstance(form[1], tuple):
         return form is not TENSOR and form[1] is not None
-    return any(_holds_numbers(each[1] if form[0] is dict else each) for each in form[1])
+    return any(_holds_numbers(part[1] if form[0] is dict else part) for part in form[1])
 
 
 def _trial_value(item: Tensor) -> Tensor:
     """Computed aside, so that the waiting calls are still grouped as they would have been."""
 
-    def known(each: Tensor) -> Any:
-        if type(each) is not Placeholder:
-            return each
-        group, call = each.group_, each.call_
+    def known(tensor: Tensor) -> Any:
+        if type(tensor) is not Placeholder:
+            return tensor
+        group = tensor.group_
+        call = tensor.call_
         if call in group.errors:
             raise group.errors[call]
         if group.outputs:
-            return row_of(each)
-        return group.trials[call][each.place_] if call in group.trials else None
+            return row_of(tensor)
+        return group.trials[call][tensor.place_] if call in group.trials else None
 
     pending: list[Any] = [item]
     while pending:
         if known(pending[-1]) is not None:
             pending.pop()
             continue
-        group, call = pending[-1].group_, pending[-1].call_
-        if missing := [each for each in group.inputs_of(call) if known(each) is None]:
+        group = pending[-1].group_
+        call = pending[-1].call_
+        missing = [tensor for tensor in group.inputs_of(call) if known(tensor) is None]
+        if missing:
             pending += missing
             continue
         with under((False, False)), group.signature.surroundings.restored():

@@ -1,6 +1,7 @@
 """Waiting calls of one signature and depth, and how they are run together."""
 
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -10,7 +11,7 @@ from torch import Tensor
 from hogwild.batching.placeholder import Output, Placeholder, gather, kinds_of, row_of
 from hogwild.batching.signature import Signature
 from hogwild.batching.surroundings import under
-from hogwild.runtime import internals
+from hogwild.runtime import functorch
 
 if TYPE_CHECKING:
     from hogwild.batching.queue import Queue
@@ -23,7 +24,10 @@ class CallGroup:
 
     def __init__(self, signature: Signature, depth: int, width: int, queue: "Queue") -> None:
         """`width` is the number of tensors that a call takes."""
-        self.signature, self.depth, self.width, self.queue = signature, depth, width, queue
+        self.signature = signature
+        self.depth = depth
+        self.width = width
+        self.queue = queue
         self.size = 0
         self.inputs: list[Any] = []
         self.writes: list[int | None] = []
@@ -65,25 +69,31 @@ class CallGroup:
     def run(self) -> list[Exception]:
         """Returns what the function raised."""
         outputs: list[list[Any]] = [[None] * self.size for _ in range(self.signature.outputs)]
-        rows, raised = [0] * self.size, list[Exception]()
+        rows = [0] * self.size
+        raised = list[Exception]()
         with under(self.signature.modes), self.signature.surroundings.restored():
             for alike, columns in self._by_kind(self._runnable()):
                 for calls, tensors in self._run_alike(alike, columns, raised):
                     if len(calls) == self.size:
-                        outputs, rows = [[Output(each)] * self.size for each in tensors], list(calls)
+                        outputs = [[Output(tensor)] * self.size for tensor in tensors]
+                        rows = list(calls)
                         continue
                     for by_call, output in zip(outputs, map(Output, tensors), strict=True):
                         for row, call in enumerate(calls):
-                            by_call[call], rows[call] = output, row
-        self.rows, self.outputs = rows, outputs
-        self.inputs, self.writes, self.trials = [], [], {}
+                            by_call[call] = output
+                            rows[call] = row
+        self.rows = rows
+        self.outputs = outputs
+        self.inputs = []
+        self.writes = []
+        self.trials = {}
         return raised
 
     def _runnable(self) -> Sequence[int]:
         """Fails the calls whose inputs or weights are no longer what they were."""
         changed = set(range(self.size)) if self.signature.surroundings.were_written else set()
         for place, count in enumerate(self.writes):
-            if count is not None and count != internals.counted_writes(self.inputs[place]):
+            if count is not None and count != functorch.counted_writes(self.inputs[place]):
                 changed.add(place // self.width)
         for call in changed - self.errors.keys():
             self.fail(call, RuntimeError(_CHANGED))
@@ -118,17 +128,21 @@ class CallGroup:
         self, calls: Sequence[int], columns: list[list[Tensor]], raised: list[Exception]
     ) -> list[tuple[Sequence[int], list[Tensor]]]:
         """Calls with their outputs, which have a row for each. What the function raises is added to `raised`."""
-        signature, reason = self.signature, None
+        signature = self.signature
+        reason = None
         if len(calls) > 1 and not signature.habits.runs_at_once:
             try:
-                return [(calls, _run_together(signature, len(calls), columns))]
+                together = _run_together(signature, len(calls), columns)
+                # One item's NaN would reach the weights' gradient even if the caller left that item out.
+                if all(math.isfinite(output.detach().sum()) for output in together if output.requires_grad):
+                    return [(calls, together)]
             except Exception as error:
                 reason = str(error).strip().partition("\n")[0].partition(" We don't support")[0]
         results: list[tuple[Sequence[int], list[Tensor]]] = []
         for call in calls:
             try:
                 outputs = signature.apply(list(map(row_of, self.inputs_of(call))))
-                results.append(([call], [each[None] for each in outputs]))
+                results.append(([call], [output[None] for output in outputs]))
             except Exception as error:
                 raised.append(self.fail(call, error))
         if reason and len(results) == len(calls):
@@ -138,9 +152,9 @@ class CallGroup:
 
 def _run_together(signature: Signature, size: int, columns: list[list[Tensor]]) -> list[Tensor]:
     inputs: list[Any] = [
-        own[0] if type(own[0]) is not Placeholder and all(each is own[0] for each in own) else None for own in columns
+        own[0] if type(own[0]) is not Placeholder and all(item is own[0] for item in own) else None for own in columns
     ]
-    mapped = [each is None for each in inputs]
+    mapped = [tensor is None for tensor in inputs]
     alike: dict[object, list[int]] = defaultdict(list)
     for place in itertools.compress(range(len(mapped)), mapped):
         alike[kinds_of(columns[place][:1])[0]].append(place)
@@ -148,4 +162,4 @@ def _run_together(signature: Signature, size: int, columns: list[list[Tensor]]) 
         whole = gather([item for place in places for item in columns[place]])
         for place, part in zip(places, whole.chunk(len(places)) if len(places) > 1 else [whole], strict=True):
             inputs[place] = part
-    return internals.flat_vmap(signature.apply, size, inputs, mapped)
+    return functorch.flat_vmap(signature.apply, size, inputs, mapped)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from hogwild.batching.surroundings import under
-from hogwild.runtime import internals
+from hogwild.runtime import functorch
 
 if TYPE_CHECKING:
     from hogwild.batching.group import CallGroup
@@ -23,9 +23,25 @@ class Output:
     """One output of the calls that ran together, with a row for each."""
 
     def __init__(self, rows: Tensor) -> None:
-        self.rows, self.height = rows, rows.shape[0]
+        self.rows = rows
+        self.height = rows.shape[0]
         self.kind = rows.shape[1:], rows.dtype, rows.device
         self.unbound: tuple[Tensor, ...] = ()
+
+
+class _SecondBackward:
+    """Calls that ran together share one graph. Torch's own error for a freed graph would not name that cause."""
+
+    def __init__(self) -> None:
+        self._is_freed = False
+
+    def __call__(self, gradient: Tensor) -> None:
+        if self._is_freed:
+            raise RuntimeError(
+                "calls of a @batched function share one graph, which an earlier backward() has freed. "
+                "Add the losses up and call backward() once, or pass retain_graph=True."
+            )
+        self._is_freed = not functorch.backward_keeps_graph()
 
 
 class Placeholder(Tensor):
@@ -39,7 +55,8 @@ class Placeholder(Tensor):
     @classmethod
     def __torch_function__(cls, function: Callable, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         if function is torch.stack and len(args) == 1 and not kwargs:
-            kinds = kinds_of(items := _all_ready(args[0]))
+            items = _all_ready(args[0])
+            kinds = kinds_of(items)
             if kinds.count(kinds[0]) == len(kinds):
                 return gather(items)
         return function(*_values(args), **_values(kwargs or {}))
@@ -56,19 +73,26 @@ class Placeholder(Tensor):
 
 
 def placeholder_for(group: "CallGroup", call: int, place: int) -> Placeholder:
-    placeholder: Any = internals.new_subclass_tensor(Placeholder, _NO_DATA)
-    placeholder.group_, placeholder.call_ = group, call
-    placeholder.place_, placeholder.value_ = place, None
+    placeholder: Any = functorch.new_subclass_tensor(Placeholder, _NO_DATA)
+    placeholder.group_ = group
+    placeholder.call_ = call
+    placeholder.place_ = place
+    placeholder.value_ = None
     return placeholder
 
 
 def value_of(placeholder: Placeholder) -> Tensor:
-    if (ready := _ready(placeholder)) is not placeholder:
+    ready = _ready(placeholder)
+    if ready is not placeholder:
         return ready
-    group, call = placeholder.group_, placeholder.call_
+    group = placeholder.group_
+    call = placeholder.call_
     output = group.outputs[placeholder.place_][call]
     with under(group.signature.modes):
-        output.unbound = output.unbound or output.rows.unbind()
+        if not output.unbound:
+            output.unbound = output.rows.unbind()
+            if output.height > 1 and output.rows.requires_grad:
+                output.rows.register_hook(_SecondBackward())
         # In memory of its own, since changing it in place must not touch the other calls' rows.
         placeholder.value_ = output.unbound[group.rows[call]].clone()
     return placeholder.value_
@@ -86,11 +110,16 @@ def gather(items: Sequence[Tensor]) -> Tensor:
     if Placeholder not in map(type, items):
         return torch.stack(list(items))
     starts: dict[Output, int] = {}
-    parts, plain, places, height = list[Tensor](), list[Tensor](), list[int](), 0
+    parts = list[Tensor]()
+    plain = list[Tensor]()
+    places = list[int]()
+    height = 0
     for item in items:
         if type(item) is Placeholder:
-            group, call = item.group_, item.call_
-            if (output := group.outputs[item.place_][call]) not in starts:
+            group = item.group_
+            call = item.call_
+            output = group.outputs[item.place_][call]
+            if output not in starts:
                 starts[output] = height
                 parts.append(output.rows)
                 height += output.height
@@ -109,33 +138,34 @@ def gather(items: Sequence[Tensor]) -> Tensor:
 def kinds_of(items: Sequence[Tensor]) -> list[tuple | None]:
     """Each item's shape, type and device, or None if its call has failed."""
     return [
-        (output := each.group_.outputs[each.place_][each.call_]) and output.kind
-        if type(each) is Placeholder
-        else _kind_of(each)
-        for each in items
+        (output := item.group_.outputs[item.place_][item.call_]) and output.kind
+        if type(item) is Placeholder
+        else _kind_of(item)
+        for item in items
     ]
 
 
 def _all_ready(items: Sequence[Tensor]) -> list[Tensor]:
-    if internals.in_custom_function():
+    if functorch.in_custom_function():
         return list(map(_ready, items))
     return [
-        each
-        if type(each) is Placeholder and each.value_ is None and each.group_.outputs and not each.group_.errors
-        else _ready(each)
-        for each in items
+        item
+        if type(item) is Placeholder and item.value_ is None and item.group_.outputs and not item.group_.errors
+        else _ready(item)
+        for item in items
     ]
 
 
 def _ready(item: Tensor) -> Tensor:
     if type(item) is not Placeholder:
         return item
-    group, call = item.group_, item.call_
+    group = item.group_
+    call = item.call_
     if not group.outputs and call not in group.errors:
         group.queue.run()
     if call in group.errors:
         raise group.errors[call]
-    if internals.in_custom_function() and group.outputs[item.place_][call].rows.requires_grad:
+    if functorch.in_custom_function() and group.outputs[item.place_][call].rows.requires_grad:
         raise RuntimeError("an autograd Function cannot send a gradient back to a placeholder. Give it `x.clone()`.")
     return item if item.value_ is None else item.value_
 
@@ -147,4 +177,4 @@ def _values(given: Any) -> Any:
         return (list if isinstance(given, list) else tuple)(map(_values, given))
     if type(given) is slice:
         return slice(*_values((given.start, given.stop, given.step)))
-    return {key: _values(each) for key, each in given.items()} if type(given) is dict else given
+    return {key: _values(value) for key, value in given.items()} if type(given) is dict else given

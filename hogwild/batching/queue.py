@@ -58,26 +58,28 @@ class Queue:
             raise RuntimeError("a batched function uses a placeholder that is none of its arguments. Pass it as one.")
         with self._lock:
             self._open = {}
-            groups = [group for each in self._groups if (group := each()) and not group.outputs]
+            groups = [group for reference in self._groups if (group := reference()) and not group.outputs]
             groups.sort(key=attrgetter("depth"))
             groups.reverse()
             for group in groups:  # the deepest first, since a dropped call may hold the last placeholder of another
                 group.release_dropped()
-            local.queue.is_running_here, errors = True, []
+            local.queue.is_running_here = True
+            errors = []
             try:
                 while groups:
                     errors += groups.pop().run()
             finally:
                 local.queue.is_running_here = False
-            self._groups, self.signatures = [], {}
+            self._groups = []
+            self.signatures = {}
         if errors:
             raise errors[0]
 
     def _open_group(self, signature: Signature, depth: int, width: int) -> CallGroup:
         if len(self._groups) > self._prune_at:
-            self._groups = [each for each in self._groups if each()]
-            self._open = {key: each for key, each in self._open.items() if each()}
-            self.signatures = {key: each for key, each in self.signatures.items() if each()}
+            self._groups = [group for group in self._groups if group()]
+            self._open = {key: still_open for key, still_open in self._open.items() if still_open()}
+            self.signatures = {key: reference for key, reference in self.signatures.items() if reference()}
             self._prune_at = _PRUNE_EVERY + 2 * len(self._groups)
         group = CallGroup(signature, depth, width, self)
         self._groups.append(weakref.ref(group))

@@ -5,7 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-TENSOR, OBJECT = "tensor", "object"
+TENSOR = "tensor"
+OBJECT = "object"
 PLAIN_TYPES = frozenset({type(None), bool, int, float, str, bytes})
 Form = str | tuple
 """TENSOR, or a type with a plain value or the forms of its parts, or OBJECT with an id."""
@@ -13,15 +14,16 @@ Form = str | tuple
 
 def flatten(value: Any, tensors: list, objects: list) -> Form:
     """Torch's pytree would cost more than the rest of a deferred call."""
-    if (kind := type(value)) in PLAIN_TYPES:
+    kind = type(value)
+    if kind in PLAIN_TYPES:
         return kind, value
     if isinstance(value, Tensor):
         tensors.append(value)
         return TENSOR
     if kind is tuple or kind is list or (isinstance(value, tuple) and hasattr(kind, "_fields")):
-        return kind, tuple([flatten(each, tensors, objects) for each in value])
+        return kind, tuple([flatten(part, tensors, objects) for part in value])
     if kind is dict:
-        return kind, tuple([(key, flatten(each, tensors, objects)) for key, each in value.items()])
+        return kind, tuple([(key, flatten(part, tensors, objects)) for key, part in value.items()])
     objects.append(value)
     return OBJECT, id(value), kind
 
@@ -35,8 +37,8 @@ def rebuild(form: Any, tensors: Iterator, objects: Iterator) -> Any:
     if kind in PLAIN_TYPES:
         return parts
     if kind is dict:
-        return {key: rebuild(each, tensors, objects) for key, each in parts}
-    items = [rebuild(each, tensors, objects) for each in parts]
+        return {key: rebuild(part, tensors, objects) for key, part in parts}
+    items = [rebuild(part, tensors, objects) for part in parts]
     return kind(items) if kind is tuple or kind is list else kind(*items)
 
 
@@ -46,4 +48,4 @@ def outline(form: Any) -> Form:
         return form
     if form[0] is OBJECT or form[0] is float:
         return (form[-1],) if form[0] is OBJECT else (float,)
-    return form[0], tuple((each[0], outline(each[1])) if form[0] is dict else outline(each) for each in form[1])
+    return form[0], tuple((part[0], outline(part[1])) if form[0] is dict else outline(part) for part in form[1])

@@ -3,15 +3,15 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from operator import is_not
-from types import CellType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from hogwild.batching.structure import PLAIN_TYPES
-from hogwild.runtime import internals
-from hogwild.runtime.internals import counted_writes
+from hogwild.runtime import functorch, internals
+from hogwild.runtime.functorch import counted_writes
 from hogwild.runtime.serialization import functions, usercode
 
 _LARGEST_CONTAINER = 256
@@ -28,7 +28,7 @@ def current_modes() -> Modes:
 @contextmanager
 def under(modes: Modes) -> Iterator[None]:
     """And without autocast, under which no call is deferred."""
-    if modes == current_modes() and not internals.any_autocast():
+    if modes == current_modes() and not functorch.any_autocast():
         yield
         return
     with torch.inference_mode(modes[1]), torch.set_grad_enabled(modes[0]), ExitStack() as stack:
@@ -44,18 +44,18 @@ class Surroundings:
         self._tables: list[dict] = []
         self._keys: list[Any] = []
         self._cells: list[CellType] = []
-        self._lists: list[tuple[list, list]] = []
+        self._lists: list[tuple[list, list, bool]] = []
         self.tensors: list[Tensor] = []
         self._walk(function, objects)
         self._values = self._current()
         self._entries = list(zip(self._tables, self._keys, self._values, strict=False))
-        self._writes = [(each, counted_writes(each)) for each in self.tensors if not each.is_inference()]
+        self._writes = [(tensor, counted_writes(tensor)) for tensor in self.tensors if not tensor.is_inference()]
 
     @property
     def settings(self) -> tuple:
         """The plain values among them, which may decide what kind of result the function gives."""
         return tuple(
-            each if type(each) in PLAIN_TYPES and type(each) is not float else type(each) for each in self._values
+            value if type(value) in PLAIN_TYPES and type(value) is not float else type(value) for value in self._values
         )
 
     @property
@@ -64,7 +64,10 @@ class Surroundings:
         for tensor, count in self._writes:
             if counted_writes(tensor) != count:
                 return True
-        return bool(self._lists) and any(len(now) != len(old) or any(map(is_not, now, old)) for now, old in self._lists)
+        for now, old, may_grow in self._lists:
+            if any(map(is_not, now, old)) or (len(now) != len(old) and not may_grow):
+                return True
+        return False
 
     def are_current(self) -> bool:
         """Each call asks, and for a dozen entries plain loops take half the time of `any` or `map`."""
@@ -91,7 +94,7 @@ class Surroundings:
 
     def _current(self) -> list[Any]:
         values = list(map(dict.get, self._tables, self._keys))
-        return values + [each.cell_contents for each in self._cells] if self._cells else values
+        return values + [cell.cell_contents for cell in self._cells] if self._cells else values
 
     def _assign(self, places: Sequence[int], values: list[Any]) -> None:
         for place in places:
@@ -102,7 +105,10 @@ class Surroundings:
 
     def _walk(self, function: Callable, objects: Sequence[Any]) -> None:
         """Follows only the attributes that some code on the way names, so it goes on until no name is new."""
-        names, holders, seen, watched = {"training"}, [], set(), set()
+        names = {"training"}
+        holders = []
+        seen = set()
+        watched = set()
         pending: list[Any] = [function, *objects]
 
         def watch(table: dict, key: Any) -> None:
@@ -114,7 +120,8 @@ class Surroundings:
 
         while pending:
             while pending:
-                if type(value := pending.pop()) in PLAIN_TYPES or id(value) in seen:
+                value = pending.pop()
+                if type(value) in PLAIN_TYPES or id(value) in seen:
                     continue
                 seen.add(id(value))
                 if isinstance(value, Tensor):
@@ -124,36 +131,36 @@ class Surroundings:
                         names.update(functions.all_names(value.__code__))
                     for name in usercode.named_globals(value):
                         watch(value.__globals__, name)
-                    cells = [each for each in value.__closure__ or () if functions.cell_contents(each)]
+                    cells = [cell for cell in value.__closure__ or () if functions.cell_contents(cell)]
                     self._cells += cells
-                    pending += [each.cell_contents for each in cells]
+                    pending += [cell.cell_contents for cell in cells]
                 elif isinstance(value, MethodType):
                     pending += [value.__self__, value.__func__]
                 elif isinstance(value, dict | list | tuple):
                     self._enter(value, pending, watch)
-                elif isinstance(value, nn.Module | SimpleNamespace) or _is_users(value):
+                elif _has_attributes(value):
                     holders.append(value)
             for holder in holders:
                 for table, key in _attributes(holder, names):
                     watch(table, key)
                 is_called = isinstance(holder, nn.Module) and not (objects and holder is objects[0])
                 pending += [
-                    each
-                    for each in _methods(holder, names | {"forward"} if is_called else names)
-                    if id(each) not in seen
+                    method
+                    for method in _methods(holder, names | {"forward"} if is_called else names)
+                    if id(method) not in seen
                 ]
 
     def _enter(self, container: dict | list | tuple, pending: list, watch: Callable[[dict, Any], None]) -> None:
-        """Whole numbers in containers are taken for tallies, which a function may keep without reading them."""
         if len(container) > _LARGEST_CONTAINER:
             return
         if isinstance(container, dict):
-            for key in [key for key, each in container.items() if type(each) is not int]:
+            for key in container:
                 watch(container, key)
             return
         pending += container
-        if isinstance(container, list) and any(isinstance(each, Tensor | float | nn.Module) for each in container):
-            self._lists.append((container, list(container)))
+        if isinstance(container, list) and container:
+            is_log = not any(isinstance(item, Tensor | float | nn.Module) for item in container)
+            self._lists.append((container, list(container), is_log))
 
 
 def _attributes(holder: object, names: set[str]) -> list[tuple[dict, str]]:
@@ -162,20 +169,25 @@ def _attributes(holder: object, names: set[str]) -> list[tuple[dict, str]]:
         return [(vars(holder), key) for key in vars(holder) if key in names]
     own, parameters, buffers, layers = internals.module_tables(holder)[:4]
     is_library = any(
-        not usercode.is_users_class(each) for each in type(holder).__mro__ if each not in nn.Module.__mro__
+        not usercode.is_users_class(base) for base in type(holder).__mro__ if base not in nn.Module.__mro__
     )
     wholly = [(parameters, True), (own, is_library)]
-    wholly += [(each, is_library or not _ALL_LAYERS.isdisjoint(names)) for each in (buffers, layers)]
+    wholly += [(registered, is_library or not _ALL_LAYERS.isdisjoint(names)) for registered in (buffers, layers)]
     return [(table, key) for table, whole in wholly for key in table if key in names or (whole and key[0] != "_")]
 
 
 def _methods(holder: object, names: set[str]) -> list[FunctionType]:
     classes = filter(usercode.is_users_class, type(holder).__mro__)
-    named = (getattr(each, "fget", each) for cls in classes for name, each in vars(cls).items() if name in names)
-    return [each for each in named if isinstance(each, FunctionType)]
+    named = (
+        getattr(attribute, "fget", attribute)
+        for cls in classes
+        for name, attribute in vars(cls).items()
+        if name in names
+    )
+    return [method for method in named if isinstance(method, FunctionType)]
 
 
-def _is_users(value: object) -> bool:
+def _has_attributes(value: object) -> bool:
     if isinstance(value, ModuleType):
         return usercode.is_users_module(value)
-    return not isinstance(value, type) and hasattr(value, "__dict__") and usercode.is_users_class(type(value))
+    return not isinstance(value, type) and type(getattr(value, "__dict__", None)) is dict

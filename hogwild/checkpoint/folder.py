@@ -22,7 +22,10 @@ from hogwild.checkpoint.weights import refuse_other_model, weights_of
 from hogwild.results import Evaluation
 from hogwild.runtime.console import tell
 
-CHECKPOINT, MODEL, BEST, METRICS = "checkpoint.pt", "model.pt", "best.pt", "metrics.jsonl"
+CHECKPOINT = "checkpoint.pt"
+MODEL = "model.pt"
+BEST = "best.pt"
+METRICS = "metrics.jsonl"
 ATTRIBUTES = "hogwild attributes"
 """In the metadata of a file of weights: what training has changed in each model besides its `state_dict`."""
 
@@ -91,7 +94,8 @@ class RunFolder:
 
     def refuse_foreign_best(self, model: nn.Module, has_checkpoint: bool) -> None:
         """A run keeps `best.pt` until it does better, so the file must be from an earlier attempt at this run."""
-        path, metrics = self.path / BEST, self.path / METRICS
+        path = self.path / BEST
+        metrics = self.path / METRICS
         if not _holds_something(path):
             return
         refuse_other_model(model, read(path), path)

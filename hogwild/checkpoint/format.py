@@ -44,6 +44,9 @@ class SpeedUpState(TypedDict):
     shapes: list[str]
     reason: str | None
     final: bool
+    closed_until: NotRequired[float]
+    counts: NotRequired[dict[str, int]]
+    """How often each kind of batch has come that is not among `shapes`."""
 
 
 class CursorState(TypedDict, total=False):
@@ -108,6 +111,7 @@ def check_checkpoint(content: Any, path: Path) -> Checkpoint:
             f"{path} has format version {content.get('version')}, newer than the {VERSION} that this hogwild reads. "
             "Upgrade hogwild."
         )
-    if missing := Checkpoint.__required_keys__ - content.keys():
+    missing = Checkpoint.__required_keys__ - content.keys()
+    if missing:
         raise ValueError(f"{path} is damaged: it lacks {', '.join(sorted(missing))}. It is left as it is.")
     return cast(Checkpoint, content)

@@ -44,7 +44,7 @@ class Record(TypedDict):
 
 def run_record(config: "TrainConfig", seed: int, command: Command | None, batching: dict[str, object]) -> Record:
     given = {field.name: getattr(config, field.name) for field in fields(config)}
-    given |= {"seed": seed, "device": str(config.device), **batching}
+    given |= {"seed": seed, "device": str(config.device), "compile": config.compile.value, **batching}
     options = {
         name: os.fspath(value) if isinstance(value, os.PathLike) else value
         for name, value in given.items()

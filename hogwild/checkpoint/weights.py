@@ -28,13 +28,14 @@ def load_extra_state(model: nn.Module, weights: object) -> None:
 def refuse_other_model(model: nn.Module, weights: object, path: Path) -> dict:
     def outline(state: dict) -> dict[str, str]:
         return {
-            key: f"{tuple(each.shape)} {each.dtype}" if isinstance(each, Tensor) else "set"
-            for key, each in state.items()
+            key: f"{tuple(value.shape)} {value.dtype}" if isinstance(value, Tensor) else "set"
+            for key, value in state.items()
         }
 
     if not isinstance(weights, dict):
         raise ValueError(f"{path} holds a {type(weights).__name__}, not a state_dict.")
-    ours, theirs = outline(model.state_dict()), outline(weights)
+    ours = outline(model.state_dict())
+    theirs = outline(weights)
     for key in [*ours, *theirs]:
         has_gained_extra_state = key.endswith(_EXTRA_STATE) and key not in theirs
         if ours.get(key) != theirs.get(key) and not has_gained_extra_state:
@@ -59,7 +60,7 @@ def plain(value: Any) -> Any:
     if isinstance(value, np.generic):
         return value.item()
     if isinstance(value, dict):
-        return {key: plain(each) for key, each in value.items()}
+        return {key: plain(part) for key, part in value.items()}
     if type(value) in (list, tuple):
         return type(value)(map(plain, value))
     return value

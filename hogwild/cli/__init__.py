@@ -19,7 +19,9 @@ from hogwild.runtime.process.interrupts import Interrupts
 from hogwild.runtime.process.launcher import fork_server
 from hogwild.worker import WORKER_MODULES
 
-FAILED, USAGE, INTERRUPTED = 1, 2, 130
+FAILED = 1
+USAGE = 2
+INTERRUPTED = 130
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -54,7 +56,8 @@ def _run(argv: list[str]) -> int:
         return 0
     with jobs.explained():
         invocation = _invocation(command, name, rest, options)
-    command, options = "train" if command == "resume" else command, invocation.options
+    command = "train" if command == "resume" else command
+    options = invocation.options
     with ExitStack() as stack:
         if command != "evaluate" and options.get("workers") != 0:
             # The workers' torch loads beside ours.

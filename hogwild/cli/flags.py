@@ -87,7 +87,7 @@ def nearest(word: str, job_parameters: Iterable[str]) -> str | None:
         "ensemble",
         *(f"no-{flag}" for flag, (_, kind) in _FLAGS.items() if kind is _SWITCH),
     ]
-    found = next((f"--{each}" for each in difflib.get_close_matches(name, known, 1, 0.75)), None)
+    found = next((f"--{match}" for match in difflib.get_close_matches(name, known, 1, 0.75)), None)
     return None if found == word.partition("=")[0] else found
 
 
@@ -115,6 +115,9 @@ def parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
             )
         for flag in shared_flags:
             command.add_argument(f"--{flag}", help=_FLAGS[flag][0], **_FLAGS[flag][1])
+            if flag == "compile":
+                replay = "replay the step from the start, and never compile it"
+                command.add_argument("--replay", dest=flag, action="store_const", const="replay", help=replay)
         return command
 
     train = job_command("train", "train a job", "[JOB]", _FLAGS)
@@ -123,7 +126,7 @@ def parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
         "resume",
         "go on with a run, by its own job and flags",
         "RUN_DIR",
-        (each for each in _FLAGS if each not in ("run-dir", "resume")),
+        (flag for flag in _FLAGS if flag not in ("run-dir", "resume")),
     )
     evaluate = job_command("evaluate", "score saved weights", "RUN_DIR | [JOB] --weights FILE", ["seed", "device"])
     for command in (resume, evaluate):

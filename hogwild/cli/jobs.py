@@ -33,7 +33,8 @@ class CommandError(Exception):
 def find(name: str) -> Path | str:
     """The job's file, or its module's name. Nothing is imported but the packages above a module."""
     path = Path(name).expanduser()
-    if (file := path / "job.py" if path.is_dir() else path).is_file():
+    file = path / "job.py" if path.is_dir() else path
+    if file.is_file():
         if file.suffix != ".py":
             raise UsageError(f"{name} is not a Python file. A job is a .py file that defines job(...).")
         return file.absolute()
@@ -63,14 +64,16 @@ def invoke(invocation: Invocation) -> tuple[dict[str, Any], Command]:
     flags = invocation.flags
     options = invocation.options
     for word in flags:
-        if meant := cli_flags.nearest(word, parameters):
+        meant = cli_flags.nearest(word, parameters)
+        if meant:
             raise UsageError(f"there is no flag {word.partition('=')[0]}. Did you mean {meant}?")
     taken = {name: value for name, value in options.items() if name in parameters}
     recorded = {name: value for name, value in invocation.recorded_values.items() if name in parameters}
     values = _parse(function, invocation.recorded_flags + flags, recorded, taken, str(invocation.job))
     if invocation.typed_in != Path.cwd():
         flags = _anchor_paths(values, flags, invocation.typed_in)
-    if isinstance(seed := options.get("seed", values.arguments.get("seed")), int):
+    seed = options.get("seed", values.arguments.get("seed"))
+    if isinstance(seed, int):
         seed_all(seed)  # the job builds the model, before train() could seed it
     command = _command_of(invocation, flags, values)
     try:
@@ -86,11 +89,11 @@ def invoke(invocation: Invocation) -> tuple[dict[str, Any], Command]:
         ) from error
     if not isinstance(arguments, dict):
         raise UsageError(f"job() must return a dict of hogwild.train's arguments, not {type(arguments).__name__}.")
-    if missing := [
-        name for name in ("model", "data", "step" if "step" in arguments else "loss") if name not in arguments
-    ]:
+    missing = [name for name in ("model", "data", "step" if "step" in arguments else "loss") if name not in arguments]
+    if missing:
         raise UsageError(f"the dict that job() returns lacks {', '.join(missing)}.")
-    if unknown := [name for name in arguments if name not in inspect.signature(train).parameters]:
+    unknown = [name for name in arguments if name not in inspect.signature(train).parameters]
+    if unknown:
         raise UsageError(f"job() returns {unknown[0]!r}, which is no argument of hogwild.train.")
     overrides = dict(options)
     if callable(arguments["data"]):  # the job has built these into its own batches
@@ -125,7 +128,8 @@ def _anchor_paths(values: inspect.BoundArguments, flags: list[str], typed_in: Pa
     """Paths in these flags were typed in another folder than the job runs in."""
     words = [part for word in flags for part in (word.split("=", 1) if word.startswith("--") else [word])]
     for place, (flag, word) in enumerate(itertools.pairwise(list(words)), 1):
-        if isinstance(values.arguments.get(name := flag.removeprefix("--").replace("-", "_")), Path):
+        name = flag.removeprefix("--").replace("-", "_")
+        if isinstance(values.arguments.get(name), Path):
             values.arguments[name] = typed_in / Path(word).expanduser()
             words[place] = str(values.arguments[name])
     return words
@@ -151,7 +155,8 @@ def _load(job: Path | str) -> Callable:
         module = sys.modules[_MODULE_NAME] = importlib.util.module_from_spec(spec)
         sys.path.insert(0, str(job.parent))
         spec.loader.exec_module(module)
-    if not callable(function := getattr(module, "job", None)):
+    function = getattr(module, "job", None)
+    if not callable(function):
         raise UsageError(f"{job} defines no function job(...), which must return the arguments of hogwild.train.")
     return function
 
@@ -174,7 +179,9 @@ def _parse(
         return signature.bind(*args, **{**kwargs, **taken})
 
     parameters = [
-        each.replace(default=(defaults | taken).get(each.name, each.default)) for each in signature.parameters.values()
+        parameter.replace(default=(defaults | taken).get(parameter.name, parameter.default))
+        for parameter in signature.parameters.values()
     ]
-    bind.__signature__ = signature.replace(parameters=[each.replace(kind=each.KEYWORD_ONLY) for each in parameters])  # type: ignore[attr-defined]
+    keywords = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in parameters]
+    bind.__signature__ = signature.replace(parameters=keywords)  # type: ignore[attr-defined]
     return tyro.cli(bind, args=flags, prog=f"hogwild train {name}")

@@ -14,7 +14,8 @@ from hogwild.runtime.console import printable
 
 Curve = list[tuple[float, float]]
 _LARGEST = 1e300  # beyond it, matplotlib's margins overflow
-_LOSS, _THROUGHPUT = "training loss", "samples a second"
+_LOSS = "training loss"
+_THROUGHPUT = "samples a second"
 
 
 def run(run_dirs: list[Path], out: Path | None, x: str) -> None:
@@ -41,7 +42,8 @@ def run(run_dirs: list[Path], out: Path | None, x: str) -> None:
 
 
 def curves_of(lines: list[dict[str, Any]], x: str = "seconds") -> dict[str, Curve]:
-    progress, key = [line for line in lines if "train_loss" in line], "step" if x == "steps" else x
+    progress = [line for line in lines if "train_loss" in line]
+    key = "step" if x == "steps" else x
     curves = {_LOSS: [(line[key], line["train_loss"]) for line in progress if line["train_loss"] is not None]}
     for line in lines:
         for name, value in (line["metrics"] if "metrics" in line else line.get("train", {})).items():
@@ -91,7 +93,8 @@ def draw(runs: dict[str, dict[str, Curve]], x: str = "seconds") -> Any:
             style: dict[str, Any] = {"color": f"C{place}", "marker": "." if len(curve) < 30 else None}
             if is_members(name):
                 style |= {"alpha": 0.3, "linewidth": 0.8}
-                if (owner := name.partition("/")[0]) in colors:
+                owner = name.partition("/")[0]
+                if owner in colors:
                     style |= {"alpha": 0.8, "color": colors[owner]}
             if title in panels:
                 panels[title].plot(*zip(*curve, strict=True), **style)

@@ -25,7 +25,6 @@ from hogwild.scheduling.counters import Counter, SharedCounters
 from hogwild.scheduling.placement import Placement
 from hogwild.scheduling.scheduler import Assignment
 from hogwild.strategies import STRATEGIES
-from hogwild.tuning.compiled import CANNOT_COMPILE
 from hogwild.worker.context import LearnerContext
 from hogwild.worker.loop import TrainingLoop
 from hogwild.worker.optimizers import Optimizers
@@ -63,9 +62,13 @@ class Trial:
 
 def run(invocation: Invocation) -> None:
     options = dict(invocation.options)
-    cpus, budget = available_cpus(), options.pop("seconds", _SECONDS)
-    most, given = options.pop("workers", cpus), jobs.invoke(replace(invocation, options=options))[0]
+    cpus = available_cpus()
+    budget = options.pop("seconds", _SECONDS)
+    most = options.pop("workers", cpus)
+    given = jobs.invoke(replace(invocation, options=options))[0]
     arguments = {key: value for key, value in given.items() if key in _KEPT.split()}
+    if given.get("compile") in (False, "replay"):
+        arguments["compile"] = given["compile"]
     counts = sorted({most, *(2**power for power in range(most.bit_length()))})
     threads = sorted({cpus, 1}, reverse=True)
     seconds = budget / (len(counts) + len(threads))
@@ -76,38 +79,39 @@ def run(invocation: Invocation) -> None:
     trials: list[Trial] = []
     busy = 0.0
     with jobs.explained(started=lambda: True):
-        measures: list[tuple[Callable[..., Trial], int]] = [(_plain_loop, each) for each in threads]
-        for measure, count in [*measures, *((_workers, each) for each in counts)]:
+        measures: list[tuple[Callable[..., Trial], int]] = [(_plain_loop, thread) for thread in threads]
+        for measure, count in [*measures, *((_workers, count) for count in counts)]:
             trials.append(measure(arguments, count, seconds))
             print(_row(trials[-1], trials[0]), flush=True)
             if trials[-1].workers == 1:  # by now our own start-up is over
                 busy = busy_cpus()
-        gain = _compiling_gain(arguments, trials, seconds) if given.get("compile") is not False else ""
+        gain = _compiling_gain(arguments, trials, seconds) if "compile" not in arguments else ""
     print(f"\n{gain}{recommend(trials)}")
-    if (busy := max(busy, busy_cpus())) >= 0.4:
+    busy = max(busy, busy_cpus())
+    if busy >= 0.4:
         print(f"Warning: other programs keep {busy:.1f} CPUs busy, so these figures mislead. Try again later.")
 
 
 def _compiling_gain(arguments: dict[str, Any], trials: list[Trial], seconds: float) -> str:
     """Tries the fastest number of workers again, compiled."""
-    eager = max((each for each in trials if each.workers), key=lambda each: each.rate)
+    eager = max((trial for trial in trials if trial.workers), key=lambda trial: trial.rate)
     try:
         trial = _workers(arguments, eager.workers, seconds, compiled=True)
     except (ValueError, WorkerError) as error:
-        return f"Not compiled: {str(error).splitlines()[0].split(CANNOT_COMPILE)[-1].strip()}\n"
+        return f"Not compiled: {str(error).splitlines()[0].split('cannot be compiled:')[-1].strip()}\n"
     print(_row(trial, trials[0]))
     if trial.rate < eager.rate * _NOISE:
         return "Compiling gains nothing here.\n"
     gain = trial.rate / eager.rate
-    return f"Compiling gains {gain:.1f} times. A long run does it by itself, and --compile does it at once.\n"
+    return f"Compiling gains {gain:.1f} times. It takes half a minute, once: pass --compile.\n"
 
 
 def recommend(trials: list[Trial]) -> str:
     """The fewest workers that are within noise of the fastest, if they beat the better plain loop."""
-    plain = max((each for each in trials if not each.workers), key=lambda each: each.rate)
-    fastest = max(each.rate for each in trials if each.workers)
+    plain = max((trial for trial in trials if not trial.workers), key=lambda trial: trial.rate)
+    fastest = max(trial.rate for trial in trials if trial.workers)
     choice = min(
-        (each for each in trials if each.workers and each.rate * _NOISE >= fastest), key=lambda each: each.workers
+        (trial for trial in trials if trial.workers and trial.rate * _NOISE >= fastest), key=lambda trial: trial.workers
     )
     if choice.rate < plain.rate * _NOISE:
         return f"Recommendation: a plain loop is as fast ({plain.name}). Workers will not speed this job up here."
@@ -132,7 +136,8 @@ class _PlainStep(Step):
     """The step that a user would write: no tuning, no guards."""
 
     def __init__(self, task: Task, own_step: Callable | None) -> None:
-        self._task, self._own_step = task, own_step
+        self._task = task
+        self._own_step = own_step
         self._optimizers = Optimizers(task.model, task.optimizer, allow_closures=own_step is not None)
 
     def load(self, item: Any) -> tuple[Any, int]:
@@ -143,7 +148,8 @@ class _PlainStep(Step):
             self._own_step(self._task.model, batch, self._optimizers.built)
             return 0.0, 0.0
         self._task.model.zero_grad()
-        if (loss := losses.split(self._task.loss(self._task.model, batch))[0]) is not None:
+        loss = losses.split(self._task.loss(self._task.model, batch))[0]
+        if loss is not None:
             loss.backward()
         computed = clock()
         for optimizer in self._optimizers.all:
@@ -161,8 +167,10 @@ def _plain_loop(arguments: dict[str, Any], threads: int, seconds: float) -> Tria
     loss = config.step or losses.loss_of(arguments["loss"])
     source.use_type_of(model, isinstance(loss, losses.Supervised))
     step = _PlainStep(Task(model, source, loss, config.optimizer), config.step)
-    counters, placement = SharedCounters(bytearray(SharedCounters.size(1))), Placement.alone()
-    view, threads_before = counters.view(placement), torch.get_num_threads()
+    counters = SharedCounters(bytearray(SharedCounters.size(1)))
+    placement = Placement.alone()
+    view = counters.view(placement)
+    threads_before = torch.get_num_threads()
     cursor = cursor_of(source, placement, 0, None, view.row)
     loop = TrainingLoop(cursor, view, LearnerContext(placement, WorkerConfig(), view, cursor))
     torch.set_num_threads(threads)
@@ -178,9 +186,15 @@ def _plain_loop(arguments: dict[str, Any], threads: int, seconds: float) -> Tria
 
 
 def _workers(arguments: dict[str, Any], workers: int, seconds: float, compiled: bool = False) -> Trial:
-    options = {"workers": workers, "seconds": seconds, "progress": False, "compile": compiled}
+    options = {
+        "workers": workers,
+        "seconds": seconds,
+        "progress": False,
+        "compile": True if compiled else arguments.get("compile"),
+    }
     training = trainer.prepare({**arguments, **options})
-    memory, done = [0], threading.Event()
+    memory = [0]
+    done = threading.Event()
     sampler = threading.Thread(target=_sample_memory, args=(training, seconds / 3, done, memory))
     sampler.start()
     try:

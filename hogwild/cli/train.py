@@ -72,6 +72,7 @@ def _what_is_saved(run_dir: str | Path | None) -> str:
     if run_dir is None:
         return "Nothing was saved."
     folder = Path(run_dir).expanduser()
-    if CHECKPOINT not in (saved := [name for name in (CHECKPOINT, MODEL, BEST) if (folder / name).exists()]):
+    saved = [name for name in (CHECKPOINT, MODEL, BEST) if (folder / name).exists()]
+    if CHECKPOINT not in saved:
         return f"{run_dir} holds no checkpoint."
     return f"{run_dir} holds {', '.join(saved)}. To go on: hogwild resume {shlex.quote(str(run_dir))}"

@@ -33,17 +33,17 @@ class CsrParts(NamedTuple):
 
 
 def with_csr_parts(batch: Any) -> Any:
-    def split(each: Any) -> Any:
+    def split(leaf: Any) -> Any:
         # Through NumPy, or Dynamo would follow each view to the sparse tensor behind it.
-        parts = (each.crow_indices, each.col_indices, each.values) if _is_csr(each) else ()
-        return CsrParts(*(torch.from_numpy(part().numpy()) for part in parts)) if parts else each
+        parts = (leaf.crow_indices, leaf.col_indices, leaf.values) if _is_csr(leaf) else ()
+        return CsrParts(*(torch.from_numpy(part().numpy()) for part in parts)) if parts else leaf
 
     return map_tensors(batch, split) if any(map(_is_csr, leaves(batch))) else batch
 
 
 def deep_copy(batch: Any) -> Any:
     """`copy.deepcopy` alone fails on a CSR tensor."""
-    return copy.deepcopy(batch, {id(each): each.clone() for each in leaves(batch) if _is_csr(each)})
+    return copy.deepcopy(batch, {id(leaf): leaf.clone() for leaf in leaves(batch) if _is_csr(leaf)})
 
 
 def _is_csr(value: Any) -> bool:
@@ -68,7 +68,7 @@ def _count_bags(parts: Sequence[Any]) -> int:
     if not (isinstance(ids, Tensor) and ids.dim() == 1 and ids.dtype in _INDEX_TYPES):
         return 0
     for offsets in (
-        each for each in rest if isinstance(each, Tensor) and each.dtype in _INDEX_TYPES and each.dim() == 1
+        size for size in rest if isinstance(size, Tensor) and size.dtype in _INDEX_TYPES and size.dim() == 1
     ):
         if (
             0 < len(offsets) != len(ids)
@@ -76,8 +76,8 @@ def _count_bags(parts: Sequence[Any]) -> int:
             and starts == sorted(starts)
             and starts[-1] <= len(ids)
         ):
-            lengths = [len(each) for each in rest if isinstance(each, Tensor) and each.dim() and each is not offsets]
-            fitting = (each for each in lengths if each in (len(starts), len(starts) - 1))
+            lengths = [len(part) for part in rest if isinstance(part, Tensor) and part.dim() and part is not offsets]
+            fitting = (length for length in lengths if length in (len(starts), len(starts) - 1))
             return next(fitting, len(starts) - (starts[-1] == len(ids)))  # the last offset may be the end
     return 0
 

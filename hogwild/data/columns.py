@@ -5,6 +5,7 @@ import math
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,11 +29,13 @@ class SparseRows:
         return len(self.starts) - 1
 
     def take(self, rows: np.ndarray) -> Tensor:
-        firsts, starts = self.starts[rows], np.zeros(len(rows) + 1, np.int64)
+        firsts = self.starts[rows]
+        starts = np.zeros(len(rows) + 1, np.int64)
         lengths = self.starts[rows + 1] - firsts
         np.cumsum(lengths, out=starts[1:])
         entries = np.repeat(firsts - starts[:-1], lengths) + np.arange(starts[-1])
-        ids, values = torch.from_numpy(self.ids[entries]).long(), torch.from_numpy(self.values[entries])
+        ids = torch.from_numpy(self.ids[entries]).long()
+        values = torch.from_numpy(self.values[entries])
         with warnings.catch_warnings(action="ignore"):  # torch calls its CSR tensors beta
             return torch.sparse_csr_tensor(
                 torch.from_numpy(starts), ids, values, (len(rows), self.width), check_invariants=False
@@ -52,7 +55,8 @@ class Columns:
     """For each part of a column that may be converted: the column's place, the part's name, its largest magnitude."""
 
     def __init__(self, columns: Sequence[Any], bundle: Callable[[list], Any]) -> None:
-        self.columns, self.bundle = columns, bundle
+        self.columns = columns
+        self.bundle = bundle
 
     def __call__(self, rows: np.ndarray) -> Any:
         rows = rows if self.indices is None else self.indices[rows]
@@ -83,14 +87,38 @@ class Columns:
                     "Scale it if it is an amount. Pass ids as a column of their own, beside the table."
                 )
 
+    def gatherer(self, buffers: Sequence[Tensor | None]) -> Callable[[np.ndarray], None]:
+        """A function that writes the batch of some rows into these buffers, one for each column."""
+        direct = []
+        others = []
+        for column, buffer in zip(self.columns, buffers, strict=True):
+            if buffer is None:
+                continue
+            with suppress(TypeError, RuntimeError):  # NumPy lacks some of torch's types
+                array = np.asarray(column)
+                if array.flags.c_contiguous and array.dtype == buffer.numpy().dtype and buffer.is_contiguous():
+                    direct.append((array.take, buffer.numpy()))
+                    continue
+            others.append((column, buffer))
+
+        def gather(rows: np.ndarray) -> None:
+            if self.indices is not None:
+                rows = self.indices[rows]
+            for take, target in direct:
+                take(rows, 0, target, "clip")  # they are in range, and any other mode goes through a copy
+            for column, buffer in others:
+                buffer.copy_(_take(column, rows))
+
+        return gather
+
     @property
     def is_dense(self) -> bool:
-        return not any(isinstance(each, SparseRows) for each in self.columns)
+        return not any(isinstance(column, SparseRows) for column in self.columns)
 
     def on(self, device: torch.device) -> "Columns":
         moved = copy.copy(self)
         if device.type != "cpu":
-            moved.columns = [torch.as_tensor(each).to(device) for each in self.columns]
+            moved.columns = [torch.as_tensor(column).to(device) for column in self.columns]
         return moved
 
 
@@ -118,8 +146,9 @@ class _AsDict:
 def columns_of(data: tuple | Mapping, collates: bool) -> tuple[Columns, int]:
     """Also returns the number of samples. With `collates`, the user's function gets them one by one."""
     given = dict(data) if isinstance(data, Mapping) else dict(enumerate(data))
-    plain = [_plain(each, f"`data[{key!r}]`", collates) for key, each in given.items()]
-    if len(set(lengths := [len(each) for each in plain])) > 1:
+    plain = [_plain(column, f"`data[{key!r}]`", collates) for key, column in given.items()]
+    lengths = [len(values) for values in plain]
+    if len(set(lengths)) > 1:
         raise ValueError(f"the columns in `data` must have equal lengths, but they have {lengths}.")
     columns = Columns(plain, _AsDict(list(given)) if isinstance(data, Mapping) else tuple)
     columns.converted = []
@@ -152,7 +181,7 @@ def _extremes(original: Any, column: np.ndarray | SparseRows, name: str) -> Iter
 
 def is_pandas(value: object, *kinds: str) -> bool:
     """Without importing it: whoever holds such an object has done that."""
-    return "pandas" in sys.modules and isinstance(value, tuple(getattr(sys.modules["pandas"], each) for each in kinds))
+    return "pandas" in sys.modules and isinstance(value, tuple(getattr(sys.modules["pandas"], kind) for kind in kinds))
 
 
 def is_sparse_matrix(value: object) -> bool:
@@ -165,7 +194,7 @@ def _plain(column: Any, name: str, collates: bool) -> Tensor | np.ndarray | Spar
     if is_pandas(column, "Series"):
         return _numbers(column, name if column.name is None else f"column {column.name!r} of `data`")
     if is_pandas(column, "DataFrame"):
-        parts = [_numbers(each, f"column {label!r} of {name}") for label, each in column.items()]
+        parts = [_numbers(series, f"column {label!r} of {name}") for label, series in column.items()]
         if not parts:
             raise ValueError(f"{name} has no columns.")
         return np.stack(parts, 1)
@@ -184,7 +213,8 @@ def _plain(column: Any, name: str, collates: bool) -> Tensor | np.ndarray | Spar
 
 
 def _numbers(series: Any, name: str) -> np.ndarray:
-    if missing := int(series.isna().sum()):
+    missing = int(series.isna().sum())
+    if missing:
         raise ValueError(
             f"{name} has {missing:,} missing values. Fill them with fillna(), or drop their rows with dropna()."
         )

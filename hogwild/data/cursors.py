@@ -58,14 +58,17 @@ class Cursor(Protocol):
 
 
 def worker_at(placement: Placement, seed: int, epoch: int, reopened_at: int) -> Worker:
-    rank, member = placement.rank, placement.member
+    rank = placement.rank
+    member = placement.member
     own_seed = randomness.derive_seed(seed, "stream", member, rank, epoch, *[reopened_at] * bool(reopened_at))
     return Worker(rank, len(placement.model_slots), member, epoch, own_seed)
 
 
 class IndexedCursor(Cursor):
     def __init__(self, source: IndexedSource, placement: Placement, seed: int, epochs: int | None) -> None:
-        self._source, self._member, self._seed = source, placement.member, seed
+        self._source = source
+        self._member = placement.member
+        self._seed = seed
         self._batches = epochs and epochs * source.length
         # The members of one worker each keep only a window of their order, so that all windows have a fixed size.
         self._window = source.length
@@ -73,7 +76,8 @@ class IndexedCursor(Cursor):
             self._window = max(1, _ORDER_ENTRIES // placement.in_worker // source.batch_size)
         if source.computes_order:
             self._window = min(self._window, max(1, _COMPUTED_ENTRIES // source.batch_size))
-        self._held, self._order = (-1, 0), np.empty(0)
+        self._held = (-1, 0)
+        self._order = np.empty(0)
 
     @property
     def epoch(self) -> int:
@@ -81,10 +85,13 @@ class IndexedCursor(Cursor):
 
     def take(self, assignment: Assignment, steps: int) -> np.ndarray:
         epoch, index = divmod(assignment.batch_number(steps), self._source.length)
-        (window, index), size = divmod(index, self._window), self._source.batch_size
+        (window, index) = divmod(index, self._window)
+        size = self._source.batch_size
         if (epoch, window) != self._held:
-            start, stop = window * self._window * size, (window + 1) * self._window * size
-            self._held, self._order = (epoch, window), self._source.order(self._seed, self._member, epoch, start, stop)
+            start = window * self._window * size
+            stop = (window + 1) * self._window * size
+            self._held = (epoch, window)
+            self._order = self._source.order(self._seed, self._member, epoch, start, stop)
         return self._order[index * size : (index + 1) * size]
 
     def mark_trained(self, samples: int) -> None:
@@ -103,7 +110,11 @@ class IterableCursor(Cursor):
     def __init__(
         self, source: IterableSource, placement: Placement, seed: int, epochs: int | None, row: Doubles
     ) -> None:
-        self._source, self._placement, self._seed, self._epochs, self.row = source, placement, seed, epochs, row
+        self._source = source
+        self._placement = placement
+        self._seed = seed
+        self._epochs = epochs
+        self.row = row
         self._items: Iterator | None = None
         self.may_use_model = isinstance(source, PerWorkerSource)
         self.length: int | None = None
@@ -120,15 +131,19 @@ class IterableCursor(Cursor):
                 return END
             if self._items is None:
                 self._items = self._open(int(row[Counter.EPOCH]), int(row[Counter.INDEX]))
-            if (item := next(self._items, END)) is not END:
+            item = next(self._items, END)
+            if item is not END:
                 if self._may_be_endless and not row[Counter.INDEX]:
                     self._first_item = list(checksums(item))
                 return item
-            self.length, self.reopened_at = int(row[Counter.INDEX]) - self.reopened_at, 0
+            self.length = int(row[Counter.INDEX]) - self.reopened_at
+            self.reopened_at = 0
             if self._epochs is None and not row[Counter.INDEX]:  # else this would loop for ever
                 break
             # In this order a kill in between repeats an epoch, rather than skipping part of the next.
-            self._items, row[Counter.INDEX], row[Counter.EPOCH_SAMPLES] = None, 0, 0
+            self._items = None
+            row[Counter.INDEX] = 0
+            row[Counter.EPOCH_SAMPLES] = 0
             row[Counter.EPOCH] = row[Counter.EPOCHS_DONE] = row[Counter.EPOCH] + 1
         row[Counter.ENDED] = Ending.EXHAUSTED
         return END
@@ -151,7 +166,8 @@ class IterableCursor(Cursor):
         return {"length": self.length, "first_item": self._first_item}
 
     def load_state_dict(self, state: CursorState) -> None:
-        self.length, self._first_item = state.get("length"), state.get("first_item")
+        self.length = state.get("length")
+        self._first_item = state.get("first_item")
 
     @property
     def _may_be_endless(self) -> bool:
@@ -164,15 +180,20 @@ class IterableCursor(Cursor):
         )
 
     def _open(self, epoch: int, trained: int) -> Iterator:
-        worker, before = worker_at(self._placement, self._seed, epoch, self.reopened_at), randomness.get_state()
+        worker = worker_at(self._placement, self._seed, epoch, self.reopened_at)
+        before = randomness.get_state()
         randomness.seed_all(worker.seed)  # so that a resumed run finds the same order
         batches, length = self._source.open(worker, self._seed)
-        items, self.length = iter(batches), self.length if length is None else length
-        if trained and self._may_be_endless and (items := self._replayable(items)) is _NOT_REPLAYABLE:
+        items = iter(batches)
+        self.length = self.length if length is None else length
+        if trained and self._may_be_endless:
+            items = self._replayable(items)
+        if items is _NOT_REPLAYABLE:
             self.reopened_at = trained
             return self._open(epoch, 0)
         if trained:
-            samples, recorded = 0, self.row[Counter.EPOCH_SAMPLES]
+            samples = 0
+            recorded = self.row[Counter.EPOCH_SAMPLES]
             for item in itertools.islice(items, trained):
                 samples += len(item) if self._source.load else count_samples(item)
                 self.row[Counter.HEARTBEAT] = time.monotonic()
@@ -197,7 +218,10 @@ class IterableCursor(Cursor):
 def _never_ends(items: Iterator) -> bool:
     """Python compiles no return into a generator that cannot leave its `while True`."""
     if isinstance(items, GeneratorType):
-        return not any(each.opname in ("RETURN_VALUE", "RETURN_CONST") for each in dis.get_instructions(items.gi_code))
+        return not any(
+            instruction.opname in ("RETURN_VALUE", "RETURN_CONST")
+            for instruction in dis.get_instructions(items.gi_code)
+        )
     return isinstance(items, itertools.cycle)
 
 

@@ -12,11 +12,11 @@ _LONGEST = 300  # a longer container holds samples
 
 
 def generators_in(holders: Iterable[Any]) -> list[randomness.Generator]:
-    nodes = reachable.walk({str(place): each for place, each in enumerate(holders)}, _LONGEST)
+    nodes = reachable.walk({str(place): holder for place, holder in enumerate(holders)}, _LONGEST)
     return [node.value for node in nodes if randomness.is_own_generator(node.value)]
 
 
 def map_style_datasets_in(holder: Any) -> list[Dataset]:
     """Their generators only change samples. One anywhere else may decide an order, on which workers must agree."""
     found = [node.value for node in reachable.walk({"": holder}, _LONGEST) if isinstance(node.value, Dataset)]
-    return [each for each in found if not isinstance(each, IterableDataset)]
+    return [generator for generator in found if not isinstance(generator, IterableDataset)]

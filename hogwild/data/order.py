@@ -42,7 +42,8 @@ def reporting_order(items: Iterable, worker: Worker, part: int, is_split: bool) 
         yield from items
         return
     sums: list[tuple[int, ...]] = []
-    length, shard = 0, worker.rank if is_split else None
+    length = 0
+    shard = worker.rank if is_split else None
     for length, item in enumerate(items, 1):
         if length <= _FIRST_ITEMS or (length % _LATER_STRIDE == 0 and len(sums) < _MOST_ITEMS):
             sums.append(tuple(checksums(item)))
@@ -81,7 +82,7 @@ def _same_order(first: list[tuple[int, ...]], second: list[tuple[int, ...]], end
     """Items that only differ, as after an unseeded augmentation or in an endless synthetic stream, are no fault."""
     if first == second:
         return True
-    distinct = [{item for item, count in Counter(each).items() if count == 1} for each in (first, second)]
+    distinct = [{item for item, count in Counter(order).items() if count == 1} for order in (first, second)]
     moved = sum(
         ours != theirs and ours in distinct[0] and ours in distinct[1]
         for ours, theirs in zip(first, second, strict=True)
@@ -103,7 +104,7 @@ def checksums(item: Any) -> Iterator[int]:
     if isinstance(item, bytes):
         yield zlib.crc32(item)
     elif isinstance(item, int | float | str) or (
-        type(item) is list and all(type(each) in (int, float) for each in item)
+        type(item) is list and all(type(part) in (int, float) for part in item)
     ):
         yield zlib.crc32(ascii(item).encode())
     elif isinstance(item, tuple | list | Mapping):
@@ -111,7 +112,11 @@ def checksums(item: Any) -> Iterator[int]:
             yield from checksums(part)
     elif hasattr(item, "__dict__"):
         yield from checksums(
-            [each for each in vars(item).values() if not hasattr(each, "__dict__") or isinstance(each, Tensor)]
+            [
+                attribute
+                for attribute in vars(item).values()
+                if not hasattr(attribute, "__dict__") or isinstance(attribute, Tensor)
+            ]
         )
 
 

@@ -26,11 +26,13 @@ class Samples:
     """Reads a map-style dataset as a DataLoader would."""
 
     def __init__(self, dataset: Any, collate: Callable) -> None:
-        self.dataset, self.collate = dataset, collate
+        self.dataset = dataset
+        self.collate = collate
 
     def __call__(self, rows: Any) -> Any:
         rows = rows.tolist() if isinstance(rows, np.ndarray) else rows
-        if read_many := getattr(self.dataset, "__getitems__", None):
+        read_many = getattr(self.dataset, "__getitems__", None)
+        if read_many:
             return self.collate(read_many(rows))
         return self.collate([self.dataset[row] for row in rows])
 
@@ -44,7 +46,10 @@ class IndexedSource:
 
     def __init__(self, load: Callable, size: int, batch_size: int, shuffle: bool, drop_last: bool = False) -> None:
         self._drop_last = drop_last
-        self.load, self.size, self.batch_size, self.shuffle = load, size, batch_size, shuffle
+        self.load = load
+        self.size = size
+        self.batch_size = batch_size
+        self.shuffle = shuffle
         self.length = size // batch_size if drop_last else -(-size // batch_size)
         if not self.length:
             cause = f"drop_last leaves no batch of {batch_size} in {size} samples" if size else "it has no samples"
@@ -145,10 +150,12 @@ def source_of(
 
 
 def _reader(dataset: Any, collate: Callable) -> Callable:
-    whole, indices = dataset, None
+    whole = dataset
+    indices = None
     while type(whole) is torchdata.Subset:
         own = np.asarray(whole.indices, np.int64)
-        whole, indices = whole.dataset, own if indices is None else own[indices]
+        whole = whole.dataset
+        indices = own if indices is None else own[indices]
     if collate is torchdata.default_collate and type(whole) is torchdata.TensorDataset:
         columns = Columns(whole.tensors, list)
         if indices is not None:

@@ -83,9 +83,15 @@ class StridedSource(IterableSource):
         self, items: Iterable, load: Callable | None, group: int = 0, shufflers: Sequence = (), drop_last: bool = False
     ) -> None:
         """With `group`, that many items make one. `shufflers` may have `set_epoch` or a `generator`."""
-        self._items, self.load, self._group, self._shufflers, self._drop_last = items, load, group, shufflers, drop_last
+        self._items = items
+        self.load = load
+        self._group = group
+        self._shufflers = shufflers
+        self._drop_last = drop_last
         generators = [getattr(shuffler, "generator", None) for shuffler in shufflers]
-        self._generators = [(each, each.initial_seed()) for each in generators if isinstance(each, torch.Generator)]
+        self._generators = [
+            (generator, generator.initial_seed()) for generator in generators if isinstance(generator, torch.Generator)
+        ]
         self._node: tuple[int, Sequence[int]] | None = None
 
     def batching(self) -> dict[str, object]:
@@ -116,7 +122,8 @@ class StridedSource(IterableSource):
         if self._node:
             node, workers = self._node
             worker = replace(worker, rank=worker.rank - sum(workers[:node]), count=workers[node])
-        if (length := length_of(self._items)) is not None:
+        length = length_of(self._items)
+        if length is not None:
             whole, rest = divmod(length, self._group or 1)
             length = len(range(worker.rank, whole + bool(rest and not self._drop_last), worker.count))
         return self._own_items(worker, seed), length
@@ -127,7 +134,8 @@ class StridedSource(IterableSource):
         for generator, own_seed in self._generators:
             generator.manual_seed(derive_seed(own_seed, worker.member or 0, worker.epoch))
         # As in a DataLoader, the workers' seeds less their ids are equal.
-        base_seed, node = derive_seed(seed, "loader", worker.epoch), self._node and (self._node[0], len(self._node[1]))
+        base_seed = derive_seed(seed, "loader", worker.epoch)
+        node = self._node and (self._node[0], len(self._node[1]))
         count = worker.count if isinstance(self._items, torchdata.IterableDataset) else 1
         info = WorkerInfo(worker.rank, count, base_seed + worker.rank, self._items, node or None)
         with common.active(), info.active():
@@ -143,7 +151,7 @@ class StridedSource(IterableSource):
         )
         if self._group:
             items = iter(lambda: list(itertools.islice(whole, self._group)), [])
-            items = (each for each in items if len(each) == self._group or not self._drop_last)
+            items = (item for item in items if len(item) == self._group or not self._drop_last)
         mine = items if info.was_used_to_split else itertools.islice(items, worker.rank, None, worker.count)
         while True:
             with common.active(), info.active():
@@ -157,7 +165,8 @@ class LoaderSource(IterableSource):
     """A DataLoader over an iterable dataset. Several workers take the place of its own processes."""
 
     def __init__(self, loader: torchdata.DataLoader, shufflers: Sequence) -> None:
-        self._whole, self._collate = StridedSource(loader, None, shufflers=shufflers), loader.collate_fn
+        self._whole = StridedSource(loader, None, shufflers=shufflers)
+        self._collate = loader.collate_fn
         self._shared = StridedSource(loader.dataset, None, loader.batch_size or 0, shufflers, loader.drop_last)  # type: ignore[arg-type]
 
     def open(self, worker: Worker, seed: int) -> tuple[Iterable, int | None]:

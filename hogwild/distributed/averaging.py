@@ -34,7 +34,7 @@ def copy_from(nodes: Nodes, source: int, model: nn.Module) -> None:
 def copy_from_leader(nodes: Nodes, model: nn.Module) -> None:
     if nodes.count == 1:
         return
-    outlines = nodes.gather([(name, each.shape, each.dtype) for name, each in model.named_parameters()])
+    outlines = nodes.gather([(name, parameter.shape, parameter.dtype) for name, parameter in model.named_parameters()])
     if any(outline != outlines[0] for outline in outlines):
         raise ValueError("every node must build the same model, but their parameters differ in name, shape or type.")
     copy_from(nodes, 0, model)
@@ -83,7 +83,8 @@ class Averager(Merger):
     """Shared mode. The anchor is the last model that all nodes agreed on; each reports its way from there."""
 
     def __init__(self, nodes: Nodes, model: nn.Module, touched: TouchedRows | None = None) -> None:
-        self._nodes, flags = nodes, touched.flags if touched else {}
+        self._nodes = nodes
+        flags = touched.flags if touched else {}
         self._tables: Merger | None = None
         if flags:
             from hogwild.distributed.tables import SparseAverager  # only now, since it loads Numba
@@ -127,7 +128,8 @@ class Averager(Merger):
             self._nodes.add(message)
             sums = iter(message.to(moves[0].device).split([len(piece) for piece in pieces]))
             for block, move in zip(bucket, moves, strict=True):
-                total, squares = next(sums).view_as(move), next(sums)
+                total = next(sums).view_as(move)
+                squares = next(sums)
                 merged = self._merged_move(block, total, squares, resting).view(block.live.shape)
                 block.anchor += merged
                 if resting:

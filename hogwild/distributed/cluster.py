@@ -54,7 +54,8 @@ class Nodes:
 class _Cluster(Nodes):
     def __init__(self, group: dist.ProcessGroup | None) -> None:
         self._group = group
-        self.rank, self.count = dist.get_rank(group), dist.get_world_size(group)
+        self.rank = dist.get_rank(group)
+        self.count = dist.get_world_size(group)
 
     def gather(self, value: T) -> list[T]:
         message = _pack(value)
@@ -134,14 +135,16 @@ def joined() -> Iterator[Nodes]:
     if not is_launched():
         yield Nodes()
         return
-    timeout, hook = timedelta(seconds=SILENCE_SECONDS), sys.excepthook
+    timeout = timedelta(seconds=SILENCE_SECONDS)
+    hook = sys.excepthook
     if dist.is_initialized():
         group = cast(dist.ProcessGroup, dist.new_group(backend="gloo", timeout=timeout))  # every rank is a member
     else:
         store, rank, count = _launcher_store()
         store = dist.PrefixStore(_agree_on_name(store, rank, count), store)
         dist.init_process_group("gloo", store=store, rank=rank, world_size=count, timeout=timeout)
-        group, sys.excepthook = None, hook  # torch wraps the hook each time
+        group = None
+        sys.excepthook = hook  # torch wraps the hook each time
     nodes = _Cluster(group)
     try:
         yield nodes

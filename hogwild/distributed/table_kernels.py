@@ -12,7 +12,10 @@ def report(
     """Without an anchor a move is the row's whole value, and only a node that has moved the row reports it."""
     width = table.shape[1]
     for entry in range(len(rows)):
-        live, anchor, copy, move = table[rows[entry]], anchors[slots[entry]], seen[entry], message[entry]
+        live = table[rows[entry]]
+        anchor = anchors[slots[entry]]
+        copy = seen[entry]
+        move = message[entry]
         square = table.dtype.type(0)
         for column in range(width):
             copy[column] = live[column]
@@ -22,13 +25,15 @@ def report(
                 square += move[column] * move[column]
         else:
             move[:] = 0
-        move[width], move[width + 1] = square, own[entry]
+        move[width] = square
+        move[width + 1] = own[entry]
 
 
 @compiled
 def squared_lengths(matrix: ndarray, rows: ndarray, width: int, lengths: ndarray) -> None:
     for entry in range(len(rows)):
-        row, square = matrix[rows[entry]], matrix.dtype.type(0)
+        row = matrix[rows[entry]]
+        square = matrix.dtype.type(0)
         for column in range(width):
             square += row[column] * row[column]
         lengths[entry] = square
@@ -41,9 +46,12 @@ def agree(
     """Turn the sums of the moves into the rows' agreed values."""
     width = anchors.shape[1]
     for entry in range(len(slots)):
-        total, anchor, momentum = message[entry], anchors[slots[entry]], momenta[slots[entry]]
+        total = message[entry]
+        anchor = anchors[slots[entry]]
+        momentum = momenta[slots[entry]]
         if slots[entry]:
-            share, carried = of_total[entry], of_momentum[entry]
+            share = of_total[entry]
+            carried = of_momentum[entry]
             for column in range(width):
                 momentum[column] = share * total[column] + carried * momentum[column]
             for column in range(width):
@@ -58,7 +66,9 @@ def agree(
 def correct(table: ndarray, rows: ndarray, seen: ndarray, agreed: ndarray) -> None:
     """A correction, not a copy, keeps the updates that landed during the exchange. Without any, it is exact."""
     for entry in range(len(rows)):
-        live, old, new = table[rows[entry]], seen[entry], agreed[entry]
+        live = table[rows[entry]]
+        old = seen[entry]
+        new = agreed[entry]
         for column in range(len(live)):
             now = live[column]
             live[column] = new[column] if now == old[column] else now + (new[column] - old[column])

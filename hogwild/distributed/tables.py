@@ -25,22 +25,25 @@ class TableAverager:
     """
 
     def __init__(self, nodes: Nodes, table: Tensor, flags: np.ndarray) -> None:
-        self._nodes, self._live, self._flags = nodes, table.detach(), flags
+        self._nodes = nodes
+        self._live = table.detach()
+        self._flags = flags
         height, width = table.shape
         capacity = min(height, max(1, _MOST_ANCHORED_VALUES // width))
         kind = _as_kernel_array(self._live[:0]).dtype
         self._anchors, self._momenta = (np.zeros((capacity + 1, width), kind) for _ in range(2))
         bucket = min(height, max(1, _BUCKET // width))
-        self._seen, self._message = np.empty((bucket, width), kind), np.empty((bucket, width + 2), kind)
+        self._seen = np.empty((bucket, width), kind)
+        self._message = np.empty((bucket, width + 2), kind)
         self._slots = np.zeros(height, np.int32)
         """Each row's place among the anchors. Place 0 stands for none, and stays zero."""
-        self._used, self._round, self._moved_in = 0, 0, np.zeros(capacity + 1, np.int64)
+        self._used = 0
+        self._round = 0
+        self._moved_in = np.zeros(capacity + 1, np.int64)
         if capacity == height:
-            self._slots[:], self._anchors[1:], self._used = (
-                np.arange(1, height + 1),
-                _as_kernel_array(self._live),
-                height,
-            )
+            self._slots[:] = np.arange(1, height + 1)
+            self._anchors[1:] = _as_kernel_array(self._live)
+            self._used = height
         self._merge(np.arange(0), resting=True)  # loads the kernels before training starts
 
     def moved_rows(self) -> np.ndarray:
@@ -49,7 +52,8 @@ class TableAverager:
     def merge(self, rows: np.ndarray, resting: bool) -> None:
         """`rows` are those that any node has moved."""
         self._round += 1
-        for start in range(0, len(rows), size := len(self._seen)):
+        size = len(self._seen)
+        for start in range(0, len(rows), size):
             self._merge(rows[start : start + size], resting)
 
     def reconcile(self) -> None:
@@ -59,20 +63,24 @@ class TableAverager:
         row_sums = np.concatenate([part.cpu().numpy().sum(1, np.int64) for part in bits.split(1 << 16)])
         sums = np.add.reduceat(row_sums * np.arange(1, len(row_sums) + 1), range(0, len(row_sums), _BLOCK_ROWS))
         first, *others = self._gather(sums)
-        blocks = np.flatnonzero(np.any([each != first for each in others], 0))
+        blocks = np.flatnonzero(np.any([other != first for other in others], 0))
         rows = (blocks[:, None] * _BLOCK_ROWS + np.arange(_BLOCK_ROWS)).ravel()
-        if len(rows := rows[rows < len(row_sums)]):
+        rows = rows[rows < len(row_sums)]
+        if len(rows):
             first, *others = self._gather(row_sums[rows])
-            self._flags[rows := rows[np.any([each != first for each in others], 0)]] = True
+            rows = rows[np.any([other != first for other in others], 0)]
+            self._flags[rows] = True
             self.merge(rows, resting=True)
 
     def _gather(self, numbers: np.ndarray) -> list[np.ndarray]:
         return [own.numpy() for own in self._nodes.gather(torch.from_numpy(numbers))]
 
     def _merge(self, rows: np.ndarray, resting: bool) -> None:
-        own, slots = self._flags[rows], self._slots[rows].astype(np.int64)
+        own = self._flags[rows]
+        slots = self._slots[rows].astype(np.int64)
         self._flags[rows] = False
-        seen, message = self._seen[: len(rows)], self._message[: len(rows)]
+        seen = self._seen[: len(rows)]
+        message = self._message[: len(rows)]
         with self._rows(rows, write=False) as (table, places):
             kernels.report(table, places, own, self._anchors, slots, seen, message)
         if len(rows):
@@ -82,15 +90,19 @@ class TableAverager:
             kernels.correct(table, places, seen, message)
         met = np.flatnonzero((slots == 0) & (message[:, -1] > 1))[: len(self._anchors) - 1 - self._used]
         self._slots[rows[met]] = new = np.arange(1, len(met) + 1) + self._used
-        self._anchors[new], self._used = message[met, :-2], self._used + len(met)
+        self._anchors[new] = message[met, :-2]
+        self._used = self._used + len(met)
 
     def _agree(self, message: np.ndarray, slots: np.ndarray, resting: bool) -> None:
         """Replace the summed moves in the message by the rows' new values."""
-        width, lengths = self._anchors.shape[1], np.empty((2, len(slots)), message.dtype)
+        width = self._anchors.shape[1]
+        lengths = np.empty((2, len(slots)), message.dtype)
         kernels.squared_lengths(message, np.arange(len(slots)), width, lengths[0])
         kernels.squared_lengths(self._momenta, slots, width, lengths[1])
         total, squares, momentum = map(torch.from_numpy, (lengths[0], message[:, width], lengths[1]))
-        of_total, of_momentum = (each.numpy() for each in coefficients(total, squares, momentum, self._nodes.count))
+        of_total, of_momentum = (
+            coefficient.numpy() for coefficient in coefficients(total, squares, momentum, self._nodes.count)
+        )
         moved_in_last_round = self._moved_in[slots] == self._round - 1
         of_momentum *= moved_in_last_round & (not resting)
         self._moved_in[slots] = self._round
@@ -118,7 +130,8 @@ class SparseAverager:
     """All sparse tables of a model."""
 
     def __init__(self, nodes: Nodes, flags: dict[Tensor, np.ndarray]) -> None:
-        self._nodes, self._tables = nodes, [TableAverager(nodes, table, own) for table, own in flags.items()]
+        self._nodes = nodes
+        self._tables = [TableAverager(nodes, table, own) for table, own in flags.items()]
 
     def merge(self, resting: bool) -> None:
         for table, rows in zip(self._tables, _rows_of_all_nodes(self._nodes, self._tables), strict=True):
@@ -129,13 +142,14 @@ class SparseAverager:
 
 def _rows_of_all_nodes(nodes: Nodes, tables: list[TableAverager]) -> list[np.ndarray]:
     """For each table, the rows that any node has moved. Two exchanges serve all tables."""
-    own = [each.moved_rows() for each in tables]
+    own = [table.moved_rows() for table in tables]
     counts = np.zeros((len(tables), nodes.count), np.int64)
     counts[:, nodes.rank] = list(map(len, own))
     nodes.add(torch.from_numpy(counts))
-    rows, ends = np.zeros(counts.sum(), np.int64), counts.cumsum().reshape(counts.shape)
+    rows = np.zeros(counts.sum(), np.int64)
+    ends = counts.cumsum().reshape(counts.shape)
     for moved, end in zip(own, ends[:, nodes.rank], strict=True):
         rows[end - len(moved) : end] = moved
     if len(rows):
         nodes.add(torch.from_numpy(rows))
-    return [torch.from_numpy(each).unique().numpy() for each in np.split(rows, ends[:-1, -1])]
+    return [torch.from_numpy(part).unique().numpy() for part in np.split(rows, ends[:-1, -1])]

@@ -22,9 +22,13 @@ class TouchedRows:
 
     def __init__(self, model: nn.Module) -> None:
         sparse = sparse_tables(model)
-        self.tables = [each for each in model.parameters() if each in sparse and each.requires_grad and each.numel()]
-        self.tables = [each for each in self.tables if each.is_contiguous() and each.is_floating_point()]
-        self._flags = memory.shared_zeros([((len(each),), torch.bool) for each in self.tables])
+        self.tables = [
+            parameter
+            for parameter in model.parameters()
+            if parameter in sparse and parameter.requires_grad and parameter.numel()
+        ]
+        self.tables = [table for table in self.tables if table.is_contiguous() and table.is_floating_point()]
+        self._flags = memory.shared_zeros([((len(table),), torch.bool) for table in self.tables])
 
     @cached_property
     def flags(self) -> dict[Tensor, np.ndarray]:
@@ -33,19 +37,20 @@ class TouchedRows:
     def __getstate__(self) -> dict:
         return {"tables": self.tables, "_flags": self._flags}
 
-    def mark(self, table: Tensor, rows: np.ndarray) -> None:
-        if (flags := self.flags.get(table)) is not None:
+    def mark(self, table: Tensor, rows: np.ndarray | slice) -> None:
+        flags = self.flags.get(table)
+        if flags is not None:
             flags[rows] = True
 
     @contextmanager
     def marking(self, optimizers: Iterable[Optimizer]) -> Iterator[None]:
         """Around an eager update."""
         moved = [
-            (flags, _rows_moved(optimizer, group, gradient))
+            (self.flags[table], _rows_moved(optimizer, group, table.grad))
             for optimizer in optimizers
             for group in optimizer.param_groups
             for table in group["params"]
-            if (flags := self.flags.get(table)) is not None and (gradient := table.grad) is not None
+            if table in self.flags and table.grad is not None
         ]
         yield
         for flags, rows in moved:

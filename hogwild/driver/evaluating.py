@@ -108,9 +108,8 @@ class Evaluating:
 
     def _call_back(self, evaluation: Evaluation) -> None:
         assert self._config.callback is not None
-        may_be_stacked = self._run.strategy.trains_ensemble and self._config.tune and self.points is None
         is_training = not self._progress.is_done
-        watch = self._run.callers_copy.forwarding_changes(not may_be_stacked) if is_training else nullcontext()
+        watch = self._run.callers_copy.forwarding_changes() if is_training else nullcontext()
         with watch, self._interrupts.breakable():
             self.callback_stopped = bool(self._config.callback(evaluation))
 

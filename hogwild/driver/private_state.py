@@ -66,12 +66,11 @@ class CallersCopy:
         return unsent or [CallersChanges(*fields) for fields in told]
 
     @contextmanager
-    def forwarding_changes(self, may_write_weights: bool) -> Iterator[None]:
+    def forwarding_changes(self) -> Iterator[None]:
         """Around the callback. What it changes in the caller's copy goes to the workers, or is refused."""
         watched = [Attributes(member) for member in self._members]
         outside = OutsideTensors(self._functions, self._model, with_scalars=True)
         structure = _structure(self._model)
-        writes = [internals.write_count(parameter) for parameter in self._model.parameters()]
         yield
         differing = structure.items() ^ _structure(self._model).items()
         if differing and self._plan.processes:
@@ -79,11 +78,6 @@ class CallersCopy:
             raise RuntimeError(
                 f"`callback` changed the layers, hooks or tensors of `{name}`, and that cannot reach the workers. "
                 "Change tensors in place, or make the change in `loss`, by current_worker().epoch."
-            )
-        if not may_write_weights and writes != list(map(internals.write_count, self._model.parameters())):
-            raise RuntimeError(
-                "`callback` changed weights while the members trained on, and a stack would overwrite them. "
-                'Pass eval_every="epoch" or "500 steps", with which the workers wait for it.'
             )
         changes = CallersChanges([own.encode_changes() for own in watched], outside.encode_changes())
         if any(changes.attributes) or changes.outside:

@@ -26,7 +26,8 @@ def refuse_change(saved: Checkpoint | None, name: str, value: object, where: obj
 
 def learner_states(saved: Checkpoint, plan: PlacementPlan) -> dict[int, LearnerState]:
     """With another number of workers, each takes the optimizer state of an old one and draws afresh."""
-    old, slots = saved["learners"], range(len(plan.owners))
+    old = saved["learners"]
+    slots = range(len(plan.owners))
     if len(old) == len(slots):
         return {slot: state for slot, state in enumerate(old) if state}
     known = [state for state in old if state]
@@ -46,7 +47,8 @@ def allocate_shared_state(layout: StateLayout, writers: int, device: torch.devic
         shared[name][key] = tensor
         if first_value:
             tensor.fill_(first_value)
-        if (old := saved.get(name, {}).get(key)) is not None:
+        old = saved.get(name, {}).get(key)
+        if old is not None:
             (tensor[: len(old)] if old.dim() else tensor).copy_(old)  # in a warm start a table may have grown
     for name in shared.keys() & saved.keys():
         shared[name]["step"][0] = saved[name]["step"]

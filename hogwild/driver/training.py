@@ -12,7 +12,7 @@ from hogwild.checkpoint.folder import CHECKPOINT, RunFolder
 from hogwild.checkpoint.format import Checkpoint, Setup
 from hogwild.checkpoint.record import Command, run_record
 from hogwild.checkpoint.weights import load_weights
-from hogwild.config import TrainConfig
+from hogwild.config import Compile, TrainConfig
 from hogwild.data.sources import IndexedSource, source_of
 from hogwild.data.streams import PerWorkerSource
 from hogwild.distributed import averaging, cluster
@@ -38,9 +38,9 @@ from hogwild.runtime.serialization.payload import CopyOnWriteArena, naming_unpic
 from hogwild.scheduling.counters import SharedCounters
 from hogwild.scheduling.placement import PlacementPlan
 from hogwild.scheduling.scheduler import BatchScheduler, RunProgress
+from hogwild.speedups.build import modules_to_preload
 from hogwild.strategies import limits, strategy_for
 from hogwild.strategies.base import Supervision
-from hogwild.tuning import layout
 from hogwild.worker import WORKER_MODULES
 from hogwild.worker.service import OptimizerOutline
 from hogwild.worker.task import Task, WorkerConfig
@@ -52,7 +52,8 @@ class Training:
         self._strategy.check_model(model)
         if (loss is None) == (config.step is None):
             raise TypeError("pass either `loss`, a function loss(model, batch), or your own `step`, and not both.")
-        self._template, self._config = model, config
+        self._template = model
+        self._config = config
         self._source = source_of(
             data, config.batch_size, config.shuffle, config.collate, config.drop_last, config.given
         )
@@ -64,7 +65,8 @@ class Training:
         self._arguments |= {name: getattr(config, name) for name in functions}
         self.command: Command | None = None
         """How the command line started it, for `run.json`."""
-        self._interrupts, self._started_again = Interrupts(), False
+        self._interrupts = Interrupts()
+        self._started_again = False
         self._supervisor: Supervisor | None = None
         self._manager = ProcessManager(config.threads, WORKER_MODULES, self._interrupts.check)
         self.counters: SharedCounters | None = None
@@ -95,7 +97,8 @@ class Training:
 
     def _start(self, stack: ExitStack) -> Run:
         """A run whose workers are ready to train."""
-        config, strategy = self._config, self._strategy
+        config = self._config
+        strategy = self._strategy
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(self._manager)
         if config.workers != 0:
@@ -108,7 +111,8 @@ class Training:
         folder, saved = self._open_folder(nodes, display, stack)
         earlier = None if saved else warm_start.read(config, nodes)
         seed = self._agree_on_seed(nodes, saved)
-        plan = strategy.place(nodes, start["setup"]["members"] if (start := saved or earlier) else None)
+        start = saved or earlier
+        plan = strategy.place(nodes, start["setup"]["members"] if start else None)
         limits.refuse_many_workers(plan.processes)
         if nodes.count > 1:
             compare_data(self._source, nodes, plan, strategy.shares_updates)
@@ -124,7 +128,8 @@ class Training:
             earlier = warm_start.load(earlier, model, strategy.models_in(model), config, nodes)
         if folder:
             folder.refuse_foreign_best(model, has_checkpoint=bool(saved))
-        if table := sharing.large_dense_table(tasks[0].model):
+        table = sharing.large_dense_table(tasks[0].model)
+        if table:
             display.note(
                 f"Every step updates all rows of `{table}`. With sparse=True it would cost only the rows of its batch, "
                 "which hogwild.optim can update."
@@ -134,7 +139,8 @@ class Training:
 
         progress = self._count_from(saved, plan, tasks)
         workers = WorkerGroup(self._manager, progress.counters, plan, config.restarts)
-        arena, evaluations = CopyOnWriteArena(), None
+        arena = CopyOnWriteArena()
+        evaluations = None
         with naming_unpicklable(self._arguments if plan.processes else {}):
             build_step = strategy.start(tasks, plan, Supervision(self._check_step, workers.may_replace))
             workers.start(tasks, WorkerConfig.of(config, seed), build_step, arena)
@@ -170,7 +176,9 @@ class Training:
             callers_copy=callers_copy,
             folder=folder,
             optimizer_has_modes=bool(optimizers and optimizers.with_modes),
-            clock=RunClock(saved["seconds"] if saved else 0.0, config.seconds, stands_still=config.compile is True),
+            clock=RunClock(
+                saved["seconds"] if saved else 0.0, config.seconds, stands_still=config.compile is Compile.ALWAYS
+            ),
         )
 
     def _start_evaluations(
@@ -186,7 +194,9 @@ class Training:
         self, nodes: cluster.Nodes, display: Display, stack: ExitStack
     ) -> tuple[RunFolder | None, Checkpoint | None]:
         """The folder, and the checkpoint to resume from. Only the leader reads and writes; it tells the others."""
-        config, folder, saved = self._config, None, None
+        config = self._config
+        folder = None
+        saved = None
         if config.run_dir is not None and nodes.rank == 0:
             folder = stack.enter_context(closing(RunFolder(config.run_dir, config.resume)))
             saved = folder.read_checkpoint() if config.resume else None
@@ -209,7 +219,7 @@ class Training:
                 for name in ("epochs", "steps", "eval_span", "patience", "scheduler_every")
             }
         )
-        if any(each != calls[0] for each in calls):
+        if any(call != calls[0] for call in calls):
             raise ValueError(
                 "every node must pass the same data, mode, epochs, steps and members, and evaluate alike, "
                 f"but they have {calls}."
@@ -220,10 +230,8 @@ class Training:
 
     def _share(self, model: nn.Module, tasks: list[Task], plan: PlacementPlan, stack: ExitStack) -> None:
         config = self._config
-        if not plan.learners_in_caller:  # the fork server loads compiled kernels once, for all workers
-            self._manager.warm_up(*["hogwild.optim.kernels"] * bool(sharing.sparse_tables(model)))
-            self._manager.warm_up(*["hogwild.tuning.compiled.runner"] * bool(config.compile))
-            self._manager.warm_up(*layout.kernel_modules(model) if config.tune and config.device.type == "cpu" else [])
+        if not plan.learners_in_caller:
+            self._manager.warm_up(*modules_to_preload(config, model, stacks=len(plan.models) > plan.all_processes))
         # From here on a signal waits its turn: it must not cut short the moving of weights.
         stack.enter_context(self._interrupts)
         # The caller's idle threads would spin on the workers' cores after each of its tensor operations.
@@ -249,7 +257,8 @@ class Training:
     def _load_learners(
         self, workers: WorkerGroup, plan: PlacementPlan, saved: Checkpoint | None, warm: bool
     ) -> OptimizerOutline | None:
-        config, outline = self._config, workers.build()
+        config = self._config
+        outline = workers.build()
         where = config.warm_start if warm else config.run_dir
         resuming.refuse_change(saved, "optimizer", outline and outline.description, where, warm)
         if outline and outline.with_modes and len(plan.owners) > len(plan.models):
@@ -263,7 +272,8 @@ class Training:
             shared_state = resuming.allocate_shared_state(
                 outline.shared_layout, len(plan.workers), config.device, before
             )
-        if misfit := workers.load(resuming.learner_states(saved, plan) if saved else {}, shared_state):
+        misfit = workers.load(resuming.learner_states(saved, plan) if saved else {}, shared_state)
+        if misfit:
             raise ValueError(
                 f"the run in {where} {resuming.cannot(warm)} with this `optimizer`: {misfit}. {resuming.CURE}"
             )

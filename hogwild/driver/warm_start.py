@@ -27,11 +27,13 @@ def read(config: TrainConfig, nodes: Nodes) -> Checkpoint | None:
     """Only the leader needs the file, and only it gets the weights."""
     earlier = None
     if config.warm_start is not None and nodes.rank == 0:
-        if not (path := _file(config)).is_file():
+        path = _file(config)
+        if not path.is_file():
             raise FileNotFoundError(
                 f"`warm_start` must be a run's folder or its {folder.CHECKPOINT}, but {path} is absent."
             )
-        if not is_checkpoint(content := folder.read(path)):
+        content = folder.read(path)
+        if not is_checkpoint(content):
             raise ValueError(
                 f"{path} has no optimizer state. Give `warm_start` the run's folder or its {folder.CHECKPOINT}."
             )
@@ -49,7 +51,7 @@ def load(
         resuming.refuse_change(earlier, name, value, config.warm_start, warm=True)
     rows = _load_weights(model, earlier["model"], _file(config)) if nodes.rank == 0 else {}
     grown = nodes.from_leader(
-        [{name: rows[each] for name, each in own.named_parameters() if each in rows} for own in members]
+        [{name: rows[parameter] for name, parameter in own.named_parameters() if parameter in rows} for own in members]
     )
 
     def carried(slot: int, state: LearnerState) -> LearnerState:
@@ -58,19 +60,24 @@ def load(
         own = grown[slot if len(members) > 1 else 0]
         return {"optimizers": optimizers, "random": None, "attributes": {}, "grown": own}
 
-    return {**earlier, "learners": [each and carried(slot, each) for slot, each in enumerate(earlier["learners"])]}
+    return {
+        **earlier,
+        "learners": [learner and carried(slot, learner) for slot, learner in enumerate(earlier["learners"])],
+    }
 
 
 def _load_weights(model: nn.Module, weights: dict, path: Path) -> dict[Tensor, int]:
     """Returns the earlier number of rows of each table that has grown."""
     load_extra_state(model, weights)
-    tables = {each.weight for each in model.modules() if isinstance(each, nn.Embedding | nn.EmbeddingBag)}
-    rows, current = {}, model.state_dict(keep_vars=True)
+    tables = {module.weight for module in model.modules() if isinstance(module, nn.Embedding | nn.EmbeddingBag)}
+    rows = {}
+    current = model.state_dict(keep_vars=True)
     grown = {
         name: old
         for name, old in weights.items()
-        if isinstance(old, Tensor) and isinstance(new := current.get(name), Tensor) and new in tables
-        if (old.shape[1:], old.dtype) == (new.shape[1:], new.dtype) and len(old) < len(new)
+        if isinstance(old, Tensor) and isinstance(current.get(name), Tensor) and current[name] in tables
+        if (old.shape[1:], old.dtype) == (current[name].shape[1:], current[name].dtype)
+        if len(old) < len(current[name])
     }
     whole = weights.copy()
     vars(whole).update(vars(weights))  # the versions of the layers
@@ -78,7 +85,8 @@ def _load_weights(model: nn.Module, weights: dict, path: Path) -> dict[Tensor, i
     model.load_state_dict(refuse_other_model(model, whole, path), strict=False)
     with torch.no_grad():
         for name, old in grown.items():
-            current[name][: len(old)], rows[current[name]] = old, len(old)
+            current[name][: len(old)] = old
+            rows[current[name]] = len(old)
     return rows
 
 

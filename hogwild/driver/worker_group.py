@@ -18,6 +18,7 @@ from hogwild.runtime.serialization.payload import CopyOnWriteArena, Payload
 from hogwild.scheduling.counters import Counter, SharedCounters
 from hogwild.scheduling.placement import PlacementPlan
 from hogwild.scheduling.scheduler import Assignment
+from hogwild.speedups.build import build_turns
 from hogwild.worker.divergence import Diverged
 from hogwild.worker.learner import StepFactory
 from hogwild.worker.private_state import PrivateChanges
@@ -31,7 +32,10 @@ class WorkerGroup:
     """A worker builds its learners and loads their state. From then on it trains whenever it has work."""
 
     def __init__(self, manager: ProcessManager, counters: SharedCounters, plan: PlacementPlan, restarts: int) -> None:
-        self._manager, self._counters, self._plan, self.restarts = manager, counters, plan, restarts
+        self._manager = manager
+        self._counters = counters
+        self._plan = plan
+        self.restarts = restarts
         self._startups: dict[int, Payload[Startup[WorkerService]]] = {}
         self._workers: dict[int, Child[WorkerService]] = {}
         self._queued: dict[int, list[tuple[Request, Future]]] = {}
@@ -47,7 +51,7 @@ class WorkerGroup:
         for rank, placements in self._plan.workers.items():
             members = tuple(placement.member for placement in placements)
             own = [tasks[member] for member in members]
-            constructor = Constructor(WorkerService, own, config, self._counters, build_step)
+            constructor = Constructor(WorkerService, own, config, self._counters, build_step, build_turns)
             if self._plan.learners_in_caller:
                 self._workers[rank] = self._manager.start_inline(f"worker {rank}", rank, constructor.build())
                 continue
@@ -66,11 +70,15 @@ class WorkerGroup:
 
     def load(self, states: dict[int, LearnerState], shared_state: SharedState | None) -> str | None:
         """Returns how the run that saved the states differs, if they do not fit."""
-        self.states, self.shared_state, self._loaded, ranks = states, shared_state, True, list(self._workers)
+        self.states = states
+        self.shared_state = shared_state
+        self._loaded = True
+        ranks = list(self._workers)
         for group in (ranks[:1], ranks[1:]):  # one worker compiles what is needed, and the rest find it cached
             futures = [self._queue_load(rank) for rank in group]
             self._wait()
-            if misfits := [future.value for future in futures if future.done and future.value]:
+            misfits = [future.value for future in futures if future.done and future.value]
+            if misfits:
                 return misfits[0]
         return None
 
@@ -101,7 +109,8 @@ class WorkerGroup:
     def read_notices(self) -> None:
         """Raises ValueError if workers that split one sequence have read different ones."""
         while self._manager.notices:
-            if isinstance(notice := self._manager.notices.pop(0), OrderSample):
+            notice = self._manager.notices.pop(0)
+            if isinstance(notice, OrderSample):
                 self.order.add(notice)
             elif isinstance(notice, News):
                 self.news.append(notice)

@@ -3,7 +3,7 @@
 import numbers
 import time
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,7 +20,6 @@ from hogwild.model.outside import OutsideChanges, set_outside_tensors
 from hogwild.reporting.metrics import is_members
 from hogwild.runtime.process.service import Service
 from hogwild.runtime.randomness import PrivateRNG
-from hogwild.tuning.layout import ChannelsLast
 
 Evaluate = Callable[[Any], Mapping[str, Any]]
 
@@ -62,9 +61,15 @@ class EvaluatorService(Service):
             set_attributes(member, changes)
         set_outside_tensors(self._functions, self._snapshot, moment.outside)
         faster = moment.channels_last and isinstance(self._evaluate, Accuracy)
-        with PrivateRNG(self._seed).active(), ChannelsLast() if faster else nullcontext():
+        with PrivateRNG(self._seed).active(), _channels_last() if faster else nullcontext():
             metrics = score(self._snapshot, self._evaluate, self._with_members, moment)
         return metrics, time.process_time() - started
+
+
+def _channels_last() -> AbstractContextManager:
+    from hogwild.speedups.convolution.layout import ChannelsLast  # a worker has used it, so it works
+
+    return ChannelsLast()
 
 
 def score(model: nn.Module, evaluate: Evaluate, with_members: bool, moment: Moment) -> dict[str, float]:
@@ -74,7 +79,7 @@ def score(model: nn.Module, evaluate: Evaluate, with_members: bool, moment: Mome
 
     if not (with_members and isinstance(model, Ensemble)):
         return scores(model, 0)
-    members = {place: each for place, each in enumerate(model) if place not in moment.diverged}
+    members = {place: member for place, member in enumerate(model) if place not in moment.diverged}
     metrics = scores(Ensemble(members.values()) if moment.diverged and members else model, None)
     for name in filter(is_members, metrics):
         raise ValueError(f"`evaluate` returned {name!r}, but such names are kept for the members' scores. Rename it.")

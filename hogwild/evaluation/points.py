@@ -9,9 +9,10 @@ from hogwild.scheduling.scheduler import BatchScheduler
 class EvalPoints:
     def __init__(self, every: Span, schedulers: list[BatchScheduler], is_scored: bool) -> None:
         """`is_scored` says whether a resumed run has had an evaluation at the step at which it stands."""
-        self._every, self._schedulers = every, schedulers
-        done = min((each.spans_done(every) for each in schedulers if not each.is_done), default=math.inf)
-        done = min(done, max(each.spans_done(every) for each in schedulers))
+        self._every = every
+        self._schedulers = schedulers
+        done = min((scheduler.spans_done(every) for scheduler in schedulers if not scheduler.is_done), default=math.inf)
+        done = min(done, max(scheduler.spans_done(every) for scheduler in schedulers))
         self._number = math.floor(done) + 1 if is_scored or not done else math.ceil(done)
 
     @property
@@ -22,8 +23,10 @@ class EvalPoints:
     @property
     def is_reached(self) -> bool:
         """By some model, and by all that still train."""
-        reached = [each.spans_done(self._every) >= self._number for each in self._schedulers]
-        return any(reached) and all(own or each.is_done for own, each in zip(reached, self._schedulers, strict=True))
+        reached = [scheduler.spans_done(self._every) >= self._number for scheduler in self._schedulers]
+        return any(reached) and all(
+            own or scheduler.is_done for own, scheduler in zip(reached, self._schedulers, strict=True)
+        )
 
     def advance(self) -> None:
         self._number += 1

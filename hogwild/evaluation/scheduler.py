@@ -64,7 +64,10 @@ class EvalScheduler:
     def __init__(
         self, snapshot: Snapshot | None, evaluator: Child[EvaluatorService] | None, every: float | None, cpus: int
     ) -> None:
-        self.snapshot, self._evaluator, self._every, self._cpus = snapshot, evaluator, every, cpus
+        self.snapshot = snapshot
+        self._evaluator = evaluator
+        self._every = every
+        self._cpus = cpus
         self._running: tuple[Evaluation, Future[tuple[dict[str, float], float]]] | None = None
         self._due: float | None = None
         self._last_steps = -1
@@ -82,7 +85,8 @@ class EvalScheduler:
     def seconds_until_due(self, all_steps: int, seconds: float) -> float:
         """`all_steps` are those of all models together."""
         if self._due is None:
-            self._due, self._last_steps = seconds + (_FIRST_SECONDS if self._every is None else self._every), all_steps
+            self._due = seconds + (_FIRST_SECONDS if self._every is None else self._every)
+            self._last_steps = all_steps
         waits = self.busy or self._running or all_steps == self._last_steps
         return float("inf") if waits else max(0.0, self._due - seconds)
 
@@ -93,13 +97,15 @@ class EvalScheduler:
             self._evaluator.call(Request(EvaluatorService.score, moment), future)
         else:
             future.set(({}, 0.0))
-        self._running, self._last_steps = (unscored, future), all_steps
+        self._running = (unscored, future)
+        self._last_steps = all_steps
 
     def collect(self) -> Evaluation | None:
         """The evaluation that has just ended, once."""
         if self._running is None or not self._running[-1].done:
             return None
-        (unscored, future), self._running = self._running, None
+        (unscored, future) = self._running
+        self._running = None
         metrics, self.last_cost = future.value
         self._due = unscored.seconds + (self._paced(unscored.seconds) if self._every is None else self._every)
         return replace(unscored, metrics=metrics)

@@ -35,15 +35,18 @@ class Bindings:
                     "If it gets its size on first use, run the model on one batch before training."
                 )
             home.copy_(current.detach())  # type: ignore[union-attr]
-            table[key], tensor.data = tensor, home
+            table[key] = tensor
+            tensor.data = home
 
     def reset(self) -> None:
         """Point every name at shared memory again, dropping what it was given."""
         for table, key, tensor, _, home, _ in self._bound:
-            table[key], tensor.data = tensor, home
+            table[key] = tensor
+            tensor.data = home
 
     def refuse_new_tensors(self) -> None:
-        if new := [name for name in self._saved_names() if name not in self._names]:
+        new = [name for name in self._saved_names() if name not in self._names]
+        if new:
             raise RuntimeError(
                 f"`{new[0]}` was created during training, so only one worker has it. "
                 "Create it in __init__, or run the model once before training."

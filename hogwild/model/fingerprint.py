@@ -39,15 +39,18 @@ class Fingerprint:
         if not _identical(self._values, self._current_values()):
             for node, old in zip(self._dicts, self._copies, strict=True):
                 new = dict(dict.items(node.value))
-                if keys := [key for key in old | new if not _same(old.get(key, self), new.get(key, self))]:
+                keys = [key for key in old | new if not is_same(old.get(key, self), new.get(key, self))]
+                if keys:
                     return Node(None, node, keys[0]).name
         for node, read, old_values in self._others:
-            if not _identical(old_values, values := read(node.value)):
+            values = read(node.value)
+            if not _identical(old_values, values):
                 if len(values) != len(old_values):
                     return node.name
-                if places := [
-                    place for place, pair in enumerate(zip(old_values, values, strict=True)) if not _same(*pair)
-                ]:
+                places = [
+                    place for place, pair in enumerate(zip(old_values, values, strict=True)) if not is_same(*pair)
+                ]
+                if places:
                     is_code = isinstance(node.value, FunctionType | type)
                     return (
                         Node(None, node, [*reachable.contents(node.value)][places[0]][0]).name if is_code else node.name
@@ -83,20 +86,22 @@ def _reader(value: object, watch_values: Callable[[Tensor], bool]) -> Callable[[
     if isinstance(value, Tensor) and has_values(value):
         # The count of writes misses those made through `.data`, and the checksum those to a part of a large tensor.
         watched = watch_values(value)
-        return lambda each: [
+        return lambda tensor: [
             (
-                each.data_ptr(),
-                each.requires_grad,
-                each.numel(),
-                watched and (internals.write_count(each), checksum(each)),
+                tensor.data_ptr(),
+                tensor.requires_grad,
+                tensor.numel(),
+                watched and (internals.write_count(tensor), checksum(tensor)),
             )
         ]
     if isinstance(value, np.ndarray):
-        return lambda each: [checksum(each)]
+        return lambda array: [checksum(array)]
     if randomness.is_own_generator(value):
-        return lambda each: [checksum(state) if isinstance(state := randomness.state_of(each), Tensor) else state]
+        return lambda generator: [
+            checksum(state) if isinstance(state := randomness.state_of(generator), Tensor) else state
+        ]
     if isinstance(value, _CHANGEABLE) or hasattr(type(value), "__slots__") and not isinstance(value, tuple):
-        return lambda each: [content for _, content in reachable.contents(each)]
+        return lambda container: [content for _, content in reachable.contents(container)]
     return None
 
 
@@ -104,9 +109,9 @@ def _identical(first: list, second: list) -> bool:
     return len(first) == len(second) and all(map(operator.is_, first, second))
 
 
-def _same(first: object, second: object) -> bool:
+def is_same(first: object, second: object) -> bool:
     if first is second or type(first) is not type(second):
         return first is second
     if type(first) is tuple and isinstance(second, tuple):
-        return len(first) == len(second) and all(map(_same, first, second))
+        return len(first) == len(second) and all(map(is_same, first, second))
     return type(first) in reachable.PLAIN_TYPES and first == second

@@ -76,7 +76,7 @@ def split(value: Any) -> tuple[Tensor | None, Mapping[str, Any]]:
         return None if value is None else scalar(value), {}
     if "loss" not in value:
         raise TypeError(f"`loss` returned a dict without the key 'loss', which is trained on. It has {list(value)}.")
-    scalars = {name: each for name, each in value.items() if name != "loss" and is_number(each)}
+    scalars = {name: part for name, part in value.items() if name != "loss" and is_number(part)}
     return None if value["loss"] is None else scalar(value["loss"]), scalars
 
 
@@ -87,7 +87,8 @@ def is_number(value: Any) -> bool:
 
 
 def as_floats(values: Mapping[str, Any]) -> list[tuple[str, float]]:
-    if wrong := [name for name, value in values.items() if not is_number(value)]:
+    wrong = [name for name, value in values.items() if not is_number(value)]
+    if wrong:
         raise TypeError(f"only single numbers can be logged, but {wrong[0]!r} is {values[wrong[0]]!r:.80}.")
     return [(str(name), float(value.item() if hasattr(value, "item") else value)) for name, value in values.items()]
 

@@ -35,16 +35,20 @@ def prepared(model: nn.Module, criteria: Sequence[nn.Module], device: torch.devi
 
 
 def sparse_tables(model: nn.Module) -> set[Tensor]:
-    return {each.weight for each in model.modules() if isinstance(each, nn.Embedding | nn.EmbeddingBag) and each.sparse}
+    return {
+        module.weight
+        for module in model.modules()
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse
+    }
 
 
 def large_dense_table(model: nn.Module) -> str | None:
     """The name of an embedding that is most of the model, and costs a step more than the rest of it does."""
-    uses = [each for _, each in model.named_parameters(remove_duplicate=False) if each.requires_grad]
+    uses = [parameter for _, parameter in model.named_parameters(remove_duplicate=False) if parameter.requires_grad]
     for name, layer in model.named_modules():
         if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and not layer.sparse and layer.weight.numel() >= 1_000_000:
-            is_tied = sum(each is layer.weight for each in uses) != 1  # an output layer needs all rows anyway
-            if not is_tied and 4 * layer.weight.numel() >= sum(each.numel() for each in uses):
+            is_tied = sum(use is layer.weight for use in uses) != 1  # an output layer needs all rows anyway
+            if not is_tied and 4 * layer.weight.numel() >= sum(use.numel() for use in uses):
                 return name or "model"
     return None
 

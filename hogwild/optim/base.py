@@ -55,18 +55,15 @@ class SharedOptimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        self.bare_step()
-        return loss
-
-    def bare_step(self) -> None:
-        """`step` without the hooks and the profiler's mark that torch wraps around it."""
         for group in self.param_groups:
             for parameter in group["params"]:
                 if parameter.grad is not None:
                     self._update(parameter, group, self.state[parameter])
+        return loss
 
     def _update(self, parameter: Tensor, group: dict[str, Any], state: dict[str, Tensor]) -> None:
-        gradient, table = parameter.grad, self.table_of(parameter, group, state)
+        gradient = parameter.grad
+        table = self.table_of(parameter, group, state)
         assert gradient is not None
         settings = self.next_settings(table, group, group["lr"], gradient.is_sparse)
         table.update(self.kernel, gradient, settings, group.get("max_norm"))  # older pickles have no such key

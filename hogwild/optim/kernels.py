@@ -1,14 +1,16 @@
-"""The update rules of `reference`, compiled by Numba and cached on disk.
+"""Takes an update rule over the rows that a gradient names. Numba compiles these, and caches them on disk.
 
-All rules but `descent` take the weights, two state arrays, row numbers (none for a dense gradient), a gradient
-for each and the settings. Each reads a state value once and divides by its own sum, so a racing write cannot shrink
-the divisor.
+Each takes the weights, two state arrays (empty where unused), row numbers (none for a dense gradient), a gradient for
+each and the settings.
 """
+
+from collections.abc import Callable
 
 import numpy as np
 from numpy import ndarray
 
-from hogwild.runtime.native import compiled, inlined, prefetch
+from hogwild.optim import rule_kernels
+from hogwild.runtime.native import array_at, compiled, expanded, inlined, prefetch
 
 _AHEAD = 6
 _LONGEST_FETCH = 1024
@@ -35,7 +37,8 @@ def _chain(rows: ndarray, gradients: ndarray, height: int) -> tuple[ndarray, nda
     while size < 2 * len(rows):
         size *= 2
     latest = np.full(size, -1, np.int64)
-    firsts, count = np.empty(len(rows), np.int64), 0
+    firsts = np.empty(len(rows), np.int64)
+    count = 0
     for entry in range(len(rows)):
         bucket = (rows[entry] * 2654435761 >> 12) & (size - 1)
         while latest[bucket] >= 0 and rows[latest[bucket]] != rows[entry]:
@@ -58,24 +61,9 @@ def _fetch(table: ndarray, row: int) -> None:
 
 
 @inlined
-def _visit(weights: ndarray, first: ndarray, second: ndarray, rows: ndarray, firsts: ndarray, turn: int) -> tuple:
-    """The entry and the row whose turn it is."""
-    if len(rows) == 0:
-        return turn, turn
-    if turn + _AHEAD < len(firsts):
-        coming = rows[firsts[turn + _AHEAD]]
-        _fetch(weights, coming)
-        _fetch(first, coming)
-        _fetch(second, coming)
-    return firsts[turn], rows[firsts[turn]]
-
-
-@inlined
-def _gather(
-    total: ndarray, weights: ndarray, row: int, gradients: ndarray, later: ndarray, entry: int, decay: float
-) -> None:
+def _add_up(total: ndarray, gradients: ndarray, later: ndarray, entry: int) -> None:
     for column in range(len(total)):
-        total[column] = gradients[entry, column] + decay * weights[row, column]
+        total[column] = gradients[entry, column]
     repeat = later[entry]
     while repeat >= 0:
         for column in range(len(total)):
@@ -83,22 +71,58 @@ def _gather(
         repeat = later[repeat]
 
 
+@expanded
+def _row_of(table: ndarray, row: int) -> ndarray:
+    """Unlike a slice it has no count of references, which would cost more than the row's update."""
+    return array_at(np.intp(table.ctypes.data) + row * table.strides[0], table.shape[1], table)
+
+
+@expanded
+def _over_rows(
+    rule: Callable,
+    weights: ndarray,
+    first: ndarray,
+    second: ndarray,
+    rows: ndarray,
+    gradients: ndarray,
+    settings: ndarray,
+) -> None:
+    firsts, later = _chain(rows, gradients, len(weights))
+    total = np.empty((1, weights.shape[1]), weights.dtype)
+    unused = array_at(0, 0, weights)
+    for turn in range(len(firsts)):
+        entry = firsts[turn]
+        row = rows[entry] if len(rows) else entry
+        if turn + _AHEAD < len(firsts) and len(rows):
+            coming = rows[firsts[turn + _AHEAD]]
+            _fetch(weights, coming)
+            _fetch(first, coming)
+            if len(second):
+                _fetch(second, coming)
+        gradient = _row_of(gradients, entry)
+        if later[entry] >= 0:
+            _add_up(total[0], gradients, later, entry)
+            gradient = _row_of(total, 0)
+        rule(_row_of(weights, row), gradient, _row_of(first, row), _row_of(second, row), unused, settings)
+    total[:] = 0  # a use, or Numba would free it while a row still points there
+
+
 @compiled
-def descent(weights: ndarray, rows: ndarray, gradients: ndarray, settings: ndarray) -> None:
+def sgd(weights: ndarray, _: ndarray, __: ndarray, rows: ndarray, gradients: ndarray, settings: ndarray) -> None:
+    """Without momentum or decay, so repeated rows need not be added up first."""
     _check(rows, len(weights))
-    rate = settings[0]
+    unused = array_at(0, 0, weights)
     for entry in range(len(rows)):
         _fetch(weights, rows[min(entry + _AHEAD, len(rows) - 1)])
-        target, gradient = weights[rows[entry]], gradients[entry]
-        for column in range(len(target)):
-            target[column] -= rate * gradient[column]
+        rule_kernels.sgd(_row_of(weights, rows[entry]), _row_of(gradients, entry), unused, unused, unused, settings)
 
 
 @compiled
 def project(weights: ndarray, rows: ndarray, max_norm: float) -> None:
     """Scale each of these rows down to at most that length."""
     for row in rows:
-        target, squares = weights[row], weights.dtype.type(0)
+        target = weights[row]
+        squares = weights.dtype.type(0)
         for column in range(len(target)):
             squares += target[column] * target[column]
         if squares > max_norm * max_norm:
@@ -108,89 +132,52 @@ def project(weights: ndarray, rows: ndarray, max_norm: float) -> None:
 
 
 @compiled
+def sum_of_squares(values: ndarray) -> float:
+    total = values.dtype.type(0)
+    for at in range(len(values)):
+        total += values[at] * values[at]
+    return total
+
+
+@compiled
 def sum_of_row_squares(rows: ndarray, gradients: ndarray, height: int) -> float:
     """The squared norm of a sparse gradient, in which a row may come more than once."""
     firsts, later = _chain(rows, gradients, height)
-    total, squares = np.empty(gradients.shape[1], gradients.dtype), 0.0
+    total = np.empty(gradients.shape[1], gradients.dtype)
+    squares = 0.0
     for entry in firsts:
-        _gather(total, gradients, entry, gradients, later, entry, gradients.dtype.type(0))
+        _add_up(total, gradients, later, entry)
         for column in range(len(total)):
             squares += total[column] * total[column]
     return squares
 
 
 @compiled
-def adagrad(weights: ndarray, sums: ndarray, _: ndarray, rows: ndarray, gradients: ndarray, settings: ndarray) -> None:
-    rate, decay, eps = settings
-    firsts, later = _chain(rows, gradients, len(weights))
-    total = np.empty_like(weights[0])
-    for turn in range(len(firsts)):
-        entry, row = _visit(weights, sums, sums, rows, firsts, turn)
-        _gather(total, weights, row, gradients, later, entry, decay)
-        for column in range(len(total)):
-            square = sums[row, column] + total[column] * total[column]
-            sums[row, column] = square
-            weights[row, column] -= rate * total[column] / (np.sqrt(square) + eps)
+def adagrad(
+    weights: ndarray, first: ndarray, second: ndarray, rows: ndarray, gradients: ndarray, settings: ndarray
+) -> None:
+    _over_rows(rule_kernels.adagrad, weights, first, second, rows, gradients, settings)
 
 
 @compiled
 def row_adagrad(
-    weights: ndarray, sums: ndarray, _: ndarray, rows: ndarray, gradients: ndarray, settings: ndarray
+    weights: ndarray, first: ndarray, second: ndarray, rows: ndarray, gradients: ndarray, settings: ndarray
 ) -> None:
-    rate, decay, eps = settings
-    firsts, later = _chain(rows, gradients, len(weights))
-    total = np.empty_like(weights[0])
-    for turn in range(len(firsts)):
-        entry, row = _visit(weights, sums, sums, rows, firsts, turn)
-        _gather(total, weights, row, gradients, later, entry, decay)
-        norm = weights.dtype.type(0)
-        for column in range(len(total)):
-            norm += total[column] * total[column]
-        square = sums[row, 0] + norm / weights.dtype.type(len(total))
-        sums[row, 0] = square
-        step = rate / (np.sqrt(square) + eps)
-        for column in range(len(total)):
-            weights[row, column] -= step * total[column]
+    _over_rows(rule_kernels.row_adagrad, weights, first, second, rows, gradients, settings)
 
 
 @compiled
 def rmsprop(
-    weights: ndarray, squares: ndarray, velocities: ndarray, rows: ndarray, gradients: ndarray, settings: ndarray
+    weights: ndarray, first: ndarray, second: ndarray, rows: ndarray, gradients: ndarray, settings: ndarray
 ) -> None:
-    rate, decay, eps, keep, gain, momentum = settings
-    firsts, later = _chain(rows, gradients, len(weights))
-    total = np.empty_like(weights[0])
-    for turn in range(len(firsts)):
-        entry, row = _visit(weights, squares, velocities, rows, firsts, turn)
-        _gather(total, weights, row, gradients, later, entry, decay)
-        for column in range(len(total)):
-            square = keep * squares[row, column] + gain * total[column] * total[column]
-            squares[row, column] = square
-            total[column] /= np.sqrt(square) + eps
-        if momentum:
-            for column in range(len(total)):
-                total[column] += momentum * velocities[row, column]
-                velocities[row, column] = total[column]
-        for column in range(len(total)):
-            weights[row, column] -= rate * total[column]
+    _over_rows(rule_kernels.rmsprop, weights, first, second, rows, gradients, settings)
 
 
 @compiled
 def adam(
-    weights: ndarray, means: ndarray, squares: ndarray, rows: ndarray, gradients: ndarray, settings: ndarray
+    weights: ndarray, first: ndarray, second: ndarray, rows: ndarray, gradients: ndarray, settings: ndarray
 ) -> None:
-    rate, decay, eps, mean_gain, keep, gain, floor = settings
-    firsts, later = _chain(rows, gradients, len(weights))
-    total = np.empty_like(weights[0])
-    for turn in range(len(firsts)):
-        entry, row = _visit(weights, means, squares, rows, firsts, turn)
-        _gather(total, weights, row, gradients, later, entry, decay)
-        for column in range(len(total)):
-            mean = means[row, column]
-            mean += mean_gain * (total[column] - mean)
-            square = keep * squares[row, column] + gain * total[column] * total[column]
-            means[row, column], squares[row, column] = mean, square
-            weights[row, column] -= rate * mean / (max(np.sqrt(square), floor * abs(mean)) + eps)
+    _over_rows(rule_kernels.adam, weights, first, second, rows, gradients, settings)
 
 
 _check(np.empty(0, np.int64), 0)  # starts the compiler, so that a fork server does that once for all workers

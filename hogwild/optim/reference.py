@@ -21,7 +21,8 @@ def update(
     rows: Tensor | None = None
     if gradient.is_sparse:
         gradient = gradient.coalesce()
-        rows, gradient = gradient.indices()[0], gradient.values()
+        rows = gradient.indices()[0]
+        gradient = gradient.values()
     rate, decay, *rest = settings
     if decay:
         gradient = gradient + decay * (weights if rows is None else weights[rows])
@@ -34,7 +35,7 @@ def update(
     else:
         weights.index_add_(0, rows, change, alpha=-rate)
     if max_norm:
-        table, changes = (each.reshape(len(each) if each.dim() else 1, -1) for each in (weights, change))
+        table, changes = (tensor.reshape(len(tensor) if tensor.dim() else 1, -1) for tensor in (weights, change))
         moved = (rate * changes).any(1).nonzero()[:, 0] if rows is None else rows
         factors = (max_norm / table[moved].norm(dim=1)).clamp(max=1)
         torch.atleast_1d(weights)[moved] *= factors.view(-1, *[1] * (weights.dim() - 1))

@@ -22,60 +22,74 @@ class Table:
         self._parameter, steps, *self._states = self._tensors = tensors
         if self._parameter.is_complex():
             raise TypeError("hogwild.optim takes no complex parameters; give them to an optimizer of torch.optim.")
-        self._addresses = [each.data_ptr() for each in tensors]
+        self._addresses = [tensor.data_ptr() for tensor in tensors]
         self.counters: Any = steps.numpy().reshape(-1).data
         self._arrays: list[np.ndarray] = []
         if _compiled_can_take([self._parameter, *self._states]):
             weights, *states = map(as_rows, [self._parameter, *self._states])
-            self._arrays = [weights, states[0], states[-1]]
+            self._arrays = [weights, *states, np.empty((0, 0), weights.dtype)][:3]
 
     def is_over(self, tensors: Sequence[Tensor]) -> bool:
         """False once a tensor has moved, as into shared memory, or been replaced."""
-        return self._addresses == [each.data_ptr() for each in tensors]
+        return self._addresses == [tensor.data_ptr() for tensor in tensors]
 
     def update(self, rule: str, gradient: Tensor, settings: Sequence[float], max_norm: float | None) -> None:
         if gradient.is_sparse and gradient.sparse_dim() != 1:
             raise ValueError("a sparse gradient must name whole rows, as that of nn.Embedding does.")
         if self._arrays:
-            self.update_arrays(rule, *_as_arrays(gradient), settings, max_norm)
+            self.update_arrays(rule, *as_arrays(gradient), settings, max_norm)
             torch.autograd.graph.increment_version(self._parameter)  # autograd cannot see a write through NumPy
         else:
             reference.update(rule, self._parameter.detach(), gradient.detach(), self._states, settings, max_norm)
 
     def update_arrays(
-        self, rule: str, rows: np.ndarray | None, values: np.ndarray, settings: Sequence[float], max_norm: float | None
+        self,
+        rule: str,
+        rows: np.ndarray | None,
+        values: np.ndarray,
+        settings: Sequence[float],
+        max_norm: float | None,
+        factor: float = 1.0,
     ) -> None:
-        """`rows` is None for a dense gradient."""
-        arrays, weights = self._arrays, self._arrays[0]
-        if rows is not None and not len(rows):
-            return
+        """`rows` is None for a dense gradient, which counts times `factor`."""
+        arrays = self._arrays
+        weights = arrays[0]
         if rows is None and rule != "row_adagrad" and weights.shape[1] < _SHORTEST_DENSE_ROW:
-            arrays = [each.reshape(1, -1) for each in arrays]
+            arrays = [array.reshape(1, -1) if array.size else array for array in arrays]
         before = weights.copy() if max_norm and rows is None else None
-        named, values = _EVERY_ROW if rows is None else rows, values.reshape(-1, arrays[0].shape[1])
-        getattr(_kernels(), rule)(*arrays, named, values, np.array(settings, weights.dtype))
+        update_rows(rule, arrays, rows, values, (*settings[:2], factor, *settings[2:], 0.0))
         if max_norm:
-            _kernels().project(
-                weights, named if before is None else np.flatnonzero((weights != before).any(1)), max_norm
-            )
+            moved = rows if before is None else np.flatnonzero((weights != before).any(1))
+            _kernels().project(weights, moved, max_norm)
 
 
-def descend(parameter: Tensor, rate: float) -> None:
-    """A step of plain SGD for a sparse gradient."""
-    assert parameter.grad is not None
-    if parameter.grad.sparse_dim() == 1 and _compiled_can_take([parameter]):
-        weights, (rows, values) = as_rows(parameter), _as_arrays(parameter.grad)
-        _kernels().descent(weights, rows, values.reshape(-1, weights.shape[1]), np.array([rate], weights.dtype))
-        torch.autograd.graph.increment_version(parameter)
-    else:
-        parameter.detach().add_(parameter.grad, alpha=-rate)
+def update_rows(
+    rule: str, arrays: Sequence[np.ndarray], rows: np.ndarray | None, values: np.ndarray, settings: Sequence[float]
+) -> None:
+    """`arrays` are the weights and two states, and `settings` are as `rule_kernels` takes them."""
+    if rows is None or len(rows):
+        weights = arrays[0]
+        values = values.reshape(-1, weights.shape[1])
+        getattr(_kernels(), rule)(
+            *arrays, _EVERY_ROW if rows is None else rows, values, np.array(settings, weights.dtype)
+        )
+
+
+def sum_of_squares(rows: np.ndarray, values: np.ndarray, height: int, add_up_repeats: bool) -> float:
+    """Of a sparse gradient. Without `add_up_repeats` it is only good for telling whether all is finite."""
+    if not len(rows):
+        return 0.0
+    if add_up_repeats:
+        return _kernels().sum_of_row_squares(rows, values.reshape(len(rows), -1), height)
+    return _kernels().sum_of_squares(values.reshape(-1))
 
 
 def as_rows(tensor: Tensor) -> np.ndarray:
     return tensor.detach().numpy().reshape(len(tensor) if tensor.dim() else 1, -1)
 
 
-def _as_arrays(gradient: Tensor) -> tuple[np.ndarray | None, np.ndarray]:
+def as_arrays(gradient: Tensor) -> tuple[Any, np.ndarray]:
+    """The row numbers, which are None for a dense gradient, and the values."""
     rows = None
     if gradient.is_sparse:
         indices, gradient = internals.sparse_parts(gradient)
@@ -83,20 +97,18 @@ def _as_arrays(gradient: Tensor) -> tuple[np.ndarray | None, np.ndarray]:
     return rows, np.ascontiguousarray((gradient.detach() if gradient.requires_grad else gradient).numpy())
 
 
-def warm_up_descent(parameter: Tensor) -> None:
-    stand_in = torch.zeros(1, 1, dtype=parameter.dtype, device=parameter.device)
-    stand_in.grad = torch.ones_like(stand_in).to_sparse(1)
-    descend(stand_in, 0.0)
-
-
 def _compiled_can_take(tensors: Sequence[Tensor]) -> bool:
     first = tensors[0]
     usual = first.is_cpu and first.dtype in (torch.float32, torch.float64) and first.numel() > 0
-    return usual and all(tensor.is_contiguous() for tensor in tensors)
+    return usual and all(tensor.is_contiguous() for tensor in tensors) and _kernels() is not None
 
 
 @functools.cache
 def _kernels() -> Any:
-    from hogwild.optim import kernels  # Numba takes a moment to import, and most runs never need it
-
-    return kernels
+    """None if Numba is missing or turned off. It takes a moment to import, so that waits until it is needed."""
+    try:
+        from hogwild.optim import kernels
+        from hogwild.runtime import native
+    except ImportError:
+        return None
+    return kernels if native.IS_ENABLED else None

@@ -32,7 +32,8 @@ _SHRINKING = 1.5
 
 def shrinking_chunks(count: int, workers: int) -> list[range]:
     """Large chunks first and small ones last, so that workers end together whatever an item costs."""
-    chunks, start = [], 0
+    chunks = []
+    start = 0
     while start < count:
         size = max(math.ceil((count - start) / (_SHRINKING * workers)), math.ceil(count / MOST_CHUNKS))
         chunks.append(range(start, min(count, start + size)))
@@ -50,12 +51,14 @@ def add_up(gradients: Iterable[Handles]) -> dict[int, Tensor]:
 
 
 def _sum(tensors: list[Tensor]) -> Tensor:
-    if len(tensors) > 1 and all(each.is_sparse and each.sparse_dim() == tensors[0].sparse_dim() for each in tensors):
+    if len(tensors) > 1 and all(
+        tensor.is_sparse and tensor.sparse_dim() == tensors[0].sparse_dim() for tensor in tensors
+    ):
         indices, values = zip(*map(internals.sparse_parts, tensors), strict=True)  # adding would copy all at each part
         return torch.sparse_coo_tensor(
             torch.cat(indices, 1), torch.cat(values), tensors[0].shape, check_invariants=False
         )
-    first, *rest = sorted(tensors, key=lambda each: each.is_sparse)  # sparse adds into dense, not the reverse
+    first, *rest = sorted(tensors, key=lambda gradient: gradient.is_sparse)  # sparse adds into dense, not the reverse
     total = first.clone()
     for tensor in rest:
         total += tensor
@@ -72,7 +75,9 @@ class Dispatcher:
         check: Callable[[], None] = lambda: None,
     ) -> None:
         """`extras` are sent once, as the model is. `check` is as for `ProcessManager`."""
-        self.model, self.count, self._extras = model, count, extras
+        self.model = model
+        self.count = count
+        self._extras = extras
         self.manager = ProcessManager(threads, PRELOAD, check)
         self.workers: list[Process[PoolService]] = []
         self._moved: list[shared_storages.Moved] = []
@@ -87,6 +92,8 @@ class Dispatcher:
         self._dropped: list[int] = []
         self._numbers = itertools.count()
         self._owner = os.getpid()
+        self.models_sent = 0
+        """How often the caller has changed more of the model than its values."""
         self._sent: list[Tensor] = []
 
     def make_ready(self) -> None:
@@ -94,11 +101,12 @@ class Dispatcher:
         if self.workers and not self._fingerprint.changed():
             return
         self.manager.warm_up()
+        self.models_sent += bool(self.workers)
         storages = cloning.storages_of(self.model)
         current = set(map(id, storages))
         self._moved = [pair for pair in self._moved if id(pair[0]) in current] + shared_storages.share(storages)
         self._preloaded = [self.model, *cloning.pieces_of(self.model)[1:], *self._extras]
-        self._places = {id(each): place for place, each in enumerate(self._preloaded)}
+        self._places = {id(known): place for place, known in enumerate(self._preloaded)}
         if self.workers:
             with naming_unpicklable({"model": self.model}):
                 self._exchange(self.workers, Request(PoolService.preload, self._preloaded).packed(pack))
@@ -155,7 +163,8 @@ class Dispatcher:
             self.manager.close() if gently else self.manager.kill()
         finally:
             self.workers = []
-            self._inboxes, self._delivered = {}, {}
+            self._inboxes = {}
+            self._delivered = {}
             shared_storages.unshare(self._moved)
             self._moved = []
 
@@ -180,7 +189,8 @@ class Dispatcher:
         name_item: Callable[[int], str],
         work: Callable[[PoolService], Iterator[tuple[int, T]]],
     ) -> list[T]:
-        dropped, self._dropped = self._dropped, []
+        dropped = self._dropped
+        self._dropped = []
         for bystander in self.workers[len(workers) :] if dropped else []:
             bystander.notify(Request(PoolService.forget, dropped).packed(pack_plain))
         segment = self._buffer.segment
@@ -191,7 +201,8 @@ class Dispatcher:
         failures = []
         written: list[Handles] = []
         for worker, answer in zip(workers, self._exchange(workers, request), strict=True):
-            self._inboxes[worker], self._delivered[worker] = answer.segment, segment
+            self._inboxes[worker] = answer.segment
+            self._delivered[worker] = segment
             answers |= answer.chunks
             if answer.written:
                 written.append(answer.written)

@@ -58,7 +58,9 @@ class Pool:
 
     def backward(self, loss: losses.Loss, samples: Iterable[Any]) -> Tensor:
         """Add to `.grad` the gradient of the mean of `loss(model, sample)`, and return that mean."""
-        model, loss, samples = self._need_model("backward"), losses.loss_of(loss), list(samples)
+        model = self._need_model("backward")
+        loss = losses.loss_of(loss)
+        samples = list(samples)
         if not samples:
             raise ValueError("`samples` is empty, so there is no mean to take.")
         if not self._count:
@@ -79,16 +81,19 @@ class Pool:
 
     def gradients(self, loss: losses.Loss, batches: Mapping[Key, Any]) -> dict[Key, dict[str, Tensor]]:
         """The gradient of `loss(model, batch)` for each batch, by parameter name. Unused ones are left out."""
-        model, loss = self._need_model("gradients"), losses.loss_of(loss)
+        model = self._need_model("gradients")
+        loss = losses.loss_of(loss)
         if not isinstance(batches, Mapping):
             raise TypeError(f"`batches` must be a dict of batches, not {type(batches).__name__}.")
-        keys, items = list(batches), list(batches.values())
-        names = {id(each): name for name, each in model.named_parameters() if each.requires_grad}
-        leaves: list[Any] = [each for each in model.parameters() if each.requires_grad]
+        keys = list(batches)
+        items = list(batches.values())
+        names = {id(parameter): name for name, parameter in model.named_parameters() if parameter.requires_grad}
+        leaves: list[Any] = [parameter for parameter in model.parameters() if parameter.requires_grad]
         groups: list[Iterable[tuple[int, Tensor | None]]] = []
         if self._count:
             for start in range(0, len(items), MOST_CHUNKS):
-                some, their_keys = items[start : start + MOST_CHUNKS], keys[start : start + MOST_CHUNKS]
+                some = items[start : start + MOST_CHUNKS]
+                their_keys = keys[start : start + MOST_CHUNKS]
                 chunks = [range(place, place + 1) for place in range(len(some))]
                 function = partial(_scaled_loss, loss, model, 1)
                 with self._lock:
@@ -97,14 +102,14 @@ class Pool:
                     groups += [add_up([handles]).items() for _, handles in answers]
         else:
             groups = [
-                enumerate(torch.autograd.grad(losses.scalar(loss(model, each)), leaves, allow_unused=True))
-                for each in items
+                enumerate(torch.autograd.grad(losses.scalar(loss(model, item)), leaves, allow_unused=True))
+                for item in items
             ]
         return {
             key: {
-                names[id(leaves[place])]: each
-                for place, each in group
-                if each is not None and id(leaves[place]) in names
+                names[id(leaves[place])]: item
+                for place, item in group
+                if item is not None and id(leaves[place]) in names
             }
             for key, group in zip(keys, groups, strict=True)
         }
@@ -150,7 +155,9 @@ class _RemoteGraph:
     """One `map` call's graph, which lives in the workers for as long as `token` lives here."""
 
     def __init__(self, dispatcher: Dispatcher, lock: AbstractContextManager, call: Call, leaves: Sequence[Any]) -> None:
-        self._dispatcher, self._lock, self._number = dispatcher, lock, call.number
+        self._dispatcher = dispatcher
+        self._lock = lock
+        self._number = call.number
         self.places = [place for place, leaf in enumerate(leaves) if needs_gradient(leaf)]
         self.token: Tensor | None = torch.empty(0)
         self._holders = dispatcher.workers[: len(call.chunks)]
@@ -183,11 +190,14 @@ class _Mapped(torch.autograd.Function):
     def forward(context: Any, graph: _RemoteGraph, *leaves: Tensor) -> tuple[Tensor, ...]:
         outputs = graph.outputs()
         tracked = [kind[0] for message in graph.messages for kind in message.kinds]
-        context.mark_non_differentiable(*[each for each, needed in zip(outputs, tracked, strict=True) if not needed])
+        context.mark_non_differentiable(
+            *[output for output, needed in zip(outputs, tracked, strict=True) if not needed]
+        )
         context.set_materialize_grads(False)
         # Autograd frees the token with the graph, and refuses leaves that an optimizer has changed since.
         context.save_for_backward(graph.token, *leaves)
-        context.graph, graph.token = graph, None
+        context.graph = graph
+        graph.token = None
         return tuple(outputs)
 
     @staticmethod

@@ -51,7 +51,9 @@ class Answer(Generic[T]):
 class PoolService(Service):
     def __init__(self, queue: Descriptor, module_globals: ModuleGlobals, preloaded: list[Any]) -> None:
         self._rank = 0
-        self._queue, self._module_globals, self._module_count = queue, module_globals, 0
+        self._queue = queue
+        self._module_globals = module_globals
+        self._module_count = 0
         self._buffer = TensorBuffer()
         self._delivered: Segment | None = None
         self._graphs: dict[int, tuple[dict[int, Tensor], dict[int, list[Tensor]]]] = {}
@@ -70,7 +72,10 @@ class PoolService(Service):
         self, inbox: Segment, dropped: list[int], work: "Callable[[PoolService], Iterator[tuple[int, T]]]"
     ) -> Answer[T]:
         """`work` is `gradients`, `forward` or `backward` with its arguments. `inbox` is kept, to stay mapped."""
-        self._inbox, self._item, chunks, failure = inbox, None, {}, None
+        self._inbox = inbox
+        self._item = None
+        chunks = {}
+        failure = None
         self.forget(dropped)
         self._buffer.clear()
         self._copies = []
@@ -91,7 +96,8 @@ class PoolService(Service):
     def pack_reply(self, reply: object) -> Payload:
         if not isinstance(reply, Answer):
             return pack_plain(reply)
-        held, self._delivered = self._delivered, reply.segment
+        held = self._delivered
+        self._delivered = reply.segment
         return pack_plain(reply, held)
 
     def forget(self, numbers: list[int]) -> None:
@@ -124,11 +130,13 @@ class PoolService(Service):
             with torch.set_grad_enabled(call.grad_enabled), _autocast(call):
                 for self._item in call.chunks[chunk]:
                     results.append(function(items[self._item]))
-            if all(type(each) is Tensor for each in results):  # the usual results need no pickler
-                message, outputs[chunk] = TensorMessage.of(None, results, self._buffer), results
+            if all(type(result) is Tensor for result in results):  # the usual results need no pickler
+                message = TensorMessage.of(None, results, self._buffer)
+                outputs[chunk] = results
             else:
                 writer = MessageWriter({}, reply=True)
-                message, outputs[chunk] = writer.write(results, self._buffer), writer.attachments
+                message = writer.write(results, self._buffer)
+                outputs[chunk] = writer.attachments
             yield chunk, message
 
     def backward(self, number: int, gradients: dict[int, Handles]) -> Iterator[tuple[int, Handles]]:
@@ -142,7 +150,7 @@ class PoolService(Service):
             yield chunk, self._take_gradients(leaves)
 
     def _open(self, call: Call) -> tuple[Any, Sequence[Any], dict[int, Tensor]]:
-        leaves = {place: each for place, each in enumerate(self._preloaded) if needs_gradient(each)}
+        leaves = {place: known for place, known in enumerate(self._preloaded) if needs_gradient(known)}
         tensors: list[Tensor] = []
         for tensor, (tracked, is_leaf, is_parameter) in zip(
             call.message.copy_tensors(), call.message.kinds, strict=True
@@ -170,7 +178,7 @@ class PoolService(Service):
             chunk = _next_chunk(self._queue)
 
     def _take_gradients(self, leaves: dict[int, Tensor]) -> Handles:
-        found = [(place, gradient) for place, leaf in leaves.items() if (gradient := leaf.grad) is not None]
+        found = [(place, leaf.grad) for place, leaf in leaves.items() if leaf.grad is not None]
         for place, _ in found:
             leaves[place].grad = None
         return self._buffer.put(found)
@@ -178,9 +186,9 @@ class PoolService(Service):
 
 def _take_in(preloaded: list[Any]) -> tuple[list[Any], Bindings]:
     """The model comes first, then the other objects that messages will only point to."""
-    for each in preloaded:
-        if isinstance(each, Tensor):
-            internals.drop_tensor_hooks(each)  # the caller runs them, once, on the whole gradient
+    for known in preloaded:
+        if isinstance(known, Tensor):
+            internals.drop_tensor_hooks(known)  # the caller runs them, once, on the whole gradient
     return preloaded, Bindings(preloaded[0])
 
 

@@ -22,7 +22,8 @@ class Sums:
 
     def take(self) -> "Sums":
         """What has been added so far. These start again from nothing."""
-        taken, self.totals = Sums(self.totals), {}
+        taken = Sums(self.totals)
+        self.totals = {}
         return taken
 
     def means(self) -> dict[str, float]:
@@ -42,7 +43,9 @@ class Means:
     def __init__(
         self, progress: RunProgress, of_members: bool, saved: dict[str, tuple[float, int]] | None = None
     ) -> None:
-        self._progress, self._of_members, self._sums = progress, of_members, Sums(dict(saved or {}))
+        self._progress = progress
+        self._of_members = of_members
+        self._sums = Sums(dict(saved or {}))
         self._counted = progress.counters.table.copy()
 
     def add(self, logged: Logged) -> None:
@@ -62,10 +65,12 @@ class Means:
     def _add_losses(self) -> None:
         """They come through the counters, which cost a step less than a message would."""
         table = self._progress.counters.table.copy()
-        new, self._counted = table - self._counted, table
+        new = table - self._counted
+        self._counted = table
         for member, scheduler in enumerate(self._progress.schedulers):
             totals = new[scheduler.slots.start : scheduler.slots.stop].sum(0)
-            if (count := int(totals[Counter.STEPS] - totals[Counter.STEPS_WITHOUT_LOSS])) > 0:
+            count = int(totals[Counter.STEPS] - totals[Counter.STEPS_WITHOUT_LOSS])
+            if count > 0:
                 self.add(Logged({member: Sums({"loss": (float(totals[Counter.LOSS]), count)})}))
             else:  # the snapshot may have caught a step between its loss and its count
                 self._counted[scheduler.slots.start : scheduler.slots.stop] -= new[

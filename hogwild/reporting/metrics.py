@@ -19,7 +19,8 @@ class MetricsLog:
         self._folder = folder
         with folder.file(METRICS).open("ab") as file:
             self.size = file.truncate(min(keep_bytes, file.tell()))
-        self._events, self._has_failed = None, False
+        self._events = None
+        self._has_failed = False
         if tensorboard_from is not None:
             from torch.utils.tensorboard import SummaryWriter
 
@@ -99,5 +100,5 @@ def is_members(metric: str) -> bool:
 def _strict(value: Any) -> Any:
     """JSON has no NaN or infinity; they become null."""
     if isinstance(value, dict):
-        return {key: _strict(each) for key, each in value.items()}
+        return {key: _strict(part) for key, part in value.items()}
     return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -71,7 +71,8 @@ class Display:
             return
         fresh = status.metrics is not self._metrics and status.metrics and status.seconds >= self._drawn * 1.3 + 0.5
         if not last and status.rate and (fresh or status.seconds >= max(self._next_line, 5)):
-            self._drawn, self._metrics = status.seconds, status.metrics
+            self._drawn = status.seconds
+            self._metrics = status.metrics
             self._next_line = status.seconds + min(600, max(10, status.seconds / 10))
             self.note(f"{status.fraction:4.0%}  step {status.step:,}, " + ", ".join(status.fields()))
 

@@ -29,7 +29,10 @@ class Reporter:
         is_ensemble: bool,
     ) -> None:
         """Build it once nothing can refuse the run any more, since it cuts `metrics.jsonl` back to the checkpoint."""
-        self._config, self._progress, self._folder, self._display = config, progress, folder, display
+        self._config = config
+        self._progress = progress
+        self._folder = folder
+        self._display = display
         self._metric = config.metric
         self.history = [Evaluation(**fields) for fields in saved["history"]] if saved else []
         self._log: MetricsLog | None = None
@@ -60,12 +63,16 @@ class Reporter:
 
     def tick(self, seconds: float, last: bool = False) -> None:
         totals = self._progress.counters.table.sum(0)
-        new, elapsed = totals - self._line_totals, seconds - self._line_seconds
+        new = totals - self._line_totals
+        elapsed = seconds - self._line_seconds
         if new[Counter.STEPS] and (last or elapsed >= min(30, max(0.25, seconds / 200))):
-            self._line_totals, self._line_seconds = totals, seconds
-            means, staleness = self._since_line.take(), float(new[Counter.STALENESS] / new[Counter.STEPS])
+            self._line_totals = totals
+            self._line_seconds = seconds
+            means = self._since_line.take()
+            staleness = float(new[Counter.STALENESS] / new[Counter.STEPS])
             loss = means.pop("loss", None)
-            self._loss, self._logged = self._loss if loss is None else loss, self._logged | means
+            self._loss = self._loss if loss is None else loss
+            self._logged = self._logged | means
             rate = new[Counter.SAMPLES] / len(self._progress.schedulers) / max(elapsed, 1e-9)
             self._rate = 0.7 * self._rate + 0.3 * rate if self._rate else rate
             if self._log:

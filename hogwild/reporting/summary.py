@@ -13,7 +13,7 @@ from hogwild.scheduling.counters import Counter, Ending
 from hogwild.scheduling.scheduler import RunProgress
 
 _MOST_ROWS = 40
-_NAMES = {"stacking": "stacked"}
+_NAMES = {"stacking": "stacked", "replayed stack": "replayed step"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,8 +33,9 @@ class Summary:
 
     def lines(self, totals: np.ndarray, seconds: float, loss: float | None) -> list[str]:
         """`totals` and `seconds` are those of this call, without what was resumed."""
-        result, count = self.result, len(self.progress.schedulers)
-        equal = len({each.total(Counter.STEPS) for each in self.progress.schedulers}) == 1
+        result = self.result
+        count = len(self.progress.schedulers)
+        equal = len({scheduler.total(Counter.STEPS) for scheduler in self.progress.schedulers}) == 1
         lines = [
             f"Trained {f'{count} members, ' * self.is_ensemble}{result.steps:,} steps and {result.samples:,} samples"
             f"{' each' * (self.is_ensemble and equal)} in {result.seconds:.1f} s; stopped by {result.stopped}."
@@ -53,7 +54,9 @@ class Summary:
 
     def _how_it_ran(self, totals: np.ndarray, seconds: float, loss: float | None) -> list[str]:
         used = [name for own in self.speed_ups for name in _in_use(own)]
-        staleness, shortened = (totals[each] / totals[Counter.STEPS] for each in (Counter.STALENESS, Counter.DAMPING))
+        staleness, shortened = (
+            totals[counter] / totals[Counter.STEPS] for counter in (Counter.STALENESS, Counter.DAMPING)
+        )
         facts = [
             f"{self.processes} worker{'s' * (self.processes != 1)}" if self.processes else "no workers",
             f"{totals[Counter.SAMPLES] / len(self.progress.schedulers) / seconds:,.0f} samples/s",
@@ -61,7 +64,11 @@ class Summary:
             *[f"mean staleness {staleness:.2f}"] * self.has_staleness,
             *(f"{used.count(name)} members stacked" if name == "stacked" else name for name in dict.fromkeys(used)),
         ]
-        refused = {name: each["reason"] for own in self.speed_ups[::-1] for name, each in own.items() if each["reason"]}
+        refused = {
+            name: state["reason"] for own in self.speed_ups[::-1] for name, state in own.items() if state["reason"]
+        }
+        if "stacking" in refused:
+            refused.pop("replayed stack", None)
         lines = [", ".join(facts).capitalize() + "."]
         lines += [f"No {name}{' for some' * (_NAMES.get(name, name) in used)}: {why}." for name, why in refused.items()]
         if shortened >= 0.005:
@@ -86,15 +93,16 @@ class Summary:
             score = self.metrics.get(f"member{member}/{key}", np.nan)
             return np.inf if np.isnan(score) else score if less_is_better else -score
 
-        rows, members = (
-            [["member", *map(printable, names), "steps", "ran"]],
-            sorted(range(len(self.speed_ups)), key=rank),
-        )
+        rows = [["member", *map(printable, names), "steps", "ran"]]
+        members = sorted(range(len(self.speed_ups)), key=rank)
         for member in members[:_MOST_ROWS]:
-            scheduler, scores = self.progress.schedulers[member], [f"member{member}/{name}" for name in names]
-            how = [name for name in _in_use(self.speed_ups[member]) if name in ("stacked", "compiled step")] or [
-                "in turn"
-            ]
+            scheduler = self.progress.schedulers[member]
+            scores = [f"member{member}/{name}" for name in names]
+            how = [
+                name
+                for name in _in_use(self.speed_ups[member])
+                if name in ("stacked", "replayed step", "compiled step")
+            ] or ["in turn"]
             how += {Ending.PATIENCE: ["stopped by patience"], Ending.DIVERGED: ["diverged"]}.get(scheduler.ending, [])  # type: ignore[arg-type]
             how += [f"best at step {self.restored[member]['step']:,}"] if member in self.restored else []
             cells = [_number(self.metrics[name]) if name in self.metrics else "-" for name in scores]
@@ -106,11 +114,12 @@ class Summary:
 
 
 def _in_use(speed_ups: dict[str, SpeedUpState]) -> list[str]:
-    return [
-        _NAMES.get(name, name)
-        for name, each in speed_ups.items()
-        if not each["reason"] and name != "convolution kernels"
-    ]
+    used = [name for name, state in speed_ups.items() if not state["reason"]]
+    if "replayed stack" in used:
+        used.insert(used.index("replayed stack"), "stacking")
+    if "compiled step" in used and "replayed step" in used:
+        used.remove("replayed step")
+    return list(dict.fromkeys(_NAMES.get(name, name) for name in used))
 
 
 def _number(value: float) -> str:

@@ -14,7 +14,13 @@ LONGEST_PAYLOAD = 16_000
 _MOST_FILES = 250  # Linux passes at most 253 with one message
 _HEADER = struct.Struct("<cI")
 
-STARTED, EXITED, MESSAGE, NOTICE, FAILED, IDLE, _MORE_FILES = b"S", b"X", b"M", b"N", b"F", b"I", b"+"
+STARTED = b"S"
+EXITED = b"X"
+MESSAGE = b"M"
+NOTICE = b"N"
+FAILED = b"F"
+IDLE = b"I"
+_MORE_FILES = b"+"
 
 
 class Descriptor:
@@ -41,7 +47,8 @@ class Descriptor:
         rest = memoryview(content)
         while rest:
             written = os.pwrite(self.number, rest, offset)
-            rest, offset = rest[written:], offset + written
+            rest = rest[written:]
+            offset = offset + written
 
     def __del__(self, close=os.close) -> None:  # type: ignore[no-untyped-def]  # `os` may be gone at exit
         close(self.number)
@@ -51,7 +58,8 @@ class BorrowedDescriptor(Descriptor):
     """One that `owner` keeps open."""
 
     def __init__(self, number: int, owner: object) -> None:
-        self.number, self._owner = number, owner
+        self.number = number
+        self._owner = owner
 
     def __del__(self) -> None:  # type: ignore[override]
         """The owner closes it."""
@@ -100,7 +108,8 @@ def receive(connection: socket.socket) -> tuple[bytes, bytes, list[Descriptor]]:
         return kind, payload, files + rest
     payload = b""
     while len(payload) < length:
-        if not (piece := connection.recv(length - len(payload))):
+        piece = connection.recv(length - len(payload))
+        if not piece:
             raise EOFError
         payload += piece
     return kind, payload, files

@@ -35,7 +35,8 @@ def tqdm_without_side_effects() -> Iterator[None]:
         yield
         return
     tqdm.set_lock(threading.RLock())
-    interval, tqdm.monitor_interval = tqdm.monitor_interval, 0
+    interval = tqdm.monitor_interval
+    tqdm.monitor_interval = 0
     try:
         yield
     finally:

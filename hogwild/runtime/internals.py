@@ -1,27 +1,26 @@
-"""Every call of a private interface of torch, cloudpickle or CPython."""
+"""The private interfaces of torch, cloudpickle and CPython that every run needs.
+
+Those that only a speed-up needs are in `dispatch`, `functorch` and `inductor`.
+"""
 
 import atexit
 import copy
-import operator
-import os
+import inspect
 import sys
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
 from cloudpickle import cloudpickle
 from torch import Tensor, nn
-from torch._dispatch.python import enable_python_dispatcher
-from torch._functorch import vmap
 from torch.multiprocessing import reductions
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
-from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils.data import DataLoader
 from torch.utils.data._utils import worker as loader_worker
 
 _MEAN = 1
+_DISABLED = "__dynamo_disable"
 _ACCELERATOR_PROBE = "_accelerator_graph_capture_health_check"
 
 
@@ -69,7 +68,8 @@ def storage_from_name(*name: object) -> torch.UntypedStorage:
 
 def was_sent_to_a_process(storage: torch.UntypedStorage) -> bool:
     """By `torch.multiprocessing`, as when it is put on a queue."""
-    return (number := shared_file(storage)) is not None and reductions.fd_id(number) in reductions.shared_cache
+    number = shared_file(storage)
+    return number is not None and reductions.fd_id(number) in reductions.shared_cache
 
 
 def without_subclass_code() -> AbstractContextManager:
@@ -114,6 +114,14 @@ def global_hooks() -> dict[str, dict]:
     return {name: value for name, value in spaces.items() if name.startswith("_global_") and isinstance(value, dict)}
 
 
+def module_hooks() -> list[dict]:
+    return [
+        table
+        for name, table in vars(nn.modules.module).items()
+        if name.startswith("_global_") and isinstance(table, dict)
+    ]
+
+
 def private_flags() -> list[tuple[object, str]]:
     """The owner and name of each global setting that has no public getter."""
     return [(nn.modules.module, "_global_is_full_backward_hook"), (torch.distributions.Distribution, "_validate_args")]
@@ -121,11 +129,6 @@ def private_flags() -> list[tuple[object, str]]:
 
 def nnpack_enabled() -> bool:
     return torch._C._get_nnpack_enabled()
-
-
-def step_without_hooks(optimizer: torch.optim.Optimizer) -> None:
-    """For torch's own optimizers, whose `step` is wrapped once to run the hooks."""
-    type(optimizer).step.__wrapped__(optimizer)  # type: ignore[attr-defined]
 
 
 def sparse_parts(gradient: Tensor) -> tuple[Tensor, Tensor]:
@@ -165,26 +168,6 @@ def write_count(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
-counted_writes = operator.attrgetter("_version")
-"""As `write_count`, for a tensor that was not made in inference mode."""
-any_autocast = torch._C._is_any_autocast_enabled
-in_functorch = torch._C._are_functorch_transforms_active
-new_subclass_tensor = Tensor._make_subclass
-
-
-def flat_vmap(function: Callable, size: int, inputs: list[Tensor], mapped: list[bool]) -> list[Tensor]:
-    """`torch.vmap` from a list of tensors to a list, without the pytrees that cost as much as a small function."""
-    vmap.lazy_load_decompositions()
-    with vmap.vmap_increment_nesting(size, "different") as level:
-        given = [vmap._add_batch_dim(each, 0, level) if own else each for each, own in zip(inputs, mapped, strict=True)]
-        return [vmap._remove_batch_dim(each, level, size, 0) for each in function(given)]
-
-
-def in_custom_function() -> bool:
-    """Inside the `forward` of an autograd Function, where alone both kinds of gradient are off."""
-    return not (torch.is_grad_enabled() or torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
-
-
 def is_persistent(module: nn.Module, buffer_name: str) -> bool:
     return buffer_name not in module._non_persistent_buffers_set
 
@@ -195,12 +178,39 @@ def module_tables(module: nn.Module) -> list[dict]:
     return [vars(module), *tensor_tables(module), module._modules, *hooks]
 
 
-def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
-    """A wrapper around `step` counts as one, but for that of torch's schedulers, which only notes the call."""
+def has_bare_step(optimizer: torch.optim.Optimizer) -> bool:
+    """False if hooks or a wrapper surround its `step`, but for that of torch's schedulers, which only notes the call.
+
+    Also false if this version of torch keeps its hooks elsewhere.
+    """
     wrapper = vars(optimizer).get("step")
-    wrapped = wrapper and getattr(wrapper, "__globals__", None) is not vars(torch.optim.lr_scheduler)
-    everywhere = _global_optimizer_pre_hooks or _global_optimizer_post_hooks or wrapped
-    return bool(everywhere or optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+    if wrapper and getattr(wrapper, "__globals__", None) is not vars(torch.optim.lr_scheduler):
+        return False
+    everywhere = vars(sys.modules["torch.optim.optimizer"])
+    own = vars(optimizer)
+    if everywhere.get("_global_optimizer_pre_hooks", True) or everywhere.get("_global_optimizer_post_hooks", True):
+        return False
+    return not (own.get("_optimizer_step_pre_hooks", True) or own.get("_optimizer_step_post_hooks", True))
+
+
+def bare_step(optimizer: torch.optim.Optimizer) -> None:
+    """Without torch's wrappers, which run the hooks and import Dynamo."""
+    with torch.no_grad():
+        inspect.unwrap(type(optimizer).step)(optimizer)
+
+
+@contextmanager
+def without_importing_dynamo() -> Iterator[None]:
+    """Some methods of every optimizer import it, only to hide from it. That takes as long as importing torch."""
+    methods = [getattr(method, "__wrapped__", None) for method in vars(torch.optim.Optimizer).values()]
+    spared = [method for method in methods if inspect.isfunction(method) and _DISABLED not in vars(method)]
+    for method in spared:
+        vars(method)[_DISABLED] = method
+    try:
+        yield
+    finally:
+        for method in spared:
+            vars(method).pop(_DISABLED, None)
 
 
 def allow_scheduler_step_first(optimizer: torch.optim.Optimizer) -> None:
@@ -221,15 +231,11 @@ def copy_optimizer(optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
     return copied
 
 
-def outside_transforms() -> AbstractContextManager:
-    """Inside `vmap`, lets plain tensors be drawn."""
-    return torch._C._DisableFuncTorch()
-
-
 @contextmanager
 def as_loader_worker(info: object) -> Iterator[None]:
     """Inside the block, `get_worker_info()` returns this."""
-    outer, vars(loader_worker)["_worker_info"] = loader_worker._worker_info, info
+    outer = loader_worker._worker_info
+    vars(loader_worker)["_worker_info"] = info
     try:
         yield
     finally:
@@ -257,82 +263,6 @@ def as_rank(node: tuple[int, int] | None) -> Iterator[None]:
 def is_compiled(module: nn.Module) -> bool:
     wrapped = "_orig_mod" in module._modules or module._compiled_call_impl is not None
     return wrapped or isinstance(module, torch.jit.ScriptModule)
-
-
-@contextmanager
-def strict_dynamo() -> Iterator[None]:
-    """Settings under which Dynamo guards hooks and plain numbers, and traces recurrent layers and any user's code."""
-    from torch._dynamo.symbolic_convert import InliningInstructionTranslator as Translator
-
-    find_global = Translator.get_globals_source_and_value
-
-    def find_in_own_namespace(self: Translator, name: str) -> tuple:
-        # Dynamo imports the module that `__name__` names, but a function that came by value has globals of its own.
-        module = self.f_globals.get("__name__")
-        if module is None or getattr(sys.modules.get(module), "__dict__", None) is self.f_globals:
-            return find_global(self, name)
-        del self.f_globals["__name__"]
-        try:
-            return find_global(self, name)
-        finally:
-            self.f_globals["__name__"] = module
-
-    limits = dict.fromkeys(["recompile_limit", "accumulated_recompile_limit"], 100_000)  # each learner keeps its own
-    settings = {"skip_nnmodule_hook_guards": False, "specialize_float": True, "allow_rnn": True} | limits
-    with torch._dynamo.config.patch(settings):
-        Translator.get_globals_source_and_value = find_in_own_namespace  # type: ignore[method-assign]
-        try:
-            yield
-        finally:
-            Translator.get_globals_source_and_value = find_global  # type: ignore[method-assign]
-
-
-def run_if_guards_hold(function: Callable) -> Callable:
-    """It uses the graphs that `function` has, and never traces a new one."""
-    return torch._dynamo.run(function)
-
-
-def drop_dynamo_graphs(function: Callable) -> None:
-    torch._dynamo.reset_code(function.__code__)
-
-
-def mark_length_dynamic(tensor: Tensor) -> None:
-    torch._dynamo.maybe_mark_dynamic(tensor, 0)
-
-
-def depends_on_data(traced: object) -> bool:
-    """Whether a traced value is a number, or has a shape, that only the values in a tensor can tell."""
-    from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
-
-    return isinstance(traced, Tensor | torch.SymInt | torch.SymFloat | torch.SymBool) and bool(
-        free_unbacked_symbols(traced)
-    )
-
-
-def python_dispatcher() -> AbstractContextManager:
-    """Under it, composite operations are taken apart as `torch.compile` takes them apart."""
-    return enable_python_dispatcher()
-
-
-def inductor_cache() -> str:
-    from torch._inductor.runtime.cache_dir_utils import default_cache_dir
-
-    return os.path.abspath(os.environ.get("TORCHINDUCTOR_CACHE_DIR") or default_cache_dir())
-
-
-def compile_ahead_of_time(function: Callable, inputs: list[Tensor]) -> str:
-    """The path of a shared library, from AOTInductor."""
-    from torch._inductor import aot_compile
-    from torch.fx.experimental.proxy_tensor import make_fx
-
-    # The cache is new for each graph, so trial programs and precompiled headers would never pay.
-    options = {"cpp.vec_isa_ok": True, "aot_inductor.precompile_headers": False, "compile_threads": 1}
-    with torch.no_grad():
-        return str(aot_compile(make_fx(function, tracing_mode="fake")(*inputs), tuple(inputs), options=options))
-
-
-def load_compiled(path: str) -> Callable[[list[Tensor]], list[Tensor]]:
-    return torch._C._aoti.AOTIModelContainerRunnerCpu(path, 1).run  # type: ignore[attr-defined, call-arg]
 
 
 def class_id(cls: type) -> str | None:

@@ -44,7 +44,8 @@ class Segment(mmap.mmap):
             # Mapping all pages now spares a large table one page fault for each row that it first meets.
             flags = mmap.MAP_SHARED | (getattr(mmap, "MAP_POPULATE", 0) if populate else 0)
             segment = _segments[status.st_dev, status.st_ino] = cls(file.number, status.st_size, flags)
-            segment.file, segment.key = file, (status.st_dev, status.st_ino)
+            segment.file = file
+            segment.key = (status.st_dev, status.st_ino)
             segment.address = ctypes.addressof(ctypes.c_char.from_buffer(segment))
         return segment
 
@@ -80,7 +81,8 @@ def announce(storage: UntypedStorage) -> None:
     reference = weakref.ref(storage)
 
     def is_shared() -> bool:
-        return (this := reference()) is not None and (locate(this) is not None or UntypedStorage.is_shared(this))
+        this = reference()
+        return this is not None and (locate(this) is not None or UntypedStorage.is_shared(this))
 
     def share_memory_() -> UntypedStorage | None:
         this = reference()
@@ -91,7 +93,8 @@ def announce(storage: UntypedStorage) -> None:
 
 
 def _reduce_for_multiprocessing(storage: UntypedStorage) -> tuple:
-    if storage.device.type != "cpu" or (place := locate(storage)) is None:
+    place = locate(storage) if storage.device.type == "cpu" else None
+    if place is None:
         return reduce_storage(storage)
     segment, offset = place
     segment.exported = True
@@ -141,7 +144,8 @@ def shared_zeros(likes: Sequence[tuple[tuple[int, ...], torch.dtype]]) -> list[T
 
 def allocate(sizes: Sequence[int]) -> list[UntypedStorage]:
     segment = Segment.create(sum(map(aligned, sizes)))
-    storages, offset = [], 0
+    storages = []
+    offset = 0
     for size in sizes:
         storages.append(storage_in(segment, offset, size))
         offset += aligned(size)
@@ -158,7 +162,8 @@ def copy(source: UntypedStorage, target: UntypedStorage, release: int | None = N
         target.copy_(source)
         return
     for start in range(0, source.nbytes(), CHUNK):
-        size, address = min(CHUNK, source.nbytes() - start), source.data_ptr() + start
+        size = min(CHUNK, source.nbytes() - start)
+        address = source.data_ptr() + start
         ctypes.memmove(target.data_ptr() + start, address, size)
         if release is not None and size == CHUNK and sys.platform == "linux":
             # Whole pages only: the first and the last may hold a neighbour's bytes.

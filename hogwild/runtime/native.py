@@ -1,22 +1,53 @@
 """Building blocks for Numba kernels. Importing this loads the compiler, which takes half a second."""
 
 from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from llvmlite import ir
-from numba import carray, njit, types
+from numba import carray, config, njit, types
+from numba.core.caching import FunctionCache
 from numba.extending import intrinsic
 
+from hogwild.runtime.permissions import writable_by_others
+
+IS_ENABLED = not config.DISABLE_JIT
 LANES = 16
 # Reordered sums let a norm be vectorised; infinities and NaN keep their meaning.
 _SETTINGS: dict[str, Any] = {"error_model": "numpy", "fastmath": {"reassoc", "contract"}}
 
 
+class _ForgivingCache(FunctionCache):
+    """A damaged file is compiled again, and a full disk costs only the next run's time."""
+
+    def load_overload(self, signature: Any, target_context: Any) -> Any:
+        try:
+            return super().load_overload(signature, target_context)
+        except Exception:
+            with suppress(OSError):
+                self.flush()
+            return None
+
+    def save_overload(self, signature: Any, data: Any) -> None:
+        with suppress(Exception):
+            super().save_overload(signature, data)
+
+
 def compiled(function: Callable) -> Any:
-    try:
-        return njit(cache=True, **_SETTINGS)(function)
-    except RuntimeError:  # neither the package nor the home folder is writable
-        return njit(**_SETTINGS)(function)
+    kernel = njit(**_SETTINGS)(function)
+    with suppress(RuntimeError, OSError):  # neither the package nor the home folder is writable
+        cache = _ForgivingCache(function)
+        is_beside_source = Path(cache.cache_path).parent == Path(function.__code__.co_filename).parent
+        # Whoever can write there can change the source as well.
+        if is_beside_source or not writable_by_others(Path(cache.cache_path)):
+            kernel._cache = cache
+    return kernel
+
+
+def expanded(function: Callable) -> Any:
+    """For a helper that becomes a part of its caller before types are known, and so may be given a kernel."""
+    return njit(inline="always", **_SETTINGS)(function)
 
 
 def inlined(function: Callable) -> Any:
@@ -29,7 +60,8 @@ def prefetch(typing_context: Any, address: Any) -> Any:
     """Ask for a cache line that is about to be written."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        pointer, number = ir.IntType(8).as_pointer(), ir.IntType(32)
+        pointer = ir.IntType(8).as_pointer()
+        number = ir.IntType(32)
         kind = ir.FunctionType(ir.VoidType(), [pointer, number, number, number])
         function = builder.module.declare_intrinsic("llvm.prefetch", [pointer], kind)
         builder.call(function, [builder.inttoptr(arguments[0], pointer), number(1), number(3), number(1)])

@@ -15,7 +15,7 @@ from torch import Tensor
 Generator = torch.Generator | np.random.Generator | np.random.RandomState | random.Random
 _GLOBAL_GENERATORS: tuple[Generator, ...] = (
     torch.default_generator,
-    *(vars(each)["shuffle"].__self__ for each in (random, np.random)),
+    *(vars(module)["shuffle"].__self__ for module in (random, np.random)),
 )
 _lock = threading.RLock()  # runs in two threads would swap the same global generators
 
@@ -76,7 +76,7 @@ def drawn_from(before: State, after: State) -> list[str]:
         return part.tolist() if isinstance(part, Tensor) else [*map(flat, part)] if type(part) is tuple else part
 
     pairs = {
-        "torch": [(each["torch"], each["cuda"]) for each in (before, after)],
+        "torch": [(state["torch"], state["cuda"]) for state in (before, after)],
         "NumPy": [before["numpy"], after["numpy"]],
     }
     drawn = [name for name, (first, second) in pairs.items() if flat(first) != flat(second)]
@@ -90,11 +90,11 @@ def is_own_generator(value: object) -> bool:
 
 
 def is_global_generator(value: object) -> bool:
-    return any(value is each for each in _GLOBAL_GENERATORS)
+    return any(value is generator for generator in _GLOBAL_GENERATORS)
 
 
 def global_generator(kind: type) -> Generator:
-    return next(each for each in _GLOBAL_GENERATORS if type(each) is kind)
+    return next(generator for generator in _GLOBAL_GENERATORS if type(generator) is kind)
 
 
 def state_of(generator: Generator) -> Any:
@@ -157,7 +157,7 @@ class PrivateRNG:
                 self._apply(outer)
 
     def _capture(self) -> State:
-        return {**get_state(), "held": [(type(each).__name__, state_of(each)) for each in self._held]}
+        return {**get_state(), "held": [(type(generator).__name__, state_of(generator)) for generator in self._held]}
 
     def _apply(self, state: State) -> None:
         set_state(state)

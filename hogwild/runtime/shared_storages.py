@@ -21,12 +21,12 @@ _VIEWED = "_hogwild_viewed_memory"
 
 def share(storages: Iterable[UntypedStorage]) -> list[Moved]:
     """Every tensor on these storages follows. One that the user has shared stays where it is."""
-    movable = [each for each in storages if each.nbytes() and not memory.is_shared(each)]
+    movable = [storage for storage in storages if storage.nbytes() and not memory.is_shared(storage)]
     # Memory that was kept for a view after the last run is used again, so that runs leave no more of it behind.
-    kept = [vars(each).pop(_VIEWED, None) for each in movable]
-    fits = [old is not None and old.nbytes() == each.nbytes() for each, old in zip(movable, kept, strict=True)]
-    fresh = iter(_allocate([each.nbytes() for each, fit in zip(movable, fits, strict=True) if not fit]))
-    moved = [(each, old if fit else next(fresh)) for each, old, fit in zip(movable, kept, fits, strict=True)]
+    kept = [vars(storage).pop(_VIEWED, None) for storage in movable]
+    fits = [old is not None and old.nbytes() == storage.nbytes() for storage, old in zip(movable, kept, strict=True)]
+    fresh = iter(_allocate([storage.nbytes() for storage, fit in zip(movable, fits, strict=True) if not fit]))
+    moved = [(storage, old if fit else next(fresh)) for storage, old, fit in zip(movable, kept, fits, strict=True)]
     for storage, shared in moved:
         # Only torch's own allocations are resizable; other memory may still be read through NumPy.
         memory.copy(storage, shared, release=mmap.MADV_DONTNEED if storage.resizable() else None)

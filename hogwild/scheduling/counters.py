@@ -57,11 +57,6 @@ class CounterView:
     """The steps of those on this node."""
     halt: Doubles
 
-    def private_copy(self) -> "CounterView":
-        """For a learner that is alone with its model. It still sees the caller halt."""
-        row = memoryview(bytearray(self.row.tobytes())).cast("d")
-        return CounterView(row, row[: Counter.STEPS + 1], row[: Counter.STEPS + 1], self.halt)
-
 
 class SharedCounters:
     """A row of counters for each slot, over memory that all processes of a node share."""

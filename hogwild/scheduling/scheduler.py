@@ -11,6 +11,7 @@ from hogwild.checkpoint.format import SchedulerState
 from hogwild.config import Span
 from hogwild.scheduling.counters import Counter, Doubles, Ending, SharedCounters
 
+_STEPS, _ENDED, _EPOCH = map(int, (Counter.STEPS, Counter.ENDED, Counter.EPOCH))  # faster to look up
 _ENDLESS = 2**52  # still exact in a counter, which is a double
 
 
@@ -29,7 +30,7 @@ class Assignment:
     """The model's metric at each evaluation so far, for a scheduler that follows them."""
 
     def is_open(self, row: Doubles) -> bool:
-        return row[Counter.STEPS] < self.end and not row[Counter.ENDED] and row[Counter.EPOCH] < self.end_epoch
+        return row[_STEPS] < self.end and not row[_ENDED] and row[_EPOCH] < self.end_epoch
 
     def batch_number(self, steps: int) -> int:
         turn = steps - self.start
@@ -48,7 +49,9 @@ class BatchScheduler:
     ) -> None:
         self.slots = slots
         self._rows = counters.table[slots.start : slots.stop]
-        self._length, self._epochs, self._step_limit = length, epochs, steps
+        self._length = length
+        self._epochs = epochs
+        self._step_limit = steps
         self._assignments: list[Assignment] = []
         # The batches still to train are these, and all from `_next_batch` on.
         self._skipped = np.empty(0, np.int64)
@@ -85,7 +88,8 @@ class BatchScheduler:
             return "steps"
         if self._length is not None and not self._batches_left():
             return "epochs"
-        if (ending := self.ending) is not Ending.EXHAUSTED:
+        ending = self.ending
+        if ending is not Ending.EXHAUSTED:
             return ending.name.lower() if ending else None
         if self._epochs is None or not self.total(Counter.STEPS):
             raise ValueError("`data` is empty: data(worker) gave no batch to any worker in a whole epoch.")
@@ -113,14 +117,19 @@ class BatchScheduler:
         for turn, place in enumerate(able):
             assignment = self._assignments[place]
             assignment.end += len(range(turn, left, len(able)))
-            assignment.skipped, assignment.stride = self._skipped[turn :: len(able)].copy(), len(able)
+            assignment.skipped = self._skipped[turn :: len(able)].copy()
+            assignment.stride = len(able)
             assignment.first = self._next_batch + (turn - len(self._skipped)) % len(able)
         return dict(zip(self.slots, self._assignments, strict=True))
 
     def spare_seconds(self, elapsed: float) -> float:
         """How long a worker that has finished its assignment would wait for the slowest; 0 if none has."""
         pairs = list(zip(self._assignments, self._rows, strict=False))  # none before the first assignment
-        able = [(each, row) for each, row in pairs if not row[Counter.ENDED] and row[Counter.EPOCH] < each.end_epoch]
+        able = [
+            (assignment, row)
+            for assignment, row in pairs
+            if not row[Counter.ENDED] and row[Counter.EPOCH] < assignment.end_epoch
+        ]
         if not any(row[Counter.STEPS] >= assignment.end for assignment, row in able):
             return 0.0
         return max(
@@ -156,10 +165,13 @@ class BatchScheduler:
 
     def load_state_dict(self, state: SchedulerState) -> None:
         self._rows[0, [Counter.STEPS, Counter.SAMPLES]] = state["steps"], state["samples"]
-        self._skipped, self._next_batch = state["holes"].numpy().copy(), state["frontier"]
-        positions, samples = state["positions"], state.get("epoch_samples", [0])
+        self._skipped = state["holes"].numpy().copy()
+        self._next_batch = state["frontier"]
+        positions = state["positions"]
+        samples = state.get("epoch_samples", [0])
         if len(positions) != len(self.slots):  # a stream splits differently now, so its epoch starts again
-            positions, samples = [[min(epoch for epoch, _ in positions), 0]], [0]
+            positions = [[min(epoch for epoch, _ in positions), 0]]
+            samples = [0]
         self._rows[:, Counter.EPOCH_SAMPLES] = samples
         self._rows[:, [Counter.EPOCH, Counter.INDEX]] = positions
         self._rows[:, Counter.EPOCHS_DONE] = self._rows[:, Counter.EPOCH]
@@ -175,7 +187,8 @@ class BatchScheduler:
 
     def _update_remaining(self) -> None:
         """Strike off what the last assignments got done."""
-        assignments, self._assignments = self._assignments, []
+        assignments = self._assignments
+        self._assignments = []
         if self._length is None or not assignments:
             return
         steps = self._rows[:, Counter.STEPS].astype(int).tolist()
@@ -210,5 +223,5 @@ class RunProgress:
         return self._count(Counter.SAMPLES)
 
     def _count(self, counter: Counter) -> int:
-        going = [each.total(counter) for each in self.schedulers if not each.is_done]
-        return min(going) if going else max(each.total(counter) for each in self.schedulers)
+        going = [scheduler.total(counter) for scheduler in self.schedulers if not scheduler.is_done]
+        return min(going) if going else max(scheduler.total(counter) for scheduler in self.schedulers)

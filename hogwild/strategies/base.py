@@ -19,7 +19,8 @@ from hogwild.model.losses import Loss, Supervised
 from hogwild.model.sharing import refuse_unshareable
 from hogwild.runtime.randomness import PrivateRNG, derive_seed
 from hogwild.scheduling.placement import PlacementPlan
-from hogwild.worker.learner import StepFactory, default_step
+from hogwild.speedups.build import build_step
+from hogwild.worker.learner import StepFactory
 from hogwild.worker.task import Task
 
 
@@ -71,7 +72,7 @@ class Strategy(ABC):
 
     def start(self, tasks: list[Task], plan: PlacementPlan, supervision: Supervision) -> StepFactory:
         """What builds each learner's step."""
-        return default_step
+        return build_step
 
     def merger(self, nodes: Nodes, tasks: list[Task], plan: PlacementPlan) -> Merger:
         """What brings the models of several nodes together."""

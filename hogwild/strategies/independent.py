@@ -30,7 +30,7 @@ class Independent(Strategy):
         super().__init__(config)
         self._subsets: list[np.ndarray] = []
         if config.subsets is not None:
-            self._subsets = [_indices(place, each) for place, each in enumerate(config.subsets)]
+            self._subsets = [_indices(place, subset) for place, subset in enumerate(config.subsets)]
             self._expect(len(self._subsets), "subsets")
 
     def check_model(self, model: Any) -> None:
@@ -42,7 +42,8 @@ class Independent(Strategy):
                 raise TypeError(f"`model[{place}]` must be an nn.Module, not {type(member).__name__}.")
             for name, tensor in [*member.named_parameters(), *member.named_buffers()]:
                 address = tensor.untyped_storage().data_ptr() if has_values(tensor) else 0
-                if address and (owner := owners.setdefault(address, place)) != place:
+                owner = owners.setdefault(address, place)
+                if address and owner != place:
                     raise ValueError(f"`model[{place}]` shares `{name}` with `model[{owner}]`. Give each its own copy.")
         self._expect(len(model), "model")
 

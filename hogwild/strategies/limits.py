@@ -12,12 +12,13 @@ def refuse_many_workers(workers: int) -> None:
 
 
 def refuse_large_ensemble(member: nn.Module, members: int) -> None:
-    weights = sum(each.numel() * each.element_size() for each in [*member.parameters(), *member.buffers()])
+    weights = sum(tensor.numel() * tensor.element_size() for tensor in [*member.parameters(), *member.buffers()])
     _refuse((members - 1) * weights, f"{members:,} `members` of {weights / 2**20:,.1f} MB each")
 
 
 def _refuse(needed: int, what: str) -> None:
-    if needed > (free := available_memory()):
+    free = available_memory()
+    if needed > free:
         raise ValueError(
             f"{what} need at least {needed / 2**30:,.1f} GB, but {free / 2**30:,.1f} GB are free. Use fewer."
         )

@@ -15,7 +15,8 @@ class Shared(Strategy):
     def place(self, nodes: Nodes, saved_members: int | None) -> PlacementPlan:
         processes = nodes.gather(self.wanted_workers(nodes))
         counts = [max(1, count) for count in processes]
-        first, slots = sum(counts[: nodes.rank]), range(sum(counts))
+        first = sum(counts[: nodes.rank])
+        slots = range(sum(counts))
         local = range(first, first + counts[nodes.rank])
         return PlacementPlan(
             models=[slots],

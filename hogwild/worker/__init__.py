@@ -1,4 +1,4 @@
 """What runs in a worker: the training loop, the step and the update."""
 
-WORKER_MODULES = ("hogwild.strategies", "hogwild.evaluation.evaluator", "torch._dynamo")
-"""What the fork server imports once for all children of `train`. Building any optimizer imports the last."""
+WORKER_MODULES = ("hogwild.strategies", "hogwild.evaluation.evaluator")
+"""What the fork server imports once for all children of `train`."""

@@ -19,7 +19,10 @@ NO_LENGTH = "`schedule` and `progress` cannot tell how far an epoch of data with
 class LearnerContext(Context):
     def __init__(self, placement: Placement, config: WorkerConfig, counters: CounterView, cursor: Cursor) -> None:
         super().__init__(Worker(0, 1))
-        self._placement, self._config, self.counters, self._cursor = placement, config, counters, cursor
+        self._placement = placement
+        self._config = config
+        self.counters = counters
+        self._cursor = cursor
         self.origin = math.inf
         """When the run's seconds were 0."""
         self.was_asked = False
@@ -31,8 +34,10 @@ class LearnerContext(Context):
     @property
     def worker(self) -> Worker:
         self.was_asked = True
-        if (place := (self._cursor.epoch, self._cursor.reopened_at)) != self._place:
-            self._place, self._worker = place, worker_at(self._placement, self._config.seed, *place)
+        place = (self._cursor.epoch, self._cursor.reopened_at)
+        if place != self._place:
+            self._place = place
+            self._worker = worker_at(self._placement, self._config.seed, *place)
         return self._worker
 
     @property
@@ -50,8 +55,10 @@ class LearnerContext(Context):
 
     def fraction(self) -> float | None:
         """The progress towards the nearest limit, if that can be told."""
-        config, steps = self._config, sum(self.counters.model_steps)
-        if (of_epochs := self._cursor.fraction(steps)) is None and not (config.steps or config.seconds):
+        config = self._config
+        steps = sum(self.counters.model_steps)
+        of_epochs = self._cursor.fraction(steps)
+        if of_epochs is None and not (config.steps or config.seconds):
             return None
         of_seconds = (time.monotonic() - self.origin) / config.seconds if config.seconds else 0.0
         return min(1.0, max(of_epochs or 0.0, steps / (config.steps or math.inf), of_seconds))
@@ -69,4 +76,18 @@ class LearnerContext(Context):
         self.pending.clear()
 
     def frozen(self) -> Context:
-        return Context(self.worker, self.step, self.fraction() or 0.0)
+        return TrialContext(self.worker, self.step, self.fraction() or 0.0)
+
+
+class TrialContext(Context):
+    def __init__(self, worker: Worker, step: int, progress: float) -> None:
+        super().__init__(worker, step, progress)
+        self._logged: list[tuple[str, float]] = []
+
+    def log(self, values: Mapping[str, Any]) -> None:
+        self._logged += as_floats(values)
+
+    def take_logged(self) -> list[tuple[str, float]]:
+        logged = self._logged
+        self._logged = []
+        return logged

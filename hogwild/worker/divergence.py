@@ -21,16 +21,20 @@ class FiniteWeights:
     """A recent copy of a member's weights. A finite gradient can overflow them, and a forward pass its buffers."""
 
     def __init__(self, learner: Learner) -> None:
-        model, self._learner = learner.task.model, learner
-        self._parameters = [each.detach() for each in model.parameters() if each.requires_grad]
-        self._buffers = [each for each in model.buffers() if has_values(each) and each.is_floating_point()]
-        self._buffers = [each for each in self._buffers if each.isfinite().all()]  # a mask holds infinities by design
-        self._copies = [each.clone() for each in self._buffers + self._parameters]
+        model = learner.task.model
+        self._learner = learner
+        self._parameters = [parameter.detach() for parameter in model.parameters() if parameter.requires_grad]
+        self._buffers = [buffer for buffer in model.buffers() if has_values(buffer) and buffer.is_floating_point()]
+        self._buffers = [
+            buffer for buffer in self._buffers if buffer.isfinite().all()
+        ]  # a mask holds infinities by design
+        self._copies = [tensor.clone() for tensor in self._buffers + self._parameters]
         self._steps = learner.step.steps
 
     def keep(self) -> None:
         """Ever more rarely, since a copy of a large member costs as much as several steps."""
-        steps, tensors = self._learner.step.steps, self._buffers + self._parameters
+        steps = self._learner.step.steps
+        tensors = self._buffers + self._parameters
         if steps > 1.1 * self._steps and _are_finite(tensors):
             self._steps = steps
             for copy, tensor in zip(self._copies, tensors, strict=True):
@@ -47,4 +51,4 @@ class FiniteWeights:
 
 
 def _are_finite(tensors: list[torch.Tensor]) -> bool:
-    return all(each.isfinite().all() for each in tensors)
+    return all(tensor.isfinite().all() for tensor in tensors)

@@ -3,7 +3,6 @@
 import time
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from hogwild.checkpoint.format import LearnerState
 from hogwild.data.cursors import cursor_of
@@ -14,16 +13,9 @@ from hogwild.runtime.randomness import PrivateRNG, derive_seed
 from hogwild.scheduling.counters import SharedCounters
 from hogwild.scheduling.placement import Placement
 from hogwild.scheduling.scheduler import Assignment
-from hogwild.tuning import layout
-from hogwild.tuning.chooser import Chooser, Refusal
-from hogwild.tuning.compiled import COMPILED
-from hogwild.tuning.compiled.step import CompiledStep
-from hogwild.tuning.fast_update import FastUpdater
-from hogwild.tuning.layout_step import LayoutStep
 from hogwild.worker.context import LearnerContext
 from hogwild.worker.loop import TrainingLoop
 from hogwild.worker.optimizers import Optimizers
-from hogwild.worker.own_step import OwnStep
 from hogwild.worker.private_state import PrivateState
 from hogwild.worker.rates import Rates
 from hogwild.worker.stabilizer import HARMLESS_STALENESS, Stabilizer
@@ -31,37 +23,28 @@ from hogwild.worker.step import EagerStep, StepParts
 from hogwild.worker.task import Task, WorkerConfig
 from hogwild.worker.update import Updater
 
-if TYPE_CHECKING:
-    from hogwild.tuning.compiled.program import Programs
-
 _WAITING_SECONDS = 0.02
 StepFactory = Callable[[StepParts], EagerStep]
 
 
-def default_step(parts: StepParts) -> EagerStep:
-    if parts.config.has_own_step:
-        return OwnStep(parts)
-    return LayoutStep(parts) if parts.config.tune and layout.can_tune(parts.task.model) else EagerStep(parts)
-
-
 class Learner:
     def __init__(
-        self,
-        task: Task,
-        config: WorkerConfig,
-        counters: SharedCounters,
-        placement: Placement,
-        build_step: StepFactory,
-        programs: Callable[[], "Programs"],
+        self, task: Task, config: WorkerConfig, counters: SharedCounters, placement: Placement, build_step: StepFactory
     ) -> None:
-        self.task, self.config, self.placement = task, config, placement
-        self.counters, self.chooser = counters.view(placement), Chooser()
+        self.task = task
+        self.config = config
+        self.placement = placement
+        self.counters = counters.view(placement)
         # The steps done keep a replacement from repeating the draws of the worker that it replaces.
         done = int(sum(self.counters.model_steps))
         seed = derive_seed(config.seed, "learner", placement.member, placement.rank, done)
         # Every worker got a copy of the user's generators. Only the first keeps their sequence.
         in_data = generators_in(task.source.sample_makers())
-        own = [each for each in generators_in([task.model, task.loss]) if not any(each is other for other in in_data)]
+        own = [
+            generator
+            for generator in generators_in([task.model, task.loss])
+            if not any(generator is other for other in in_data)
+        ]
         reseeded = in_data * bool(placement.slot or done) + own * bool(placement.rank or done)
         self.random = PrivateRNG(seed, in_data + own, reseeded)
         self.cursor = cursor_of(task.source, placement, config.seed, config.epochs, self.counters.row)
@@ -73,32 +56,23 @@ class Learner:
         self.rates = rates if config.schedule or task.scheduler else None
         writers = len(placement.local_slots)
         stabilizer = Stabilizer(writers) if config.stabilize and writers - 1 > HARMLESS_STALENESS else None
-        if config.tune and not config.has_own_step:
-            updater: Updater = FastUpdater(self.optimizers, stabilizer, self.chooser, self.counters.row)
-        else:
-            updater = Updater(self.optimizers.parameters, self.optimizers.all, stabilizer)
-        self.step = build_step(
-            StepParts(task, updater, config, placement, self.counters, self.chooser, self.context, self.optimizers)
+        optimizers = self.optimizers
+        updater = Updater(
+            optimizers.parameters, optimizers.all, stabilizer, config.clip_grad_norm, task.touched, self._where
         )
-        self.compiled: CompiledStep | None = None
-        if config.compile or (config.compile is None and config.tune):
-            if reason := self.step.why_not_compiled():
-                self.chooser[COMPILED].refuse(Refusal(reason))
-            else:
-                self.compiled = CompiledStep(self.step, self.chooser[COMPILED], programs)
+        self.step = build_step(StepParts(task, updater, config, placement, self.counters, self.context, optimizers))
         self.private_state = PrivateState(task, placement)
-        self._loop = TrainingLoop(self.cursor, self.counters, self.context, self.rates, stabilizer)
+        self.loop = TrainingLoop(self.cursor, self.counters, self.context, self.rates, stabilizer)
 
     def run(self, assignment: Assignment, origin: float, until: float) -> None:
         """As `TrainingLoop.run`."""
-        step = self.compiled or self.step
-        if not step.is_ready():
+        if not self.step.is_ready():
             time.sleep(_WAITING_SECONDS)
             return
         with self.random.active(), self.private_state.turn() as most_steps:
             if most_steps:
                 assignment = replace(assignment, end=min(assignment.end, self.step.steps + most_steps))
-            self._loop.run(step, assignment, origin, until)
+            self.loop.run(self.step, assignment, origin, until)
         self.step.bindings.refuse_new_tensors()
 
     def state_dict(self) -> LearnerState:
@@ -107,7 +81,7 @@ class Learner:
             "random": self.random.state,
             "attributes": self.private_state.attributes.encode_changes() | extra_state(self.task.model),
             "outside": self.private_state.outside.encode_changes(),
-            "speed_ups": self.chooser.state_dict(),
+            "speed_ups": self.step.state_dict(),
             "cursor": self.cursor.state_dict(),
         }
 
@@ -119,10 +93,7 @@ class Learner:
         self.private_state.outside.load_changes(state.get("outside", {}))
         if state["random"]:  # else this is not the learner that saved it, and it counts its steps anew
             self.cursor.load_state_dict(state.get("cursor", {}))
-            saved = {
-                name: each for name, each in state.get("speed_ups", {}).items() if self.compiled or name != COMPILED
-            }
-            fresh = replace(self.chooser[COMPILED])
-            self.chooser.load_state_dict(saved)
-            if self.compiled:
-                self.compiled.resume(fresh)
+            self.step.load_state_dict(state.get("speed_ups", {}))
+
+    def _where(self) -> str:
+        return f"{self.placement.name} at step {sum(self.counters.model_steps) + 1:.0f}"

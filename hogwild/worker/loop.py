@@ -27,29 +27,46 @@ class TrainingLoop:
 
     def run(self, step: Step, assignment: Assignment, origin: float, until: float) -> None:
         """Train until the assignment is done, the caller halts, the step must wait, or the clock reads `until`."""
-        cursor, row, local_steps, halt = self.cursor, self.counters.row, self.counters.local_steps, self.counters.halt
-        context, context.origin = self.context, origin
+        cursor = self.cursor
+        row = self.counters.row
+        local_steps = self.counters.local_steps
+        halt = self.counters.halt
+        self.context.origin = origin
         step.begin_turn()
-        with torch.enable_grad(), context.active():
-            while row[STEPS] < assignment.end and not halt[0] and (started := clock()) < until and step.is_ready():
+        started = clock()
+        with torch.enable_grad(), self.context.active():
+            while row[STEPS] < assignment.end and not halt[0] and started < until and step.is_ready():
                 read_at = sum(local_steps)  # before the data, since a generator may use the model to make it
-                if (item := cursor.take(assignment, int(row[STEPS]))) is END:
+                item = cursor.take(assignment, int(row[STEPS]))
+                if item is END:
                     break
                 batch, samples = step.load(item)
-                loaded, read_at = clock(), read_at if cursor.may_use_model else sum(local_steps)
+                loaded = clock()
+                if not cursor.may_use_model:
+                    read_at = sum(local_steps)
                 loss, update_seconds = step(batch, self.rates.advance(assignment) if self.rates else 1.0)
-                ended, staleness = clock(), sum(local_steps) - read_at
+                ended = clock()
+                staleness = sum(local_steps) - read_at
                 if self.stabilizer:
                     self.stabilizer.observe(staleness)
                     row[Counter.DAMPING] += 1 - self.stabilizer.last_damping
-                if context.pending:
-                    context.commit(loss is not None)
-                cursor.mark_trained(samples)
-                row[Counter.STEPS_WITHOUT_LOSS if loss is None else LOSS] += 1 if loss is None else loss
-                row[SAMPLES] += samples
                 row[STALENESS] += staleness
                 row[DATA_SECONDS] += loaded - started
                 row[MODEL_SECONDS] += ended - loaded - update_seconds
                 row[UPDATE_SECONDS] += update_seconds
-                row[HEARTBEAT] = ended
-                row[STEPS] += 1  # last: a step that a kill cuts short is trained again, never skipped
+                self.count(samples, loss, ended)
+                started = ended
+
+    def count(self, samples: int, loss: float | None, ended: float) -> None:
+        """A step that has reached the weights."""
+        row = self.counters.row
+        if self.context.pending:
+            self.context.commit(has_loss=loss is not None)
+        self.cursor.mark_trained(samples)
+        if loss is None:
+            row[Counter.STEPS_WITHOUT_LOSS] += 1
+        else:
+            row[LOSS] += loss
+        row[SAMPLES] += samples
+        row[HEARTBEAT] = ended
+        row[STEPS] += 1  # last: a step that a kill cuts short is trained again, never skipped

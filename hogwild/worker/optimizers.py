@@ -15,7 +15,6 @@ from hogwild import optim
 from hogwild.checkpoint.format import SharedState
 from hogwild.data.batches import leaves
 from hogwild.model.sharing import sparse_tables
-from hogwild.optim import rows
 from hogwild.optim.base import Layout, SharedOptimizer
 from hogwild.optim.rules import RULES
 from hogwild.runtime import internals
@@ -34,14 +33,17 @@ class Optimizers:
         self._names = {parameter: name for name, parameter in self.parameters.items()}
         self.sparse = sparse_tables(model)
         default = optim.Adam if self.sparse else torch.optim.Adam  # torch's own refuses sparse gradients
-        self.built = (factory or default)(list(self._names))
+        with internals.without_importing_dynamo():
+            self.built = (factory or default)(list(self._names))
         self.all: list[Optimizer] = leaves(self.built)
         self._check(allow_closures)
-        for optimizer in self.all if all(each.is_cpu for each in self._names) else ():
+        for optimizer in self.all if all(name.is_cpu for name in self._names) else ():
             internals.skip_accelerator_probe(optimizer)
         self._scheduled: set[str] = set()
         self._writer = 0
-        self.with_modes = [each for each in self.all if all(callable(getattr(each, name, None)) for name in _MODES)]
+        self.with_modes = [
+            optimizer for optimizer in self.all if all(callable(getattr(optimizer, name, None)) for name in _MODES)
+        ]
         """Those that keep other weights for evaluation than for training, as schedule-free optimizers do."""
         self._initial = [[dict(group) for group in optimizer.param_groups] for optimizer in self.all]
         self._shared: dict[Tensor, dict[str, Tensor]] = {}
@@ -49,8 +51,6 @@ class Optimizers:
     def note_settings(self) -> None:
         """Take the groups as they are now for those that the run began with."""
         self._initial = [[dict(group) for group in optimizer.param_groups] for optimizer in self.all]
-        for optimizer in self.all:
-            _create_momentum(optimizer)
 
     @contextmanager
     def scheduling(self) -> Iterator[None]:
@@ -63,14 +63,12 @@ class Optimizers:
         for optimizer in self.with_modes:
             getattr(optimizer, _MODES[training])()
 
-    def warm_up(self, tune: bool) -> None:
-        """Load the compiled kernels that a step will need, compiling them if no run has before."""
+    def warm_up(self) -> None:
+        """Load the kernels of `hogwild.optim`, compiling them if no run has before."""
         for optimizer in self.all:
-            for parameter in _parameters(optimizer):
-                if isinstance(optimizer, SharedOptimizer):
+            if isinstance(optimizer, SharedOptimizer):
+                for parameter in _parameters(optimizer):
                     optimizer.warm_up(parameter)
-                elif tune and type(optimizer) is torch.optim.SGD and parameter in self.sparse:
-                    rows.warm_up_descent(parameter)
 
     def shared_layout(self) -> StateLayout:
         """The state that all workers share, by parameter name."""
@@ -100,6 +98,7 @@ class Optimizers:
             for optimizer in self.all
         )
 
+    @internals.without_importing_dynamo()
     def state_dict(self) -> list[dict[str, Any] | None]:
         """Of a group's settings only those that the optimizer changed itself, so a resumed run takes new ones."""
         states: list[dict[str, Any] | None] = []
@@ -123,6 +122,7 @@ class Optimizers:
             states.append(state)
         return states
 
+    @internals.without_importing_dynamo()
     def load_state_dict(self, states: list[dict[str, Any] | None], grown: dict[str, int] | None = None) -> None:
         """`grown` has the earlier number of rows of tables that have more now."""
         for place, (optimizer, state) in enumerate(zip(self.all, states, strict=True)):
@@ -133,8 +133,10 @@ class Optimizers:
             groups = optimizer.state_dict()["param_groups"]
             for group, drift in zip(groups, state["param_groups"], strict=False):
                 group.update(drift)
-            names, saved_names = self._names_in(optimizer), state.get("names") or self._names_in(optimizer)
-            if odd := sorted(set(names) ^ set(saved_names)):
+            names = self._names_in(optimizer)
+            saved_names = state.get("names") or self._names_in(optimizer)
+            odd = sorted(set(names) ^ set(saved_names))
+            if odd:
                 difference = "did not train" if odd[0] in names else "also trained"
                 raise ResumeError(f"its {type(optimizer).__name__} {difference} `{odd[0]}`")
             places = {name: place for place, name in enumerate(names)}
@@ -151,15 +153,15 @@ class Optimizers:
                 {key: value for key, value in group.items() if key not in drift}
                 for group, drift in zip(optimizer.param_groups, state["param_groups"], strict=False)
             ]
-            _create_momentum(optimizer)
         self._attach_shared_state()
 
     def _grow(self, optimizer: Optimizer, name: str, state: dict[str, Any], rows: int) -> dict[str, Any]:
         """New rows get the state that a new optimizer has."""
-        parameter, grown = self.parameters[name], dict(state)
+        parameter = self.parameters[name]
+        grown = dict(state)
         fresh = optimizer.state.get(parameter, {})
         if isinstance(optimizer, SharedOptimizer):
-            group = next(each for each in optimizer.param_groups if any(own is parameter for own in each["params"]))
+            group = next(group for group in optimizer.param_groups if any(own is parameter for own in group["params"]))
             optimizer.table_of(parameter, group, fresh)
         for key, value in state.items():
             if key != "step" and isinstance(value, Tensor) and value.shape[:1] == (rows,):
@@ -181,7 +183,8 @@ class Optimizers:
             return
         for group in optimizer.param_groups:
             for parameter in filter(optimizer.state.get, group["params"]):
-                state, (shape, needed) = optimizer.state[parameter], _state_after_a_step(optimizer, group, parameter)
+                state = optimizer.state[parameter]
+                (shape, needed) = _state_after_a_step(optimizer, group, parameter)
                 for key in (key for key, value in needed.items() if isinstance(value, Tensor) and value.shape == shape):
                     if key != "step" and _state(state, key, parameter).shape != parameter.shape:
                         raise ResumeError(
@@ -215,15 +218,6 @@ def _name_of(optimizer: Optimizer) -> str:
     return f"hogwild.optim.{name.removeprefix('Shared') if type(optimizer) in RULES else name}"
 
 
-def _create_momentum(optimizer: Optimizer) -> None:
-    """Fused SGD fails if only some parameters have had a gradient. A zero buffer gives the same first step."""
-    for group in optimizer.param_groups if type(optimizer) is torch.optim.SGD else []:
-        if group["fused"] and group["momentum"] and not group["dampening"]:
-            for parameter in group["params"]:
-                if "momentum_buffer" not in optimizer.state[parameter]:
-                    optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
-
-
 def _state(state: dict[str, Any], key: str, parameter: Tensor) -> Tensor:
     if state.get(key) is None:
         state[key] = torch.zeros_like(parameter)
@@ -232,11 +226,13 @@ def _state(state: dict[str, Any], key: str, parameter: Tensor) -> Tensor:
 
 def _state_after_a_step(optimizer: Optimizer, group: dict[str, Any], like: Tensor) -> tuple[torch.Size, dict]:
     """The shape of a tiny stand-in for a parameter, and the state that these settings give it."""
-    stand_in, trial = like.detach().new_ones([3] * like.dim()), copy.copy(optimizer)
+    stand_in = like.detach().new_ones([3] * like.dim())
+    trial = copy.copy(optimizer)
     stand_in.grad = stand_in.clone()
-    trial.state, trial.param_groups = defaultdict(dict), [{**group, "params": [stand_in]}]
+    trial.state = defaultdict(dict)
+    trial.param_groups = [{**group, "params": [stand_in]}]
     with suppress(Exception):  # some, such as SparseAdam, take no such step. Their state never depends on settings.
-        internals.step_without_hooks(trial)
+        internals.bare_step(trial)
     return stand_in.shape, trial.state[stand_in] if like.dim() else {}
 
 

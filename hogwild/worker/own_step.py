@@ -1,7 +1,9 @@
 """The user's own `step`. What `train` adds to an update happens inside each `optimizer.step()`."""
 
 import functools
+import importlib
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from types import MethodType
 from typing import Any
 
@@ -15,13 +17,16 @@ from hogwild.worker.update import Updater
 class OwnStep(EagerStep):
     def __init__(self, parts: StepParts) -> None:
         super().__init__(parts)
-        self._built, self._rate_scale, self._update_seconds = parts.optimizers.built, 1.0, 0.0
+        self._built = parts.optimizers.built
+        self._rate_scale = 1.0
+        self._update_seconds = 0.0
         for optimizer in parts.optimizers.all:
             self._wrap(optimizer)
         self.updater.clear()  # the caller's old gradients
 
     def __call__(self, batch: Any, rate_scale: float) -> Outcome:
-        self._rate_scale, self._update_seconds = rate_scale, 0.0
+        self._rate_scale = rate_scale
+        self._update_seconds = 0.0
         step: Callable = self.task.loss
         with self.checking_first(batch):
             returned = step(self.task.model, batch, self._built)
@@ -33,15 +38,15 @@ class OwnStep(EagerStep):
         self.context.log({name: value for name, value in values.items() if value is not None})
         return None if loss is None else as_floats({"loss": loss})[0][1], self._update_seconds
 
-    def why_not_compiled(self) -> str:
-        return "`step` is your own"
+    def warm_up(self) -> None:
+        importlib.import_module("torch._dynamo")  # the first step of any of torch's optimizers would
 
     def _wrap(self, optimizer: Optimizer) -> None:
         inner: Callable = optimizer.step
 
         def checked(closure: Callable[[], Any], updater: Updater) -> Any:
             loss = closure()
-            self.check_and_clip(updater, None)
+            updater.check_and_clip(None)
             return loss
 
         @functools.wraps(type(optimizer).step)
@@ -50,16 +55,16 @@ class OwnStep(EagerStep):
             # Looked up at each step, since the user's code may add a group.
             owned = {parameter for group in optimizer.param_groups for parameter in group["params"]}
             named = {name: parameter for name, parameter in self.updater.named.items() if parameter in owned}
-            updater = Updater(named, [optimizer], self.updater.stabilizer)
+            updater = replace(self.updater, named=named, optimizers=[optimizer])
             try:
                 if closure is None:
-                    self.check_and_clip(updater, None)
-                    with self.marking_rows(updater):
+                    updater.check_and_clip(None)
+                    with updater.marking_rows():
                         return updater.step_one(optimizer, self._rate_scale, lambda _: inner(**options))
                 # The gradient does not exist yet, so stabilizing can only shorten the step.
                 damping = updater.stabilizer.damping(optimizer.param_groups[0]) if updater.stabilizer else 1.0
                 guarded = functools.partial(checked, closure, updater)
-                plain = Updater(named, [optimizer])
+                plain = replace(updater, stabilizer=None)
                 return plain.step_one(optimizer, self._rate_scale * damping, lambda _: inner(guarded, **options))
             finally:
                 self._update_seconds += clock() - started

@@ -1,10 +1,8 @@
 """A worker: the object in a child process that the caller tells what to train."""
 
-import functools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import torch
 
@@ -17,16 +15,13 @@ from hogwild.runtime.process.service import Service
 from hogwild.scheduling.counters import SharedCounters
 from hogwild.scheduling.placement import Placement
 from hogwild.scheduling.scheduler import Assignment
-from hogwild.tuning.turns import Turns
 from hogwild.worker.divergence import Diverged, FiniteWeights
 from hogwild.worker.learner import Learner, StepFactory
 from hogwild.worker.optimizers import ResumeError, StateLayout
 from hogwild.worker.private_state import PrivateChanges
 from hogwild.worker.step import clock
 from hogwild.worker.task import Task, WorkerConfig
-
-if TYPE_CHECKING:  # it loads Numba, which most short runs never need
-    from hogwild.tuning.compiled.program import Programs
+from hogwild.worker.turns import Turns, TurnsFactory
 
 News = Logged | Diverged | PrivateChanges
 _TURN_SECONDS = 0.1
@@ -54,26 +49,34 @@ class WorkerService(Service):
     """Has one learner, or in an ensemble one for each of its members, which take turns."""
 
     def __init__(
-        self, tasks: Sequence[Task], config: WorkerConfig, counters: SharedCounters, build_step: StepFactory
+        self,
+        tasks: Sequence[Task],
+        config: WorkerConfig,
+        counters: SharedCounters,
+        build_step: StepFactory,
+        build_turns: TurnsFactory,
     ) -> None:
-        self._tasks, self._config, self._counters, self._build_step = tasks, config, counters, build_step
+        self._tasks = tasks
+        self._config = config
+        self._counters = counters
+        self._build_step = build_step
         self._learners: list[Learner] = []
         self._turns = Turns([], self._stop_member)
         self._finite: dict[Learner, FiniteWeights] = {}
         self._diverged: list[Diverged] = []
-        self._programs = functools.cache(_new_programs)
+        self._build_turns = build_turns
         if config.device.type == "cuda":
             torch.cuda.set_device(config.device)
 
     def build(self, placements: Sequence[Placement]) -> OptimizerOutline:
         """Build the learners."""
         self._learners = [
-            Learner(task, self._config, self._counters, placement, self._build_step, self._programs)
+            Learner(task, self._config, self._counters, placement, self._build_step)
             for task, placement in zip(self._tasks, placements, strict=True)
         ]
-        self._turns = Turns(self._learners, self._stop_member)
+        self._turns = self._build_turns(self._learners, self._stop_member)
         optimizers = self._learners[0].optimizers
-        with_modes = [type(each).__name__ for learner in self._learners for each in learner.optimizers.with_modes]
+        with_modes = [type(mode).__name__ for learner in self._learners for mode in learner.optimizers.with_modes]
         return OptimizerOutline(optimizers.describe(), optimizers.shared_layout(), with_modes)
 
     def load_state_dicts(self, states: dict[int, LearnerState], shared: SharedState | None) -> str | None:
@@ -87,8 +90,9 @@ class WorkerService(Service):
                     learner.load_state_dict(states[placement.slot])
                 except ResumeError as error:
                     return str(error)
-        self._learners[0].optimizers.warm_up(self._config.tune)
-        self._finite = {each: FiniteWeights(each) for each in self._learners if each.placement.members > 1}
+        self._learners[0].optimizers.warm_up()
+        self._learners[0].step.warm_up()
+        self._finite = {learner: FiniteWeights(learner) for learner in self._learners if learner.placement.members > 1}
         return None
 
     def train(self, assignments: dict[int, Assignment], origin: float) -> Iterator[News | None]:
@@ -97,10 +101,13 @@ class WorkerService(Service):
         for learner in self._learners:
             learner.optimizers.set_training(True)
         while not self._counters.halted and clock() < deadline:
-            busy = [each for each in self._learners if assignments[each.placement.slot].is_open(each.counters.row)]
+            work = {learner: assignments[learner.placement.slot] for learner in self._learners}
+            busy = {learner: own for learner, own in work.items() if own.is_open(learner.counters.row)}
+            if origin == math.inf:  # the run's clock must not start while the compiler is awaited
+                busy |= {learner: own for learner, own in work.items() if not learner.step.is_ready()}
             if not busy:
                 break
-            for turn in self._turns.next(busy, assignments):
+            for turn in self._turns.next(busy):
                 # Turns shorten towards the deadline, so that every member gets its part of the time.
                 length = min(_TURN_SECONDS, max(_SHORTEST_TURN_SECONDS, (deadline - clock()) / (2 * len(busy))))
                 turn.run(origin, min(deadline, clock() + length))
@@ -118,7 +125,11 @@ class WorkerService(Service):
             self._finite[learner].keep()
         while self._diverged:
             yield self._diverged.pop()
-        sums = {each.placement.member: each.context.logged.take() for each in learners if each.context.logged.totals}
+        sums = {
+            learner.placement.member: learner.context.logged.take()
+            for learner in learners
+            if learner.context.logged.totals
+        }
         yield Logged(sums) if sums else None
 
     def _stop_member(self, learner: Learner, error: FloatingPointError) -> None:
@@ -128,13 +139,11 @@ class WorkerService(Service):
         self._diverged.append(self._finite[learner].stop(error))
 
     def apply(self, changes: CallersChanges) -> None:
-        self._turns.unstack()
         for learner in self._learners:
             learner.private_state.attributes.load_changes(changes.attributes[learner.placement.member])
             learner.private_state.outside.load_changes(changes.outside)
 
     def state_dicts(self) -> dict[int, LearnerState]:
-        self._turns.unstack()
         return {learner.placement.slot: plain(learner.state_dict()) for learner in self._learners}
 
     def close(self) -> None:
@@ -143,11 +152,5 @@ class WorkerService(Service):
         self.release()
 
     def release(self) -> None:
-        if self._programs.cache_info().currsize:
-            self._programs().close()
-
-
-def _new_programs() -> "Programs":
-    from hogwild.tuning.compiled.program import Programs
-
-    return Programs()
+        for learner in self._learners:
+            learner.step.close()

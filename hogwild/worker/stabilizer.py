@@ -1,5 +1,6 @@
 """The rule that keeps many workers from diverging. docs/many-workers.md has the evidence."""
 
+import copy
 from collections.abc import Iterable
 from typing import Any
 
@@ -14,9 +15,15 @@ class Stabilizer:
 
     def __init__(self, writers: int) -> None:
         # Until there are measurements, assume that every other worker gets an update in.
-        self._steps, self._staleness = _PRIOR_STEPS, _PRIOR_STEPS * (writers - 1.0)
+        self._steps = _PRIOR_STEPS
+        self._staleness = _PRIOR_STEPS * (writers - 1.0)
         self.last_damping = 1.0
         self.previous: dict[Tensor, Tensor] = {}
+
+    def copy(self) -> "Stabilizer":
+        copied = copy.copy(self)
+        copied.previous = {parameter: gradient.clone() for parameter, gradient in self.previous.items()}
+        return copied
 
     def observe(self, staleness: float) -> None:
         self._steps += 1
@@ -32,7 +39,8 @@ class Stabilizer:
     def extrapolate(self, parameters: Iterable[Tensor], damping: float) -> None:
         """Turn each gradient g into g + (1 - damping) * (g - this worker's previous g)."""
         for parameter in parameters:
-            gradient, previous = parameter.grad, self.previous.get(parameter)
+            gradient = parameter.grad
+            previous = self.previous.get(parameter)
             if gradient is not None:
                 self.previous[parameter] = gradient
                 parameter.grad = gradient.clone() if previous is None else previous.lerp_(gradient, 2 - damping)

@@ -1,21 +1,21 @@
-"""A step turns one batch into one update of the weights."""
+"""A step is a source of the gradient, and then one update of the weights."""
 
-import math
 import time
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from hogwild.checkpoint.format import SpeedUpState
 from hogwild.context import active_context
 from hogwild.data import batches
 from hogwild.model import losses
 from hogwild.model.bindings import Bindings
 from hogwild.scheduling.counters import Counter, CounterView
 from hogwild.scheduling.placement import Placement
-from hogwild.tuning.chooser import Chooser
 from hogwild.worker import first_batch
 from hogwild.worker.context import LearnerContext
+from hogwild.worker.gradients import Gradients
 from hogwild.worker.optimizers import Optimizers
 from hogwild.worker.task import Task, WorkerConfig
 from hogwild.worker.update import Updater
@@ -34,7 +34,7 @@ class Step(Protocol):
         """Update the weights, with learning rates scaled."""
 
     def is_ready(self) -> bool:
-        """False while it waits for something, such as the compiler."""
+        """False while it waits for the compiler."""
         return True
 
     def begin_turn(self) -> None:
@@ -51,17 +51,20 @@ class StepParts:
     config: WorkerConfig
     placement: Placement
     counters: CounterView
-    chooser: Chooser
     context: LearnerContext
     optimizers: Optimizers
 
 
 class EagerStep(Step):
-    """Plain PyTorch, with a check that no NaN reaches the weights. Subclasses get the gradient in other ways."""
+    """Plain PyTorch."""
 
     def __init__(self, parts: StepParts) -> None:
-        self.task, self.updater, self.config = parts.task, parts.updater, parts.config
-        self.placement, self.counters, self.context = parts.placement, parts.counters, parts.context
+        self.task = parts.task
+        self.updater = parts.updater
+        self.config = parts.config
+        self.placement = parts.placement
+        self.counters = parts.counters
+        self.context = parts.context
         self.bindings = Bindings(self.task.model)
         self._has_seen_batch = False
 
@@ -72,44 +75,35 @@ class EagerStep(Step):
 
     def load(self, item: Any) -> tuple[Any, int]:
         batch, samples = load_batch(self.task, item)
-        return batch if self.config.device.type == "cpu" else batches.move(batch, self.config.device), samples
+        if self.config.device.type != "cpu":
+            batch = batches.move(batch, self.config.device)
+        return batch, samples
 
     def __call__(self, batch: Any, rate_scale: float) -> Outcome:
+        return self.finish(self.gradients(batch), rate_scale)
+
+    def gradients(self, batch: Any) -> Gradients | None:
+        """None if the loss skips this batch."""
         self.updater.clear()
-        return self.finish(self.backward(batch), rate_scale)
+        if self._has_seen_batch:
+            return differentiate(self.task.loss(self.task.model, batch))
+        with self.checking_first(batch):
+            returned = self.task.loss(self.task.model, batch)
+        return differentiate(returned)
 
-    def finish(self, loss: float | None, rate_scale: float) -> Outcome:
-        """The rest of a step whose gradient is in `.grad`."""
+    def finish(self, gradients: Gradients | None, rate_scale: float) -> Outcome:
         computed = clock()
-        if loss is not None:
-            with self.marking_rows(self.updater):
-                self.update(self.updater, loss, rate_scale)
-        self.keep_shared()
-        return loss, clock() - computed
+        if gradients is not None:
+            self.update(gradients, rate_scale)
+        if gradients is None or gradients.parameters is None:  # the user's code has run
+            self.keep_shared()
+        return None if gradients is None else gradients.loss, clock() - computed
 
-    def marking_rows(self, updater: Updater) -> AbstractContextManager:
-        return self.task.touched.marking(updater.optimizers) if self.task.touched else nullcontext()
-
-    def why_not_compiled(self) -> str | None:
-        return None if self.config.device.type == "cpu" else "it is compiled for the CPU only"
+    def update(self, gradients: Gradients, rate_scale: float) -> None:
+        self.updater(gradients, rate_scale)
 
     def keep_shared(self) -> None:
         self.bindings.keep_shared(sole_writer=len(self.placement.local_slots) == 1)
-
-    def update(self, updater: Updater, loss: float, rate_scale: float) -> None:
-        if not updater.has_gradient():
-            raise ValueError(
-                "the loss reached no parameter of the model. Compute it with the `model` that is passed in."
-            )
-        self.check_and_clip(updater, loss)
-        updater.step(rate_scale)
-
-    def backward(self, batch: Any) -> float | None:
-        """Leave the gradient in `.grad`, and return the loss."""
-        if self._has_seen_batch:
-            return self.differentiate(self.task.loss(self.task.model, batch))
-        with self.checking_first(batch):
-            return self.differentiate(self.task.loss(self.task.model, batch))
 
     @contextmanager
     def checking_first(self, batch: Any) -> Iterator[None]:
@@ -117,27 +111,32 @@ class EagerStep(Step):
             yield
         self._has_seen_batch = True
 
-    def differentiate(self, returned: Any) -> float | None:
-        loss, extras = losses.split(returned)
-        if extras:
-            active_context().log(extras)
-        if loss is None:
-            return None
-        loss.backward()
-        return loss.item()
+    def warm_up(self) -> None:
+        """Load what the steps will need, before the run's clock starts."""
+        self.updater.warm_up()
 
-    def check_and_clip(self, updater: Updater, loss: float | None) -> None:
-        name = updater.first_non_finite()
-        if name or not math.isfinite(loss or 0):
-            what = f"the gradient of `{name}` holds NaN or infinity" if name else "the loss is not finite"
-            raise FloatingPointError(
-                f"{what} in {self.placement.name} at step {sum(self.counters.model_steps) + 1:.0f}"
-                f"{'' if loss is None else f' (loss {loss:.4g})'}. "
-                "The update was not applied. Look for bad samples, or lower the learning rate."
-            )
-        if self.config.clip_grad_norm is not None:
-            updater.clip(self.config.clip_grad_norm)
+    def state_dict(self) -> dict[str, SpeedUpState]:
+        return {}
+
+    def load_state_dict(self, states: dict[str, SpeedUpState]) -> None:
+        """The records of the speed-ups."""
+
+    def close(self) -> None:
+        """End whatever processes it has started."""
+
+
+def differentiate(returned: Any) -> Gradients | None:
+    """From what a loss function has returned to gradients in `.grad`."""
+    loss, extras = losses.split(returned)
+    if extras:
+        active_context().log(extras)
+    if loss is None:
+        return None
+    loss.backward()
+    return Gradients(loss.item())
 
 
 def load_batch(task: Task, item: Any) -> tuple[Any, int]:
-    return (task.source.load(item), len(item)) if task.source.load else (item, batches.count_samples(item))
+    if task.source.load:
+        return task.source.load(item), len(item)
+    return item, batches.count_samples(item)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, fields, replace
 import torch
 from torch import nn
 
-from hogwild.config import TrainConfig
+from hogwild.config import Compile, TrainConfig
 from hogwild.data.sources import Source
 from hogwild.distributed.touched import TouchedRows
 from hogwild.model.losses import Loss
@@ -41,7 +41,8 @@ class WorkerConfig:
     clip_grad_norm: float | None = None
     stabilize: bool = False
     tune: bool = False
-    compile: bool | None = False
+    compile: Compile = Compile.NEVER
+    progress: bool = False
     has_own_step: bool = False
     may_stop_early: bool = False
     scheduler_every: str | None = None

@@ -1,71 +1,74 @@
-"""From a private gradient to a write of the shared weights."""
+"""From a private gradient to a write of the shared weights, in plain torch. No NaN gets past it."""
 
 import cmath
+import importlib
+import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, cast
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from hogwild.optim import Adagrad, Adam, RMSprop, RowAdagrad
-from hogwild.optim.base import SharedOptimizer
+from hogwild.distributed.touched import TouchedRows
+from hogwild.optim import stock
+from hogwild.optim.rules import RULES
 from hogwild.runtime import internals
+from hogwild.worker.gradients import Gradients
 from hogwild.worker.stabilizer import Stabilizer
 
-OWN_OPTIMIZERS = (Adagrad, Adam, RMSprop, RowAdagrad)
 _OWN_RATE = (
     "{} sets its own learning rate, which `schedule` and stabilizing must scale. "
     "Leave the rate to `schedule`, or drop that and pass stabilize=False."
 )
 
 
+@dataclass
 class Updater:
-    def __init__(
-        self, parameters: Mapping[str, Tensor], optimizers: Sequence[Optimizer], stabilizer: Stabilizer | None = None
-    ) -> None:
-        self.named, self._parameters = parameters, list(parameters.values())
-        self.optimizers, self.stabilizer = optimizers, stabilizer
-        self.any_sparse = False
+    named: Mapping[str, Tensor]
+    optimizers: Sequence[Optimizer]
+    stabilizer: Stabilizer | None = None
+    clip_grad_norm: float | None = None
+    touched: TouchedRows | None = None
+    where: Callable[[], str] = str
+    """Names the learner and its step, for an error."""
+
+    def __call__(self, gradients: Gradients, rate_scale: float) -> None:
+        """Learning rates are scaled for this step only."""
+        gradients.store(self.named.values())
+        if all(parameter.grad is None for parameter in self.named.values()):
+            raise ValueError(
+                "the loss reached no parameter of the model. Compute it with the `model` that is passed in."
+            )
+        self.check_and_clip(gradients.loss)
+        with self.marking_rows():
+            for optimizer in self.optimizers:
+                self.step_one(optimizer, rate_scale)
 
     def clear(self) -> None:
-        for parameter in self._parameters:
+        for parameter in self.named.values():
             parameter.grad = None
 
-    def has_gradient(self) -> bool:
-        return any(parameter.grad is not None for parameter in self._parameters)
+    def warm_up(self) -> None:
+        if not all(map(is_known, self.optimizers)):
+            importlib.import_module("torch._dynamo")  # the first step of any of torch's optimizers would
 
-    def first_non_finite(self) -> str | None:
-        """The name of a parameter whose gradient holds NaN or infinity."""
-        total, self.any_sparse = 0.0, False
-        for parameter in self._parameters:
-            if (gradient := parameter.grad) is not None:
-                self.any_sparse |= gradient.is_sparse
-                total += _values(gradient).sum().item()
-        if cmath.isfinite(total):
-            return None
-        # A sum is the cheapest test, but it may also just have overflowed.
-        gradients = {name: each.grad for name, each in self.named.items() if each.grad is not None}
-        return next((name for name, each in gradients.items() if not _values(each).isfinite().all()), None)
+    def marking_rows(self) -> AbstractContextManager:
+        return self.touched.marking(self.optimizers) if self.touched else nullcontext()
 
-    def clip(self, limit: float, members: int = 1) -> None:
-        """As `clip_grad_norm_`. With `members`, each slice along the first dimension is a model of its own."""
-        values = []
-        for parameter in self._parameters:
-            if parameter.grad is not None:
-                if parameter.grad.is_sparse:  # repeated rows must be added up before they are squared
-                    parameter.grad = parameter.grad.coalesce()
-                values.append(_values(parameter.grad))
-        if values:
-            norms = torch.stack([torch.linalg.vector_norm(each.reshape(members, -1), dim=1) for each in values])
-            factor = (limit / (torch.linalg.vector_norm(norms, dim=0) + 1e-6)).clamp(max=1.0)
-            for each in values:
-                each.mul_(factor.view(-1, *[1] * (each.dim() - 1)) if members > 1 else factor[0])
-
-    def step(self, rate_scale: float) -> None:
-        """Call `first_non_finite` before. Learning rates are scaled for this step only."""
-        for optimizer in self.optimizers:
-            self.step_one(optimizer, rate_scale)
+    def check_and_clip(self, loss: float | None) -> None:
+        name = self._first_non_finite()
+        if name or not math.isfinite(loss or 0):
+            what = f"the gradient of `{name}` holds NaN or infinity" if name else "the loss is not finite"
+            value = "" if loss is None else f" (loss {loss:.4g})"
+            raise FloatingPointError(
+                f"{what} in {self.where()}{value}. "
+                "The update was not applied. Look for bad samples, or lower the learning rate."
+            )
+        if self.clip_grad_norm is not None:
+            self._clip(self.clip_grad_norm)
 
     def step_one(self, optimizer: Optimizer, rate_scale: float, take: Callable[[Optimizer], Any] | None = None) -> Any:
         """`take` stands in for the optimizer's own `step`."""
@@ -88,13 +91,35 @@ class Updater:
             for group, rate in zip(groups, rates, strict=True):
                 group["lr"] = rate
 
+    def _first_non_finite(self) -> str | None:
+        gradients = {name: _values(own.grad) for name, own in self.named.items() if own.grad is not None}
+        if cmath.isfinite(sum(gradient.sum().item() for gradient in gradients.values())):
+            return None
+        # A sum is the cheapest test, but it may also just have overflowed.
+        return next((name for name, gradient in gradients.items() if not gradient.isfinite().all()), None)
+
+    def _clip(self, limit: float) -> None:
+        """As `clip_grad_norm_`, for sparse gradients too."""
+        gradients = []
+        for parameter in self.named.values():
+            if parameter.grad is not None:
+                if parameter.grad.is_sparse:  # repeated rows must be added up before they are squared
+                    parameter.grad = parameter.grad.coalesce()
+                gradients.append(_values(parameter.grad))
+        if gradients:
+            norms = torch.stack([torch.linalg.vector_norm(gradient) for gradient in gradients])
+            factor = (limit / (torch.linalg.vector_norm(norms) + 1e-6)).clamp(max=1.0)
+            for gradient in gradients:
+                gradient.mul_(factor)
+
     def _scale(self, group: dict[str, Any], rate_scale: float) -> list[dict[str, Any]]:
         group["lr"] = group["lr"] * rate_scale
         if self.stabilizer is None:
             return [group]
         # Sparse updates seldom collide, so they keep their full step.
-        dense = [each for each in group["params"] if each.grad is not None and not each.grad.is_sparse]
-        sparse = [each for each in group["params"] if each.grad is not None and each.grad.is_sparse]
+        reached = [parameter for parameter in group["params"] if parameter.grad is not None]
+        dense = [parameter for parameter in reached if not parameter.grad.is_sparse]
+        sparse = [parameter for parameter in reached if parameter.grad.is_sparse]
         if not dense:
             return [group]
         damping = self.stabilizer.damping(group)
@@ -105,10 +130,15 @@ class Updater:
         return [group]
 
 
+def is_known(optimizer: Optimizer) -> bool:
+    """Whether its step is exactly one of the rules in `optim`, with none of the user's code around it."""
+    has_rule = type(optimizer) in RULES or type(optimizer) in stock.RULES
+    return has_rule and internals.has_bare_step(optimizer)
+
+
 def _step(optimizer: Optimizer) -> None:
-    own = type(optimizer) in OWN_OPTIMIZERS  # a subclass may wrap `step`
-    if own and not internals.has_step_hooks(optimizer):
-        SharedOptimizer.bare_step(cast(SharedOptimizer, optimizer))
+    if is_known(optimizer):
+        internals.bare_step(optimizer)
     else:
         optimizer.step()
 

@@ -1,5 +1,6 @@
 """`@batched` gives the values and gradients of undecorated code."""
 
+import argparse
 import copy
 import gc
 import itertools
@@ -268,3 +269,39 @@ def test_an_autograd_function_never_loses_the_gradient_in_silence():
     with pytest.raises(RuntimeError, match=r"clone\(\)"):
         Twice.apply(result)
     assert Twice.apply(result.clone()).requires_grad
+
+
+@pytest.mark.parametrize("holder", ["namespace", "dict"])
+def test_a_setting_in_any_object_is_that_of_the_call(holder):
+    namespace = argparse.Namespace(scale=1)
+    table = {"scale": 1}
+    scaled = hogwild.batched(lambda x: x * namespace.scale * table["scale"])
+    results = []
+    for scale in (1, 2, 3):
+        (vars(namespace) if holder == "namespace" else table)["scale"] = scale
+        results.append(scaled(torch.ones(())))
+    assert torch.stack(results).tolist() == [1, 2, 3]
+
+
+def test_an_item_that_is_left_out_for_its_nan_spoils_no_gradient():
+    layer = nn.Linear(2, 1)
+    score = hogwild.batched(lambda x: layer(x).sum())
+    losses = [score(x) for x in torch.tensor([[1.0, 2], [torch.nan, 0], [3, 4]])]
+    sum(loss for loss in losses if loss.isfinite()).backward()
+    assert layer.weight.grad.tolist() == [[4, 6]]
+
+
+def test_a_second_backward_names_the_shared_graph():
+    layer = nn.Linear(2, 1)
+    score = hogwild.batched(lambda x: layer(x).tanh().sum())
+    first, second, third = map(score, torch.ones(3, 2))
+    first.backward(retain_graph=True)
+    second.backward()
+    with pytest.raises(RuntimeError, match="@batched function share one graph"):
+        third.backward()
+
+
+def test_what_vmap_would_not_check_runs_item_by_item():
+    encode = hogwild.batched(lambda label: nn.functional.one_hot(label, 3))
+    with pytest.warns(UserWarning, match="item by item"), pytest.raises(RuntimeError, match="smaller than num_classes"):
+        torch.stack([encode(label) for label in torch.tensor([0, 1, 5])])

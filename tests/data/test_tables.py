@@ -13,7 +13,6 @@ import hogwild
 from hogwild.data.batches import count_samples
 from hogwild.data.columns import Columns
 from hogwild.data.sources import source_of
-from hogwild.tuning.compiled.runner import Runner
 
 IN_ORDER = {"batch_size": 8, "shuffle": False, "optimizer": sgd, "workers": 1}
 
@@ -63,16 +62,15 @@ FORMS = [sparse.csr_array, sparse.coo_matrix, lambda each: torch.tensor(each.toa
 @pytest.mark.filterwarnings("ignore:Sparse CSR")
 @pytest.mark.parametrize("options", [{}, {"mode": "sync", "workers": 2}, {"workers": 0, "compile": True}])
 @pytest.mark.parametrize("form", FORMS)
-def test_a_sparse_matrix_feeds_an_embedding_bag(form, options, cheap_back_end, monkeypatch):
+def test_a_sparse_matrix_feeds_an_embedding_bag(form, options, cheap_back_end, ran):
     matrix, labels, model = sparse.random_array((96, 5000), density=0.0006, rng=0), blobs()[1], Bags()
-    dense, compiled, run = torch.tensor(matrix.toarray(), dtype=torch.float32), [], Runner.__call__
-    monkeypatch.setattr(Runner, "__call__", lambda *arguments: compiled.append(1) or run(*arguments))
+    dense = torch.tensor(matrix.toarray(), dtype=torch.float32)
     options = {**IN_ORDER, "optimizer": lambda params: torch.optim.SGD(params, 0.5), **options}
     batches = [(rows.to_sparse_csr(), own) for rows, own in in_order((dense, labels), 8)]
     expected = serial(model, batches, options["optimizer"])
     assert train(model, (form(matrix), labels), **options).samples == 96
     assert_same(model, expected)
-    assert len(compiled) == (11 if "compile" in options else 0)
+    assert ran["compiled step"] == (11 if "compile" in options else 0)
 
 
 def test_a_huge_sparse_matrix_is_never_made_dense():

@@ -41,3 +41,22 @@ os._exit(0)
 
 def test_it_is_reused_sees_the_present_and_ends_when_idle_or_with_the_caller(tmp_path):
     assert "keep_warm=True spares that" in Program(script(tmp_path, SCRIPT), cwd=tmp_path).finish()
+
+
+LIBRARIES = """
+import sys, toys
+
+def evaluate(model):
+    found = {name: name in sys.modules for name in ("wave", "helper")}
+    import helper, wave
+    return found
+
+open("helper.py", "w").close()
+for is_warm in (False, True):
+    result = toys.train(toys.mlp(), evaluate=evaluate, keep_warm=True)
+    assert result.history[0].metrics == {"wave": is_warm, "helper": 0}
+"""
+
+
+def test_it_holds_the_libraries_of_a_job_and_never_the_users_own_code(tmp_path):
+    Program(script(tmp_path, LIBRARIES), cwd=tmp_path).finish()

@@ -11,7 +11,6 @@ from torch import nn
 from toys import Notes, assert_same, blobs, classify, in_order, mlp, serial, sgd, train
 
 import hogwild
-from hogwild.tuning.stack import Stack
 
 DATA = blobs(100, dtype=torch.float64)
 
@@ -50,36 +49,25 @@ STACKED = {
 
 
 @pytest.mark.parametrize("name", STACKED)
-def test_a_stack_gives_each_member_its_own_result(name, capsys, tmp_path, monkeypatch):
-    steps, step = [], Stack.step
-    monkeypatch.setattr(Stack, "step", lambda *arguments: steps.append(1) or step(*arguments))
+def test_a_stack_gives_each_member_its_own_result(name, capsys, tmp_path, ran):
     options = {"data": DATA, "members": 4, "batch_size": 8, "optimizer": sgd, "epochs": 3, **STACKED[name]}
     if name == "function":
         del options["batch_size"]
     alone = ensemble(network, workers=0, tune=False, **options).model
     stacked = ensemble(network, workers=0, progress=True, **options).model
-    assert "4 members stacked" in capsys.readouterr().out and len(steps) >= 24
+    assert "4 members stacked" in capsys.readouterr().out and ran["stacking"] + ran["replayed stack"] >= 24
     assert_same(stacked, alone, 1e-7)
     options |= {"run_dir": tmp_path, "resume": True, "eval_every": "7 steps"}
     ensemble(network, workers=2, callback=lambda _: True, **options)
     assert_same(ensemble(network, workers=1, **options).model, alone, 1e-7)
 
 
-def test_data_that_uses_the_model_is_not_stacked(capsys):
-    model = mlp()
-    ensemble(model, lambda worker: [(blobs()[0], model(blobs()[0]).argmax(1))], members=2, workers=0, progress=True)
-    assert "No stacking: `data` uses the model" in capsys.readouterr().out
-
-
-def test_a_long_run_goes_from_a_stack_to_the_compiled_step(cheap_back_end, monkeypatch, capsys, tmp_path):
-    monkeypatch.setattr("hogwild.tuning.compiled.timing.FIRST_LOOK", 2)
-    monkeypatch.setattr("hogwild.tuning.compiled.timing.AtFixedStep._switch", lambda self, cost: 10)
-    monkeypatch.setattr("hogwild.tuning.chooser._EARLY_CHECKS", (16, 24))
+def test_a_stack_is_replayed_and_repeats_across_a_resume(ran, tmp_path):
     options = {"data": DATA, "members": 3, "workers": 0, "batch_size": 10, "optimizer": sgd}
-    whole = ensemble(network, steps=40, progress=True, **options).model
-    assert capsys.readouterr().out.count("  compiled step") == 3
+    whole = ensemble(network, steps=40, **options).model
+    assert ran["replayed stack"] == 7
     assert_same(whole, ensemble(network, steps=40, tune=False, **options).model, 1e-7)
-    for steps in (12, 20, 40):
+    for steps in (12, 35, 40):
         resumed = ensemble(network, steps=steps, run_dir=tmp_path, resume=True, **options).model
     assert_same(resumed, whole, 0)
 

@@ -14,8 +14,10 @@ from contextlib import suppress
 from types import GeneratorType
 
 from hogwild.runtime import channel, internals, randomness
+from hogwild.runtime.console import tell
 from hogwild.runtime.process import hashing
 from hogwild.runtime.process.failures import describe_exception
+from hogwild.runtime.process.imports import ImportWatch
 from hogwild.runtime.process.tracker import start_trackers_outside_group
 from hogwild.runtime.serialization.payload import Payload, pack
 
@@ -36,10 +38,16 @@ def warn_caller(text: str) -> None:
     notify_caller(UserWarning(text)) if _caller else warnings.warn(text, stacklevel=2)
 
 
+def tell_caller(text: str) -> None:
+    """A line for the user, once for all children."""
+    notify_caller(text) if _caller else tell(text)
+
+
 def refuse_nested_run() -> None:
     """A child that imports the user's script would otherwise start children that import it too."""
     frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())] if _caller else []
-    if scripts := [each for each in frames if each.f_code.co_name == "<module>" and each.f_globals.get("__spec__")]:
+    scripts = [frame for frame in frames if frame.f_code.co_name == "<module>" and frame.f_globals.get("__spec__")]
+    if scripts:
         raise RuntimeError(
             f"a worker imported {scripts[0].f_code.co_filename}, whose top level starts a run again. "
             'Put that call under a main guard: if __name__ == "__main__":'
@@ -74,6 +82,7 @@ def main(connection: socket.socket, log: channel.Descriptor, server: int) -> int
 def _answer_calls(connection: socket.socket) -> None:
     settings, startup = Payload.receive(connection).open()
     settings.apply()
+    imports = ImportWatch()
     constructor, module_globals, named_values = startup.open()
     module_globals.apply()
     named_values.apply()
@@ -88,6 +97,7 @@ def _answer_calls(connection: socket.socket) -> None:
         method, args, kwargs = request.open()
         reply = getattr(service, method)(*args, **kwargs)
         if method == "close":
+            notify_caller(imports.libraries())
             return
         if isinstance(reply, GeneratorType):
             for notice in filter(None, reply):
@@ -99,7 +109,8 @@ def _answer_calls(connection: socket.socket) -> None:
 
 def _stay_awake(connection: socket.socket) -> None:
     """Waking a sleeping core costs more than a short call does, and a pool's calls come close together."""
-    poll, deadline = select.poll(), time.monotonic() + _AWAKE_SECONDS
+    poll = select.poll()
+    deadline = time.monotonic() + _AWAKE_SECONDS
     poll.register(connection, select.POLLIN)
     while not poll.poll(0) and time.monotonic() < deadline:
         os.sched_yield()

@@ -6,7 +6,8 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-_CGROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+_CGROUPS = Path("/sys/fs/cgroup")
+_MEMBERSHIP = Path("/proc/self/cgroup")
 _MEMORY_FILES = (
     ("memory.max", "memory.current", "inactive_file"),
     ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
@@ -21,7 +22,7 @@ def available_cpus() -> int:
 
 def busy_cpus(seconds: float = 0.3) -> float:
     """How many of our CPUs others use while we sleep. 0 where the system does not say."""
-    allowed = {f"cpu{each}" for each in os.sched_getaffinity(0)} if hasattr(os, "sched_getaffinity") else set()
+    allowed = {f"cpu{cpu}" for cpu in os.sched_getaffinity(0)} if hasattr(os, "sched_getaffinity") else set()
 
     def ticks() -> tuple[int, int]:
         lines = map(str.split, _read(Path("/proc/stat")).splitlines())
@@ -67,7 +68,9 @@ def _cgroups(controller: str, root: Path, membership: Path) -> Iterator[Path]:
         if controllers and controller not in controllers.split(","):
             continue
         # Version 1 may mount its controllers in another order than it lists them, as in cpu,cpuacct.
-        mounts = [each for each in root.glob("*") if controller in each.name.split(",")] if controllers else [root]
+        mounts = (
+            [folder for folder in root.glob("*") if controller in folder.name.split(",")] if controllers else [root]
+        )
         leaf = Path(group.lstrip("/"))
         yield from (mount / part for mount in mounts for part in (leaf, *leaf.parents))
 

@@ -25,7 +25,8 @@ class Child(Generic[S]):
     """Answers one call at a time, and is `busy` until it has."""
 
     def __init__(self, name: str, rank: int | None) -> None:
-        self.name, self.rank = name, rank
+        self.name = name
+        self.rank = rank
         self.alive = True
         self.busy = True
         self._future: Future = Future()
@@ -48,19 +49,23 @@ class InlineChild(Child[S]):
 
     def __init__(self, name: str, rank: int | None, service: S, on_notice: Callable[[object], None]) -> None:
         super().__init__(name, rank)
-        self.busy, self._on_notice = False, on_notice
+        self.busy = False
+        self._on_notice = on_notice
         self._service: S | None = service
         self._work: Iterator[object] = iter(())
 
     def call(self, request: Request[S, R], future: Future[R] | None = None) -> Future[R]:
-        self.busy, self._future, self._work = True, future or Future(), self._answer(request)
+        self.busy = True
+        self._future = future or Future()
+        self._work = self._answer(request)
         return self._future
 
     def kill(self) -> None:
         super().kill()
         if self._service:
             self._service.release()
-        self._service, self._work = None, iter(())  # its views of the model would keep shared memory alive
+        self._service = None
+        self._work = iter(())  # its views of the model would keep shared memory alive
 
     def advance(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds
@@ -96,13 +101,15 @@ class Process(Child[S]):
         self.reaped = False
         self.closing = False
         self._reported = self._longest_stall = 0.0
-        self._log, self._on_notice = log, on_notice
+        self._log = log
+        self._on_notice = on_notice
 
     def call(self, request: Request[S, R], future: Future[R] | None = None) -> Future[R]:
         self._future = future or Future()
         if self.alive:
             payload = request.payload
-            self.busy, self.called = True, time.monotonic()
+            self.busy = True
+            self.called = time.monotonic()
             payload.send(self.connection)
         return self._future
 
@@ -142,7 +149,9 @@ class Process(Child[S]):
         try:
             kind, content, files = channel.receive(self.connection)
         except EOFError:
-            kind, content, files = channel.EXITED, b"", []
+            kind = channel.EXITED
+            content = b""
+            files = []
         if kind == channel.STARTED:
             self.pid = int(content)
             if not self.alive:

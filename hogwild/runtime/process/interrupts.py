@@ -27,7 +27,8 @@ class Interrupts:
         if not self.received or not (error is None or isinstance(error, Interrupted)):
             return
         number = self.received[0]
-        if callable(handler := self._previous.get(number)) and handler is not signal.default_int_handler:
+        handler = self._previous.get(number)
+        if callable(handler) and handler is not signal.default_int_handler:
             handler(number, None)
         raise (KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number)) from None
 

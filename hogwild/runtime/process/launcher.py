@@ -39,10 +39,15 @@ def thread_limits(threads: int) -> dict[str, str]:
 class ForkServer:
     def __init__(self, threads: int, preload: Sequence[str]) -> None:
         global _started
-        self.threads, self.users, self.keep_warm = threads, 0, False
-        self.follows_another, _started = _started > 0, _started + 1
+        self.threads = threads
+        self.users = 0
+        self.keep_warm = False
+        self.follows_another = _started > 0
+        _started = _started + 1
         """Whether this process has paid for starting one before."""
-        self._owner, self._inherited, self._idle_until = os.getpid(), _inherited(), 0.0
+        self._owner = os.getpid()
+        self._inherited = _inherited()
+        self._idle_until = 0.0
         self._control, theirs = socket.socketpair()
         paths = json.dumps([os.path.abspath(path) for path in sys.path])
         with theirs:
@@ -63,9 +68,9 @@ class ForkServer:
             channel.send(self._control, channel.MESSAGE, files=[theirs.fileno(), log.number])
         return ours
 
-    def preload(self, module: str) -> None:
-        """Import one more module before the next fork. It must run no tensor operation."""
-        channel.send(self._control, channel.NOTICE, module.encode())
+    def preload(self, *modules: str) -> None:
+        """Import more modules before the next fork. They must start no thread."""
+        channel.send(self._control, channel.NOTICE, " ".join(modules).encode())
 
     def idle(self) -> None:
         """It exits by itself unless it is asked for something in time."""
@@ -92,7 +97,8 @@ def fork_server(threads: int, preload: Sequence[str]) -> Iterator[ForkServer]:
     server: ForkServer | None = getattr(_open, "launcher", None)
     if server is None or server.threads != threads or server.process.poll() is not None:
         server = _take_warm(threads, preload) or ForkServer(threads, preload)
-    outer, _open.launcher = getattr(_open, "launcher", None), server
+    outer = getattr(_open, "launcher", None)
+    _open.launcher = server
     server.users += 1
     try:
         yield server
@@ -116,8 +122,7 @@ def _take_warm(threads: int, preload: Sequence[str]) -> ForkServer | None:
     if not server.is_like_new(threads):
         server.close()
         return None
-    for module in preload:
-        server.preload(module)
+    server.preload(*preload)
     return server
 
 

@@ -8,8 +8,10 @@ from contextlib import ExitStack
 
 from hogwild.errors import WorkerError
 from hogwild.runtime import channel
+from hogwild.runtime.console import tell
 from hogwild.runtime.process.child import refuse_nested_run
 from hogwild.runtime.process.handles import TICK, Child, InlineChild, Process
+from hogwild.runtime.process.imports import Imported
 from hogwild.runtime.process.launcher import ForkServer, fork_server
 from hogwild.runtime.process.service import Request, S, Service, Startup
 from hogwild.runtime.process.settings import Settings
@@ -24,13 +26,16 @@ class ProcessManager:
     def __init__(self, threads: int, preload: Sequence[str], check: Callable[[], None] = lambda: None) -> None:
         """`check` is called during long waits, and may raise to end them."""
         refuse_nested_run()
-        self._threads, self._preload, self.check = threads, preload, check
+        self._threads = threads
+        self._preload = preload
+        self.check = check
         self._inline: list[InlineChild] = []
         self._processes: list[Process] = []
         self._selector = selectors.PollSelector()
         self._stack = ExitStack()
         self._server: ForkServer | None = None
         self._settings: Settings | None = None
+        self._imported: dict[str, None] = {}
         self._warned: set[str] = set()
         self.notices: list[object] = []
         """What children have sent unasked, besides warnings. Whoever reads them clears the list."""
@@ -45,8 +50,7 @@ class ProcessManager:
         """Let the fork server import torch, and these modules, while the caller does something else."""
         if self._server is None:
             self._server = self._stack.enter_context(fork_server(self._threads, self._preload))
-        for module in modules:
-            self._server.preload(module)
+        self._server.preload(*modules)
         return self._server
 
     def start(self, name: str, rank: int | None, startup: Payload[Startup[S]]) -> Process[S]:
@@ -61,7 +65,8 @@ class ProcessManager:
             own.register(process.connection, selectors.EVENT_READ)
             while not own.select(TICK):
                 self.check()
-        if failure := self._read(process):
+        failure = self._read(process)
+        if failure:
             raise failure
         pack((self._settings, startup)).send(process.connection)
         return process
@@ -76,7 +81,8 @@ class ProcessManager:
         for child in running:
             child.advance(seconds)
         for key, _ in self._selector.select(0 if running else seconds):
-            if failure := self._read(key.data):
+            failure = self._read(key.data)
+            if failure:
                 raise failure
         for process in self._processes:
             process.report_stall()
@@ -109,6 +115,8 @@ class ProcessManager:
             for process in self._processes:
                 if process.alive:
                     warnings.warn(f"{process.name} did not exit and is killed at:\n{process.stack()}", stacklevel=2)
+            if self._server and self._server.keep_warm and self._imported:
+                self._server.preload(*self._imported)
         finally:
             self.kill()
 
@@ -129,11 +137,13 @@ class ProcessManager:
             self._stack.close()
 
     def _take_notice(self, notice: object) -> None:
-        if not isinstance(notice, Warning):
+        if isinstance(notice, Imported):
+            self._imported |= dict.fromkeys(notice.modules)
+        elif not isinstance(notice, Warning | str):
             self.notices.append(notice)
         elif str(notice) not in self._warned:  # once, however many children have the same to say
             self._warned.add(str(notice))
-            warnings.warn(notice, stacklevel=2)
+            tell(notice) if isinstance(notice, str) else warnings.warn(notice, stacklevel=2)
 
     def _read(self, process: Process) -> WorkerError | None:
         failure = process.read()

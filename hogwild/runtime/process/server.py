@@ -20,7 +20,8 @@ _PATIENCE = 0.2
 
 
 def main() -> None:
-    control, caller = socket.socket(fileno=int(sys.argv[2])), int(sys.argv[3])
+    control = socket.socket(fileno=int(sys.argv[2]))
+    caller = int(sys.argv[3])
     # A scheduler may signal every process of a job; the caller still needs the exit codes to save.
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, lambda *_: None)
@@ -54,7 +55,8 @@ def _import_while_caller_lives(modules: list[str], caller: int) -> None:
     watcher.start()
     gc.disable()
     for name in modules:
-        importlib.import_module(name)
+        with suppress(Exception):  # a child that needs it meets the same error, and can say what it costs
+            importlib.import_module(name)
     gc.freeze()  # a child's collector would otherwise write to, and so copy, every page of objects
     gc.enable()
     imported.set()
@@ -85,9 +87,10 @@ def _serve(control: socket.socket, caller: int, children: dict[int, socket.socke
             if kind == channel.IDLE:
                 continue
             if kind == channel.NOTICE:
-                _import_while_caller_lives([payload.decode()], caller)
+                _import_while_caller_lives(payload.decode().split(), caller)
                 continue
-            log, connection = files.pop(), socket.socket(fileno=os.dup(files[0].number))
+            log = files.pop()
+            connection = socket.socket(fileno=os.dup(files[0].number))
             del files
             pid = _fork(connection, log, [control, woken, waker, *children.values()])
             children[pid] = connection
@@ -99,7 +102,8 @@ def _fork(connection: socket.socket, log: channel.Descriptor, foreign: list[sock
 
     connection.setblocking(True)
     server = os.getpid()
-    if pid := os.fork():
+    pid = os.fork()
+    if pid:
         # Both sides make the group, so that it exists before anyone can try to kill it.
         with suppress(OSError):
             os.setpgid(pid, pid)

@@ -69,4 +69,5 @@ class Future(Generic[R]):
     done = False
 
     def set(self, value: R) -> None:
-        self.value, self.done = value, True
+        self.value = value
+        self.done = True

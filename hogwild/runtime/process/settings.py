@@ -28,7 +28,8 @@ class Settings:
         self.hash_fingerprint = hashing.fingerprint()
         self.environment = {**os.environ, **thread_limits(threads)}
         self.folder = os.getcwd()
-        self.path, self.arguments = list(sys.path), list(sys.argv)
+        self.path = list(sys.path)
+        self.arguments = list(sys.argv)
         self.recursion_limit = sys.getrecursionlimit()
         self.log_level = logging.root.level
         self.numpy_errors: Any = np.geterr()
@@ -48,7 +49,8 @@ class Settings:
         os.environ.clear()
         os.environ.update(self.environment)
         os.chdir(self.folder)
-        sys.path[:], sys.argv[:] = self.path, self.arguments
+        sys.path[:] = self.path
+        sys.argv[:] = self.arguments
         sys.path_importer_cache.clear()
         tempfile.tempdir = None  # the server's own was chosen from another environment, perhaps
         sys.setrecursionlimit(self.recursion_limit)
@@ -97,7 +99,8 @@ def _torch_calls() -> list[tuple[str, tuple]]:
         ("set_flush_denormal", (flushes_denormals,)),
         ("set_anomaly_enabled", (torch.is_anomaly_enabled(), torch.is_anomaly_check_nan_enabled())),
     ]
-    if (default_device := torch.get_default_device()).type != "cpu":
+    default_device = torch.get_default_device()
+    if default_device.type != "cpu":
         calls.append(("set_default_device", (default_device,)))
     for device in ("cpu", "cuda"):
         if torch.is_autocast_enabled(device):

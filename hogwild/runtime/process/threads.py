@@ -14,8 +14,10 @@ _originals: list[int] = []
 def torch_threads(count: int) -> Iterator[None]:
     """A new thread inherits the count that was last set, so overlapping runs all restore what the first one found."""
     with _lock:
-        _originals.append(original := _originals[0] if _originals else torch.get_num_threads())
-        if changes := count != original or len(_originals) > 1:
+        original = _originals[0] if _originals else torch.get_num_threads()
+        _originals.append(original)
+        changes = count != original or len(_originals) > 1
+        if changes:
             torch.set_num_threads(count)
     try:
         yield

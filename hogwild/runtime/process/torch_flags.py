@@ -52,7 +52,8 @@ def _flags() -> Iterator[tuple[str, Callable[[], object], Callable]]:
     attributes += [(operator.attrgetter(path)(backends), "fp32_precision") for path in _PRECISIONS.split()]
     for place, (owner, name) in enumerate(attributes):
         yield f"{place} {name}", partial(getattr, owner, name), partial(setattr, owner, name)
-    cuda, future = backends.cuda, torch.__future__
+    cuda = backends.cuda
+    future = torch.__future__
     for kind in ("flash", "mem_efficient", "math", "cudnn"):
         yield f"{kind} sdp", getattr(cuda, f"{kind}_sdp_enabled"), getattr(cuda, f"enable_{kind}_sdp")
     yield "sdp reduction", cuda.fp16_bf16_reduction_math_sdp_allowed, cuda.allow_fp16_bf16_reduction_math_sdp

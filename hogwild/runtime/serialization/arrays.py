@@ -35,7 +35,7 @@ class FileMappings:
 
     def find(self, start: int, end: int) -> FileMapping | None:
         """The mapping that holds these addresses, if its file has the same bytes."""
-        mapping = next((each for each in self._all if each.start <= start and end <= each.end), None)
+        mapping = next((shared for shared in self._all if shared.start <= start and end <= shared.end), None)
         if mapping and mapping.start not in self._unchanged:
             self._unchanged[mapping.start] = mapping.permissions.endswith("s") or not _has_private_pages(mapping)
         return mapping if mapping and self._unchanged[mapping.start] else None
@@ -48,7 +48,7 @@ class FileMappings:
                 addresses, permissions, offset, _, inode, *path = line.split(maxsplit=5)
                 with suppress(OSError):  # it has been deleted
                     if path and ".so" not in Path(path[0]).suffixes and os.stat(path[0]).st_ino == int(inode):
-                        start, end = (int(each, 16) for each in addresses.split("-"))
+                        start, end = (int(address, 16) for address in addresses.split("-"))
                         mappings.append(FileMapping(start, end, permissions, int(offset, 16), path[0]))
         return mappings
 
@@ -56,15 +56,17 @@ class FileMappings:
 def bounds(array: np.ndarray) -> tuple[int, int]:
     """The addresses of its first byte, and of the one after its last."""
     reaches = [(size - 1) * stride for size, stride in zip(array.shape, array.strides, strict=True)]
-    start = array.ctypes.data + sum(each for each in reaches if each < 0)
+    start = array.ctypes.data + sum(reache for reache in reaches if reache < 0)
     return start, start + sum(map(abs, reaches)) + array.itemsize
 
 
 def root_of(array: np.ndarray) -> np.ndarray:
     """The widest array of which this one is a view."""
-    root, base = array, array.base
+    root = array
+    base = array.base
     while base is not None:  # a sliding window's base is not an array, but has a base
-        root, base = base if isinstance(base, np.ndarray) else root, getattr(base, "base", None)
+        root = base if isinstance(base, np.ndarray) else root
+        base = getattr(base, "base", None)
     return root
 
 

@@ -18,7 +18,9 @@ _ATTRIBUTES = ("__name__", "__qualname__", "__module__", "__doc__", "__defaults_
 
 @functools.lru_cache(maxsize=4096)
 def global_names(code: CodeType) -> tuple[str, ...]:
-    names = [each.argval for each in dis.get_instructions(code) if each.opname in _GLOBAL_OPERATIONS]
+    names = [
+        instruction.argval for instruction in dis.get_instructions(code) if instruction.opname in _GLOBAL_OPERATIONS
+    ]
     return tuple(dict.fromkeys(names + [name for inner in _nested(code) for name in global_names(inner)]))
 
 
@@ -44,14 +46,17 @@ def is_importable(function: Any) -> bool:
 
 def reduce_function(function: FunctionType, namespaces: dict[int, dict]) -> tuple:
     """Functions of one module share its namespace again, through `namespaces`, which lasts for one pickle."""
-    code, own = function.__code__, function.__globals__
+    code = function.__code__
+    own = function.__globals__
     basics = {name: own[name] for name in ("__package__", "__name__", "__path__", "__file__") if name in own}
     named = {name: own[name] for name in global_names(code) if name in own}
     attributes = {name: getattr(function, name) for name in _ATTRIBUTES}
     with suppress(NameError):  # since Python 3.14 annotations are evaluated only now
         attributes["__annotations__"] = function.__annotations__
     holders = [*named.values(), *(content for cell in function.__closure__ or () for content in cell_contents(cell))]
-    submodules = [name for each in holders if type(each) is ModuleType for name in _submodules(each, all_names(code))]
+    submodules = [
+        name for holder in holders if type(holder) is ModuleType for name in _submodules(holder, all_names(code))
+    ]
     arguments = code, namespaces.setdefault(id(own), basics), function.__closure__
     # What may lead back to this function goes into the state, which is set once the function exists.
     return new_function, arguments, (named, attributes, vars(function), submodules), None, None, fill_function
@@ -102,14 +107,15 @@ def _new_cached(function: Callable, parameters: dict) -> Callable:
 
 
 def _nested(code: CodeType) -> list[CodeType]:
-    return [each for each in code.co_consts if isinstance(each, CodeType)]
+    return [const for const in code.co_consts if isinstance(const, CodeType)]
 
 
 def _submodules(package: ModuleType, names: tuple[str, ...]) -> list[str]:
     """Those that code with these names may reach as `package.name`, and that an import must load first."""
     found = []
     for name in names if "__path__" in vars(package) else ():
-        module = sys.modules.get(full_name := f"{package.__name__}.{name}")
+        full_name = f"{package.__name__}.{name}"
+        module = sys.modules.get(full_name)
         # An object such as `torch.classes` only poses as a module, and makes up any attribute that is asked for.
         if type(module) is ModuleType and module is not package and vars(module).get("__spec__"):
             found += [full_name, *(_submodules(module, names) if module.__name__ == full_name else [])]

@@ -71,7 +71,8 @@ class TensorBuffer:
         self._end = 0
 
     def put(self, numbered: Iterable[tuple[int, Tensor]]) -> Handles:
-        handles, alike = Handles([], {}, {}), dict[tuple, dict[int, Tensor]]()
+        handles = Handles([], {}, {})
+        alike = dict[tuple, dict[int, Tensor]]()
         for number, tensor in numbered:
             if not tensor.is_cpu:
                 raise TypeError(f"a Pool works on the CPU, but got a tensor on {tensor.device}")
@@ -94,8 +95,10 @@ class TensorBuffer:
 
     def _reserve(self, size: int) -> int:
         if self._end + size > len(self.segment):  # earlier handles keep the old segment alive
-            self.segment, self._end = memory.Segment.create(2 * (self._end + size)), 0
-        offset, self._end = self._end, self._end + memory.aligned(size)
+            self.segment = memory.Segment.create(2 * (self._end + size))
+            self._end = 0
+        offset = self._end
+        self._end = self._end + memory.aligned(size)
         return offset
 
 
@@ -111,7 +114,7 @@ class TensorMessage:
 
     @classmethod
     def of(cls, content: bytes | None, tensors: Sequence[Tensor], buffer: TensorBuffer) -> "TensorMessage":
-        kinds = [(each.requires_grad, each.is_leaf, isinstance(each, nn.Parameter)) for each in tensors]
+        kinds = [(tensor.requires_grad, tensor.is_leaf, isinstance(tensor, nn.Parameter)) for tensor in tensors]
         return cls(content, buffer.put(enumerate(tensors)), kinds)
 
     def copy_tensors(self) -> list[Tensor]:
@@ -131,7 +134,8 @@ class MessageWriter(CodePickler):
         """`preloaded` gives, by id, the place of each object that the reader holds already."""
         self._file = io.BytesIO()
         super().__init__(self._file)
-        self._preloaded, self._reply = preloaded, reply
+        self._preloaded = preloaded
+        self._reply = reply
         self.modules: set[str] = set()
 
     def write(self, obj: Any, buffer: TensorBuffer) -> TensorMessage:

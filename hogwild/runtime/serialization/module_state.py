@@ -57,7 +57,8 @@ class ModuleGlobals:
 
 def _is_setting(value: Any) -> bool:
     """Plain values and small containers of them."""
-    pending, seen = [value], 0
+    pending = [value]
+    seen = 0
     while pending:
         item = pending.pop()
         if type(item) in (argparse.Namespace, types.SimpleNamespace):
@@ -86,10 +87,13 @@ class NamedValues:
 
         It gives None for a value that cannot travel, such as a lock. The child keeps the one that its import made.
         """
-        values, pending, seen = [], [*code, *_OFTEN_PATCHED], set()
+        values = []
+        pending = [*code, *_OFTEN_PATCHED]
+        seen = set()
         names_hash = False
         while pending:
-            if id(each := pending.pop()) in seen:
+            each = pending.pop()
+            if id(each) in seen:
                 continue
             seen.add(id(each))
             pending += _parts_of(each)
@@ -99,7 +103,8 @@ class NamedValues:
                 if (id(owner), name) in seen or isinstance(value, types.ModuleType) or type(value) is object:
                     continue  # a bare object is a sentinel, and only the child's own is identical to its other uses
                 seen.add((id(owner), name))  # type: ignore[arg-type]
-                if (more := code_in(value)) is not None:
+                more = code_in(value)
+                if more is not None:
                     values.append((owner, name, value))
                     pending += more
         return cls(values, names_hash)
@@ -127,7 +132,7 @@ def _parts_of(code: Any) -> list[Any]:
     else:
         held = []
     held += [getattr(code, name, None) for name in ("__wrapped__", "fget", "func") if isinstance(code, _WRAPPERS)]
-    return [each for each in held if isinstance(each, (type, *_WRAPPERS))]
+    return [part for part in held if isinstance(part, (type, *_WRAPPERS))]
 
 
 def _names_in(code: Any) -> list[tuple[Any, str]]:

@@ -146,7 +146,8 @@ class _Packer(CodePickler):
         if isinstance(obj, NamedValues):  # it comes last, when all of the job's code has been met
             return NamedValues, tuple(vars(NamedValues.capture(self.code, _code_in)).values())
         if _maps_a_file(obj):
-            order, mode = "C" if obj.flags.c_contiguous else "F", "r" if obj.mode == "r" else "r+"
+            order = "C" if obj.flags.c_contiguous else "F"
+            mode = "r" if obj.mode == "r" else "r+"
             return np.memmap, (obj.filename, obj.dtype, mode, obj.offset, obj.shape, order)
         if type(obj) in (np.ndarray, np.memmap) and obj.nbytes > _LARGEST_INLINE and not obj.dtype.hasobject:
             return np.ndarray, (obj.shape, obj.dtype, *self._place_array(obj))
@@ -154,7 +155,9 @@ class _Packer(CodePickler):
 
     def _place_array(self, array: np.ndarray) -> tuple:
         """The buffer, offset and strides of the array that arrives."""
-        (start, end), address, root = arrays.bounds(array), array.ctypes.data, arrays.root_of(array)
+        (start, end) = arrays.bounds(array)
+        address = array.ctypes.data
+        root = arrays.root_of(array)
         if not root.flags.owndata and (mapping := self._mappings.find(start, end)):
             return mapping, address - mapping.start, array.strides
         if end - start > 2 * array.nbytes:  # a few columns of a wide table
@@ -162,18 +165,23 @@ class _Packer(CodePickler):
             return self._arena, self._arena.place(array, content)
         first, last = arrays.bounds(root)
         if not first <= start <= end <= last:
-            root, first, last = array, start, end
+            root = array
+            first = start
+            last = end
         offset = self._arena.place(root, arrays.bytes_between(first, last), range(start - first, end - first))
         return self._arena, offset + address - first, array.strides
 
     def _reduce_storage(self, storage: UntypedStorage) -> tuple:
-        size, address = storage.nbytes(), storage.data_ptr()
+        size = storage.nbytes()
+        address = storage.data_ptr()
         if storage.device.type != "cpu":
             raise TypeError(f"a tensor on {storage.device} cannot be shared; move it to the CPU")
-        if place := memory.locate(storage):
+        place = memory.locate(storage)
+        if place:
             return memory.storage_in, (*place, size)
         if size and storage.is_shared():
-            if (number := internals.shared_file(storage)) is not None:
+            number = internals.shared_file(storage)
+            if number is not None:
                 return _storage_from_file, (BorrowedDescriptor(number, storage), size)
             if storage.filename is not None:
                 return _storage_from_path, (storage.filename, size)
@@ -200,7 +208,8 @@ def pack_plain(obj: T, held: memory.Segment | None = None) -> Payload[T]:
 
     `held` is a segment that the reader has mapped, so that its file need not travel.
     """
-    file, files = io.BytesIO(), []
+    file = io.BytesIO()
+    files = []
 
     def attach(descriptor: Descriptor) -> tuple:
         files.append(descriptor)

@@ -30,7 +30,8 @@ class Node(NamedTuple):
         keys: list[str] = []
         node = self
         while node.parent is not None:
-            keys, node = [str(node.key), *keys], node.parent
+            keys = [str(node.key), *keys]
+            node = node.parent
         return ".".join([str(node.key), *(key for key in keys if key not in _UNNAMED)])
 
     @property
@@ -81,8 +82,9 @@ def contents(obj: Any) -> Iterable[tuple[object, Any]]:
         return [*usercode.class_attributes(obj).items(), *(("", base) for base in obj.__bases__)]
     if isinstance(obj, MethodType | BuiltinFunctionType):
         return [("", obj.__self__), ("", getattr(obj, "__func__", None))]
-    if isinstance(obj, functions.CachedFunction):  # filling its cache changes no result
-        return [("", obj.__wrapped__)]
+    if isinstance(obj, functions.CachedFunction):  # filling its cache changes no result, but changing one of them does
+        held = [own for part in gc.get_referents(obj) for own in (part.values() if type(part) is dict else [part])]
+        return [("", obj.__wrapped__), *(("", own) for own in held if not is_code(own))]
     return () if isinstance(obj, _OPAQUE) else _instance_contents(obj)
 
 
@@ -91,6 +93,6 @@ def _instance_contents(obj: object) -> list[tuple[object, Any]]:
     # The collector also knows what lies in slots, and inside objects such as a `functools.partial`.
     held = gc.get_referents(obj)
     if attributes is None:
-        return [("", each) for each in held]
+        return [("", part) for part in held]
     inlined = set(map(id, attributes.values()))  # since Python 3.13 it lists these in place of their dict
-    return [("", attributes), *(("", each) for each in held if each is not attributes and id(each) not in inlined)]
+    return [("", attributes), *(("", part) for part in held if part is not attributes and id(part) not in inlined)]

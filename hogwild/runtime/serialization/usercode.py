@@ -79,13 +79,14 @@ def named_globals(function: types.FunctionType) -> dict[str, Any]:
 def module_attributes(function: types.FunctionType) -> list[tuple[types.ModuleType, str]]:
     """What it may read from the user's other modules, as in `config.SCALE`."""
     cells = [content for cell in function.__closure__ or () for content in functions.cell_contents(cell)]
-    modules = [each for each in [*named_globals(function).values(), *cells] if is_users_module(each)]
+    modules = [candidate for candidate in [*named_globals(function).values(), *cells] if is_users_module(candidate)]
     found = []
     for module in modules:
         for name in functions.all_names(function.__code__):
             if name in vars(module) and not name.startswith("__"):
                 found.append((module, name))
-                if is_users_module(value := vars(module)[name]) and value not in modules:
+                value = vars(module)[name]
+                if is_users_module(value) and value not in modules:
                     modules.append(value)
     return found
 
@@ -106,7 +107,8 @@ def reads_global_tensors(function: types.FunctionType) -> bool:
 
     A child that imported the function would compute with a fresh tensor of its own.
     """
-    pending, seen = [function], {function}
+    pending = [function]
+    seen = {function}
     while pending:
         current = pending.pop()
         if is_users_file(current.__code__.co_filename):

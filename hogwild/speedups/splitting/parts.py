@@ -1,19 +1,19 @@
 """What a worker does with one part of a batch."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 from torch import Tensor
 
-from hogwild.context import Context, Worker
+from hogwild.context import Worker
 from hogwild.data.generators import generators_in
 from hogwild.model import losses
 from hogwild.model.attributes import Attributes
 from hogwild.model.outside import OutsideTensors
 from hogwild.runtime import randomness
 from hogwild.speedups.splitting.weighting import PartNote, Weighting, divisors_of
+from hogwild.worker.context import TrialContext
 from hogwild.worker.task import Task
 
 
@@ -24,15 +24,6 @@ class Part:
     position: tuple[Worker, int, float]
     """The learner's worker, step and progress."""
     weighting: Weighting
-
-
-class _PartContext(Context):
-    def __init__(self, worker: Worker, step: int, progress: float) -> None:
-        super().__init__(worker, step, progress)
-        self.logged: list[tuple[str, float]] = []
-
-    def log(self, values: Mapping[str, Any]) -> None:
-        self.logged += losses.as_floats(values)
 
 
 class PartLoss:
@@ -61,14 +52,15 @@ class PartLoss:
 
     def weighted(self, part: Part) -> tuple[Tensor | None, PartNote]:
         """The loss to differentiate, if the part counts for anything."""
-        context = _PartContext(*part.position)
+        context = TrialContext(*part.position)
         with context.active():
             batch = self._load(part.item) if self._load else part.item
             loss, extras = losses.split(self._loss(self._model, batch))
         context.log(extras)
+        logged = context.take_logged()
         if loss is None:
-            return None, PartNote(None, part.samples, (), context.logged)
-        note = PartNote(loss.item(), part.samples, divisors_of(loss), context.logged)
+            return None, PartNote(None, part.samples, (), logged)
+        note = PartNote(loss.item(), part.samples, divisors_of(loss), logged)
         weight = part.weighting.weight_of(note)
         return loss * weight if weight else None, note  # if all its targets are ignored, its mean is NaN
 

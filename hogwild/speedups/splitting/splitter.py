@@ -18,8 +18,9 @@ from hogwild.runtime import randomness
 from hogwild.speedups.splitting.draws import ConstantDraws
 from hogwild.speedups.splitting.parts import Part, PartLoss
 from hogwild.speedups.splitting.weighting import PartNote, Weighting, weighting_for
-from hogwild.tuning.chooser import Refusal
-from hogwild.tuning.trial import Sandbox, compare
+from hogwild.verify.comparison import compare
+from hogwild.verify.refusal import Refusal
+from hogwild.verify.sandbox import Sandbox
 from hogwild.worker.context import LearnerContext
 from hogwild.worker.task import Task
 

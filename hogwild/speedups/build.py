@@ -1,0 +1,113 @@
+"""The one place that puts the speed-ups together. Each is imported behind its gate, when it is first needed."""
+
+from collections.abc import Sequence
+from functools import partial
+
+from torch import nn
+
+from hogwild.config import Compile, TrainConfig
+from hogwild.model.sharing import sparse_tables
+from hogwild.runtime import internals
+from hogwild.speedups.names import CHANNELS_LAST, COMPILED, FUSED, REPLAYED
+from hogwild.speedups.step import GatedStep
+from hogwild.verify.gate import Gate, Policy, SpeedUp
+from hogwild.worker.learner import Learner
+from hogwild.worker.own_step import OwnStep
+from hogwild.worker.step import EagerStep, StepParts
+from hogwild.worker.turns import OnDivergence, Turns
+from hogwild.worker.update import is_known
+
+FIRST_REPLAY = 32
+"""A shorter run would not gain back what recording costs."""
+FIRST_LOOK_AT_COMPILING = 8192
+CANNOT_COMPILE = "compile=True, but the step cannot be compiled: {}. Change that, or leave `compile` out."
+CANNOT_REPLAY = 'compile="replay", but the step cannot be replayed: {}. Change that, or leave `compile` out.'
+
+
+def build_step(parts: StepParts) -> EagerStep:
+    config = parts.config
+    if config.has_own_step:
+        return OwnStep(parts)
+    if not config.tune and not config.compile.is_required:
+        return EagerStep(parts)
+    step = GatedStep(parts)
+    if config.device.type != "cpu":
+        return step
+    add_fused_optimizer(step)
+    if not config.compile.is_required and has_convolutions(parts.task.model):
+        step.gates.append(Gate(CHANNELS_LAST, partial(_channels_last, step), Policy()))
+    replay = Gate(REPLAYED, partial(_replaying, step), replay_policy(config.compile))
+    if config.compile is Compile.ALWAYS:
+        policy = Policy(least_batches=200, least_share=1 / 8, most_kinds=4, required=CANNOT_COMPILE)
+        step.gates.append(Gate(COMPILED, partial(_compiling, step, None), policy, step.may_wait))
+    if config.compile is Compile.WHEN_IT_PAYS and not step.gates:
+        policy = Policy(FIRST_LOOK_AT_COMPILING, most_kinds=1)
+        step.gates.append(Gate(COMPILED, partial(_compiling, step, replay), policy, step.may_wait))
+    if config.compile is not Compile.NEVER:
+        step.gates.append(replay)
+    return step
+
+
+def build_turns(learners: Sequence[Learner], on_divergence: OnDivergence) -> Turns:
+    config = learners[0].config
+    if len(learners) == 1 or not config.tune or config.has_own_step or config.compile is Compile.ALWAYS:
+        return Turns(learners, on_divergence)
+    from hogwild.speedups.stacking.turns import StackingTurns
+
+    return StackingTurns(learners, on_divergence, replay_policy(config.compile))
+
+
+def add_fused_optimizer(step: GatedStep) -> None:
+    if all(map(is_known, step.updater.optimizers)):
+        step.update_gate = Gate(FUSED, partial(_fusing, step), Policy())
+
+
+def replay_policy(compile: Compile) -> Policy:
+    if compile is Compile.REPLAY:
+        return Policy(least_batches=2, required=CANNOT_REPLAY)
+    return Policy(FIRST_REPLAY, least_batches=4)
+
+
+def has_convolutions(model: nn.Module) -> bool:
+    layers = list(model.modules())
+    return any(isinstance(layer, nn.Conv2d) for layer in layers) and not any(map(internals.is_compiled, layers))
+
+
+def modules_to_preload(config: TrainConfig, model: nn.Module, stacks: bool) -> list[str]:
+    """The fork server imports them once, in place of every worker."""
+    modules = ["hogwild.optim.kernels"] if sparse_tables(model) else []
+    if config.has_own_step:
+        return [*modules, "torch._dynamo"]  # the step of any of torch's optimizers imports it
+    if config.device.type != "cpu" or not (config.tune or config.compile.is_required):
+        return modules
+    modules += ["hogwild.speedups.fusing", "hogwild.speedups.replay.speed_up"]
+    if has_convolutions(model):
+        modules += ["hogwild.speedups.convolution.backward_kernel", "hogwild.speedups.convolution.pooling_kernel"]
+    if stacks:
+        # Under vmap, cross_entropy imports the second, and SymPy with it.
+        modules += ["hogwild.speedups.stacking.speed_up", "torch.fx.experimental.symbolic_shapes"]
+    return modules
+
+
+def _fusing(step: GatedStep) -> SpeedUp:
+    from hogwild.speedups.fusing import Fusing
+
+    return Fusing(step.updater)
+
+
+def _channels_last(step: GatedStep) -> SpeedUp:
+    from hogwild.speedups.convolution.speed_up import Layout
+
+    return Layout(step)
+
+
+def _replaying(step: GatedStep) -> SpeedUp:
+    from hogwild.speedups.replay.speed_up import Replaying
+
+    return Replaying(step)
+
+
+def _compiling(step: GatedStep, replay: Gate | None) -> SpeedUp:
+    from hogwild.speedups.inductor.speed_up import Compiling
+
+    return Compiling(step, replay)

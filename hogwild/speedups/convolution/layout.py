@@ -1,0 +1,71 @@
+"""Runs convolutions channels-last without the model noticing."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from hogwild.speedups.convolution import backward, pooling
+
+_MARK = "_hogwild_channels_last"
+
+# Their results, random draws included, do not depend on the layout, and none returns a view.
+_INDIFFERENT_NAMES = (
+    "relu relu_ relu6 leaky_relu elu gelu silu mish hardswish hardtanh tanh sigmoid max_pool2d avg_pool2d "
+    "adaptive_avg_pool2d batch_norm dropout2d add add_ __add__ __iadd__ mul __mul__ __rmul__ size dim"
+)
+_INDIFFERENT = {
+    getattr(owner, name)
+    for owner in (torch, functional, Tensor)
+    for name in _INDIFFERENT_NAMES.split()
+    if hasattr(owner, name)
+} | {getattr(Tensor, name).__get__ for name in ("shape", "dtype", "device", "ndim", "requires_grad")}
+
+
+class ChannelsLast(TorchFunctionMode):
+    """Any other operation, `view` above all, first gets its tensors back in the usual layout."""
+
+    def __init__(self, own_kernels: bool = False) -> None:
+        super().__init__()
+        self._own_kernels = own_kernels
+        self.convolved = self.restored = 0
+        """Values that convolutions gave, and values that had to be put back into the usual layout."""
+
+    def __torch_function__(self, function: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if function is torch.conv2d and args and _is_usual_image(args[0]):
+            convolve = backward.convolve if self._own_kernels and not kwargs else function
+            maps = convolve(args[0].to(memory_format=torch.channels_last), *args[1:], **kwargs)
+            self.convolved += maps.numel()
+            return _marked(maps)
+        if function in _INDIFFERENT and args and hasattr(args[0], _MARK) and "out" not in kwargs:
+            pools = self._own_kernels and function is functional.max_pool2d
+            return _marked((pooling.max_pool if pools else function)(*args, **kwargs))
+        self.restored += _restore([args, list(kwargs.values())])
+        return function(*args, **kwargs)
+
+
+def _is_usual_image(value: Any) -> bool:
+    return type(value) is Tensor and value.dim() == 4 and (hasattr(value, _MARK) or value.is_contiguous())
+
+
+def _marked(result: Any) -> Any:
+    for part in result if isinstance(result, tuple) else [result]:
+        if isinstance(part, Tensor):
+            setattr(part, _MARK, True)
+    return result
+
+
+def _restore(values: Sequence) -> int:
+    count = 0
+    for value in values:
+        if isinstance(value, tuple | list):
+            count += _restore(value)
+        elif isinstance(value, Tensor) and vars(value).pop(_MARK, False):
+            # In place, not as a copy: a write through a later view must reach this very tensor.
+            value.data = value.data.contiguous()
+            count += value.numel()
+    return count

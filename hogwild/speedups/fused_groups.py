@@ -1,0 +1,192 @@
+"""One parameter group's part of the fused optimizer."""
+
+from collections.abc import Callable, Sequence
+from operator import is_
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from hogwild.optim import dense_kernels, rows, stock
+from hogwild.optim.base import SharedOptimizer
+from hogwild.optim.stock import Group
+from hogwild.runtime import internals
+from hogwild.worker.gradients import Gradients
+from hogwild.worker.stabilizer import Stabilizer
+
+RowUpdate = Callable[[np.ndarray | None, np.ndarray, float, float], None]
+"""From row numbers or None, their gradient, the rate and the factor on the gradient."""
+_MOST_SETTINGS = 9
+
+
+class NoKernelError(Exception):
+    """The optimizer itself must take this step, as when it has not created its state yet."""
+
+
+class GroupUpdate:
+    """It holds every tensor whose address it has, so none can be freed under it."""
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        group: Group,
+        parameters: Sequence[Tensor],
+        tables: Sequence[Tensor],
+        stabilizer: Stabilizer | None,
+        like: np.ndarray,
+    ) -> None:
+        """`parameters` and `tables` are those of the whole model that have a dense and a sparse gradient."""
+        self.group = group
+        self._optimizer = optimizer
+        self._stabilizer = stabilizer
+        self._rule = stock.RULES.get(type(optimizer))
+        self._settings = np.zeros(_MOST_SETTINGS, like.dtype)
+        self._held: list[tuple[Any, Any, Tensor, int]] = []
+        self._states: list[tuple[Tensor, dict | None]] = []
+        self._members = list(group["params"])
+        self._outline = self._current_outline()
+        if group.get("differentiable") or group.get("capturable"):
+            raise NoKernelError
+        own = set(self._members)
+        dense = [(place, parameter) for place, parameter in enumerate(parameters) if parameter in own]
+        self._has_dense = bool(dense)
+        self._sparse = [(place, self._by_rows(table, True)) for place, table in enumerate(tables) if table in own]
+        self._ours = [(place, self._by_rows(parameter, False)) for place, parameter in dense if self._rule is None]
+        self._counts: list[tuple[np.ndarray, memoryview]] = []
+        self._tables = self._tables_by_count(dense) if self._rule else []
+        self._kernel = getattr(dense_kernels, self._rule.kernel) if self._rule else None
+        self._extrapolated = [
+            (place, self._hold(stabilizer.previous, parameter, parameter), torch.empty_like(parameter))
+            for place, parameter in dense
+            if stabilizer
+        ]
+
+    def is_current(self) -> bool:
+        params = self.group["params"]
+        if len(params) != len(self._members) or not all(map(is_, params, self._members)):
+            return False
+        if self._outline != self._current_outline():
+            return False
+        state = self._optimizer.state
+        for parameter, own in self._states:
+            if state.get(parameter) is not own:
+                return False
+        for owner, key, tensor, address in self._held:
+            if owner.get(key) is not tensor or tensor.data_ptr() != address:
+                return False
+        return all(count[0] == first[0] for first, count in self._counts)
+
+    def __call__(self, gradients: Gradients, addresses: np.ndarray, factor: float, rate_scale: float) -> None:
+        group = self.group
+        rate = float(group["lr"]) * rate_scale
+        for place, update in self._sparse:  # sparse updates seldom collide, so they keep their full step
+            update(*gradients.rows[place], rate, factor)
+        if not self._has_dense:
+            return
+        dense = gradients.dense
+        if self._stabilizer:
+            damping = self._stabilizer.damping(group)
+            dense, addresses = self._extrapolate(dense, addresses, factor, damping)
+            rate *= damping
+            factor = 1.0
+        for place, update in self._ours:
+            update(None, dense[place].numpy(), rate, factor)
+        if self._rule is None or self._kernel is None:
+            return
+        for table, count in self._tables:
+            settings = self._rule.settings(group, rate, -factor if group["maximize"] else factor, count[0] + 1)
+            self._settings[: len(settings)] = settings
+            self._kernel(table, addresses, self._settings)
+
+    def _extrapolate(
+        self, dense: Sequence[Tensor], addresses: np.ndarray, factor: float, damping: float
+    ) -> tuple[list[Tensor], np.ndarray]:
+        results = list(dense)
+        addresses = addresses.copy()
+        self._settings[:2] = factor, 2 - damping
+        for place, previous, result in self._extrapolated:
+            where = int(addresses[place]), previous.data_ptr(), result.data_ptr()
+            dense_kernels.extrapolate(result.numel(), *where, self._settings)
+            results[place] = result
+            addresses[place] = result.data_ptr()
+        return results, addresses
+
+    def _current_outline(self) -> tuple:
+        """The settings that decide which state there is, and whether a row kernel applies."""
+        keys = self._rule.state_keys(self.group) if self._rule else ()
+        return keys, bool(self.group.get("momentum")), bool(self.group["weight_decay"]), self.group.get("maximize")
+
+    def _tables_by_count(self, dense: Sequence[tuple[int, Tensor]]) -> list[tuple[np.ndarray, Any]]:
+        """Parameters that have had equally many steps share their settings, and so one call."""
+        assert self._rule is not None
+        by_count: dict[float, tuple[list[list[int]], Any]] = {}
+        for place, parameter in dense:
+            state = self._state_of(parameter)
+            row = [parameter.numel(), place, self._hold({0: parameter}, 0).data_ptr()]
+            for key in self._rule.state_keys(self.group):
+                row.append(self._hold(state, key, parameter).data_ptr() if key else 0)
+            count: Any = [0.0]
+            if self._rule.kernel == "sgd":
+                row += [0, 0]
+            else:
+                step = self._hold(state, "step")
+                if step.dtype != torch.float32 and step.dtype != torch.float64:
+                    raise NoKernelError
+                row += [step.data_ptr(), 0] if step.dtype == torch.float32 else [0, step.data_ptr()]
+                count = step.numpy().reshape(1).data
+            table, first = by_count.setdefault(count[0], ([], count))
+            table.append(row)
+            self._counts.append((first, count))
+        return [(np.array(table, np.int64), count) for table, count in by_count.values()]
+
+    def _by_rows(self, parameter: Tensor, sparse: bool) -> RowUpdate:
+        optimizer = self._optimizer
+        group = self.group
+        state = self._state_of(parameter)
+        weights = rows.as_rows(self._hold({0: parameter}, 0))
+        if isinstance(optimizer, SharedOptimizer):
+            for key in ["step", *optimizer.accumulators(parameter, group)]:
+                self._hold(state, key)
+            table = optimizer.table_of(parameter, group, state)
+
+            def update_ours(ids: np.ndarray | None, values: np.ndarray, rate: float, factor: float) -> None:
+                settings = optimizer.next_settings(table, group, rate, sparse)
+                table.update_arrays(optimizer.kernel, ids, values, settings, group.get("max_norm"), factor)
+
+            return update_ours
+        rule = self._rule
+        if rule is None or rule.kernel not in ("sgd", "adagrad"):
+            raise NoKernelError
+        if group["weight_decay"] or group["maximize"] or group.get("momentum"):
+            raise NoKernelError
+        sums = (
+            rows.as_rows(self._hold(state, "sum", parameter))
+            if rule.kernel == "adagrad"
+            else np.empty((0, 0), weights.dtype)
+        )
+        count = self._hold(state, "step").numpy() if rule.kernel == "adagrad" else np.zeros(())
+
+        def update_torchs(ids: np.ndarray | None, values: np.ndarray, rate: float, factor: float) -> None:
+            count[...] += 1
+            settings = rule.settings(group, rate, factor, float(count))
+            rows.update_rows(rule.kernel, [weights, sums, np.empty((0, 0), weights.dtype)], ids, values, settings)
+
+        return update_torchs
+
+    def _state_of(self, parameter: Tensor) -> dict:
+        state = self._optimizer.state.get(parameter)
+        self._states.append((parameter, state))
+        return state or {}
+
+    def _hold(self, owner: dict, key: Any, like: Tensor | None = None) -> Tensor:
+        tensor = owner.get(key)
+        if not (isinstance(tensor, Tensor) and tensor.is_cpu and tensor.layout == torch.strided):
+            raise NoKernelError
+        if not (tensor.is_contiguous() and tensor.numel()) or internals.is_wrapper_subclass(tensor):
+            raise NoKernelError
+        if like is not None and (like.shape != tensor.shape or like.dtype != tensor.dtype):
+            raise NoKernelError
+        self._held.append((owner, key, tensor, tensor.data_ptr()))
+        return tensor

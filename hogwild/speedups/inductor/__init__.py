@@ -1,0 +1,1 @@
+"""The compiled step: a recording, built into one library by Inductor."""

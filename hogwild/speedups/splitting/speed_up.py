@@ -1,0 +1,60 @@
+"""Takes the splitting of batches through the gate."""
+
+from collections.abc import Callable, Hashable
+
+from hogwild.errors import WorkerError
+from hogwild.pool.dispatcher import Dispatcher
+from hogwild.speedups.splitting.parts import PartLoss
+from hogwild.speedups.splitting.splitter import Splitter
+from hogwild.speedups.step import GatedStep, SourceError, Unloaded
+from hogwild.verify.gate import Candidate
+from hogwild.verify.observation import Observation
+from hogwild.verify.refusal import Refusal
+from hogwild.verify.sandbox import Sandbox
+from hogwild.worker.gradients import Gradients
+
+
+class Splitting(Candidate):
+    def __init__(
+        self, step: GatedStep, dispatcher: Dispatcher, part_loss: PartLoss, may_replace: Callable[[WorkerError], bool]
+    ) -> None:
+        self._step = step
+        self._dispatcher = dispatcher
+        self._splitter = Splitter(dispatcher, part_loss, may_replace, step.task, step.context)
+        self._batch = Unloaded(None, 0)
+        self._checked_in: tuple[int, int | None] = (0, None)
+        self._uses_worker = False
+
+    def kind_of(self, batch: Unloaded) -> Hashable:
+        self._batch = batch
+        return "several samples" if batch.samples > 1 else None  # one sample would pass any check
+
+    def prepare(self, seen: Observation) -> Candidate:
+        return self
+
+    def check(self, candidate: Candidate, seen: Observation) -> None:
+        seen.refuse_side_effects()
+        for name in seen.written:
+            raise Refusal(f"a step changes `{name}`", final=False)
+        sandbox = Sandbox({"": self._step.task.model}, leaves=seen.leaves)
+        self._splitter.check(self._batch.item, self._batch.samples, sandbox)
+        self._uses_worker = seen.uses_worker
+        self._checked_in = self._situation()
+
+    def change(self, thorough: bool) -> str | None:
+        return None if self._situation() == self._checked_in else "the model or the epoch that the loss reads"
+
+    def bind(self) -> Callable:
+        return self._gradients
+
+    def _situation(self) -> tuple[int, int | None]:
+        """A loss that asks for the epoch may gain a term in any of them. It is checked as their number doubles."""
+        self._dispatcher.make_ready()
+        return self._dispatcher.models_sent, self._step.context.worker.epoch.bit_length() if self._uses_worker else None
+
+    def _gradients(self, batch: Unloaded) -> Gradients:
+        self._step.updater.clear()
+        loss = self._splitter.backward(batch.item, batch.samples)
+        if loss is None:
+            raise SourceError
+        return Gradients(loss)

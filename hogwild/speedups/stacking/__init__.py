@@ -1,0 +1,1 @@
+"""Like members of an ensemble take their turn together, and get their gradients from one pass."""

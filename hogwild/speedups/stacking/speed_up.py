@@ -1,0 +1,150 @@
+"""Takes a stack through the gate, as it is or replayed."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from hogwild.context import active_context
+from hogwild.data import batches
+from hogwild.runtime.operations import VmapCheck
+from hogwild.speedups.graph.graph import Graph
+from hogwild.speedups.graph.guards import Guards
+from hogwild.speedups.graph.numbers import Position
+from hogwild.speedups.graph.recording import record
+from hogwild.speedups.replay.program import replay_of
+from hogwild.speedups.stacking import likeness
+from hogwild.speedups.stacking.batches import Batches
+from hogwild.speedups.stacking.forms import StackedForms
+from hogwild.speedups.stacking.stack import Stack, StackResult
+from hogwild.speedups.step import GatedStep, SourceError
+from hogwild.verify.gate import Candidate
+from hogwild.verify.observation import Observation, nodes_of
+from hogwild.verify.refusal import Refusal
+from hogwild.verify.sandbox import Sandbox
+from hogwild.verify.steps import Compute, Results, compare_steps
+from hogwild.worker.gradients import Gradients
+from hogwild.worker.learner import Learner
+
+
+class Members(Protocol):
+    learners: list[Learner]
+    """Those that take this turn."""
+    steps: list[GatedStep]
+    given: Batches
+
+
+class Stacked(Candidate):
+    def __init__(self, members: Members, seen: Observation) -> None:
+        self._members = members
+        self._learners = members.learners
+        nodes = [node for learner in members.learners[1:] for node in nodes_of(learner.task)]
+        self._guards = Guards([*seen.nodes, *nodes], seen.calls.globals)
+        self.generators = [torch.Generator() for _ in members.learners] if seen.draws else []
+        self.stack = Stack(members.learners, list(seen.written), self.generators)
+        self.graph: Graph | None = None
+
+    def change(self, thorough: bool) -> str | None:
+        if self._members.learners != self._learners:
+            return "the set of members that still train"
+        return self._guards.change() if thorough else None
+
+    def bind(self) -> Callable[[Any], StackResult]:
+        compute = self._replayed(self.graph) if self.graph else self._eager
+
+        def source(batch: Any) -> StackResult:
+            self.load_generators()
+            try:
+                return compute(batch)
+            except Exception as error:
+                raise SourceError from error
+
+        return source
+
+    def load_generators(self) -> None:
+        for generator, learner in zip(self.generators, self._learners, strict=False):
+            generator.set_state(learner.random.state["torch"])
+
+    def _eager(self, batch: Any) -> StackResult:
+        return self.stack.result(self.stack.outputs(batch), is_fixed=False)
+
+    def _replayed(self, graph: Graph) -> Callable[[Any], StackResult]:
+        program = replay_of(graph)
+        outputs = program.outputs()
+        result = self.stack.result(outputs, is_fixed=True)
+
+        def compute(batch: Any) -> StackResult:
+            program.load(batch)
+            program.run()
+            for gradients, loss in zip(result.gradients, outputs[0].tolist(), strict=True):
+                gradients.loss = loss
+            return result
+
+        return compute
+
+
+class Stacking:
+    def __init__(self, members: Members, replays: bool) -> None:
+        self._members = members
+        self._replays = replays
+
+    def kind_of(self, given: Batches) -> Hashable:
+        return given.kind
+
+    def prepare(self, seen: Observation) -> Stacked:
+        self._refuse_what_a_trial_would_miss(seen)
+        candidate = Stacked(self._members, seen)
+        if self._replays:
+            candidate.is_recorded = True
+            self._sandbox(seen).run(lambda: self._record(candidate))
+        return candidate
+
+    def check(self, candidate: Stacked, seen: Observation) -> None:
+        seen.refuse_what_needs_python()
+        members = self._members
+        given = members.given
+
+        def alone(place: int) -> tuple[Gradients | None, Results]:
+            torch.set_rng_state(members.learners[place].random.state["torch"])
+            batch = seen.batch() if place == 0 else batches.deep_copy(given.batch_of(place))
+            gradients = members.steps[place].gradients(batch)
+            return gradients, {"the random state": torch.get_rng_state()} if candidate.generators else {}
+
+        def together() -> Compute:
+            try:
+                result = candidate.bind()(batches.deep_copy(given.stacked))
+            except SourceError as error:
+                raise error.__cause__ or error from None
+            states = [{"the random state": generator.get_state()} for generator in candidate.generators]
+            return lambda place: (result.take(place), states[place] if states else {})
+
+        subjects = [step.subject(f" of {step.placement.name}") for step in members.steps]
+        compare_steps(subjects, seen, alone, together)
+
+    def _refuse_what_a_trial_would_miss(self, seen: Observation) -> None:
+        seen.refuse_what_needs_python()
+        if seen.uses_worker:
+            raise Refusal("a step logs values or calls current_worker()")
+        likeness.refuse_unlike(self._members.learners)
+        task = self._members.learners[0].task
+        check = VmapCheck()
+
+        def forward() -> None:
+            with StackedForms([]), check:
+                task.loss(task.model, seen.batch())
+
+        Sandbox({"": task.model}, leaves=seen.leaves, written=seen.written.keys()).run(forward)
+        if check.unknown:
+            raise Refusal(f"the step needs {check.unknown}, of which it is not known that a stack keeps its meaning")
+
+    def _record(self, candidate: Stacked) -> None:
+        def outputs(batch: Any, watch: Any, _: object) -> Sequence[Tensor]:
+            return candidate.stack.outputs(batch, watch)
+
+        stacked = self._members.given.stacked
+        candidate.graph = record(outputs, stacked, Position(active_context()), candidate.stack.owners())
+
+    def _sandbox(self, seen: Observation) -> Sandbox:
+        """A stack writes to no member, so this only keeps the draws and the context apart."""
+        return Sandbox({}, leaves=seen.leaves)

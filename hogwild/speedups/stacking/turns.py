@@ -1,0 +1,173 @@
+"""Like members take their turn together: one gradient for all, and then each member's own update."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+
+import torch
+
+from hogwild.config import Compile
+from hogwild.data.cursors import END
+from hogwild.scheduling.scheduler import Assignment
+from hogwild.speedups.names import REPLAYED_STACK, STACKING
+from hogwild.speedups.stacking import likeness
+from hogwild.speedups.stacking.batches import NOT_TENSORS, Batches, take_batches
+from hogwild.speedups.step import GatedStep, SourceError
+from hogwild.verify.gate import Choice, Gate, Policy, SpeedUp, choose
+from hogwild.verify.observation import Observation
+from hogwild.verify.refusal import Refusal
+from hogwild.worker.gradients import Gradients
+from hogwild.worker.learner import Learner
+from hogwild.worker.step import clock
+from hogwild.worker.turns import OnDivergence, Turn, Turns
+
+
+class StackingTurns(Turns):
+    def __init__(self, learners: Sequence[Learner], on_divergence: OnDivergence, replay: Policy) -> None:
+        super().__init__(learners, on_divergence)
+        self._groups = [
+            _Group(group, reason, on_divergence, replay) for group, reason in likeness.like_groups(learners)
+        ]
+
+    def next(self, work: Mapping[Learner, Assignment]) -> list[Turn]:
+        turns = []
+        for group in self._groups:
+            own = {learner: work[learner] for learner in group.all if learner in work}
+            if len(own) < 2 or group.gate.is_refused:
+                turns += super().next(own)
+                continue
+            reopens_at = group.gate.closed_until
+            if min(learner.step.steps for learner in own) >= reopens_at:
+                turns.append(Turn(list(own), partial(group.run, own)))
+                continue
+            # After a refusal all stop at the same step, from which the stack tries again.
+            turns += super().next({key: replace(part, end=min(part.end, int(reopens_at))) for key, part in own.items()})
+        return turns
+
+
+class _Group:
+    def __init__(
+        self, learners: list[Learner], reason: Refusal | None, on_divergence: OnDivergence, replay: Policy
+    ) -> None:
+        self.all = learners
+        self.learners: list[Learner] = []
+        self.steps: list[GatedStep] = []
+        self.given = Batches()
+        self._on_divergence = on_divergence
+        self._version = 0
+        self.gate: Gate[Observation] = Gate(STACKING, partial(self._speed_up, False), Policy())
+        self._gates = [self.gate]
+        config = learners[0].config
+        if config.compile is not Compile.NEVER and config.device.type == "cpu":
+            replayed = Gate(REPLAYED_STACK, partial(self._speed_up, True), replace(replay, required=None))
+            self._gates = [replayed, self.gate]
+        if reason:
+            self.gate.refuse(reason, 0)
+        for learner in learners:
+            _gated(learner).shared_gates = self._gates
+        columns = _gated(learners[0]).columns
+        self._columns = columns.on(config.device) if columns else None
+
+    def run(self, work: Mapping[Learner, Assignment], origin: float, until: float) -> None:
+        self.learners = list(work)
+        self.steps = list(map(_gated, work))
+        self._version += 1
+        for learner in work:
+            learner.context.origin = origin
+            learner.step.begin_turn()
+        halt = self.learners[0].counters.halt
+        rows = [(assignment, learner.counters.row) for learner, assignment in work.items()]
+        with torch.enable_grad():
+            while not halt[0] and clock() < until and all(assignment.is_open(row) for assignment, row in rows):
+                steps = max(step.steps for step in self.steps)
+                if steps < self.gate.closed_until:
+                    break
+                self._step(work, steps)
+
+    def _step(self, work: Mapping[Learner, Assignment], steps: int) -> None:
+        given = self.given = take_batches(work, self._columns)
+        scales = [
+            self._rate_scale(learner, work[learner], item) for learner, item in zip(work, given.items, strict=True)
+        ]
+        if self.steps[0].runs_users_code or self.steps[0].update_gate is None:
+            self._version += 1
+        if given.kind == NOT_TENSORS:
+            self.gate.refuse(Refusal(f"a batch holds {NOT_TENSORS}"), steps)
+        choice = Choice() if given.stacked is None else self._choose(steps)
+        if choice.gate and choice.source:
+            self._step_together(choice.gate, choice.source, scales, steps)
+            return
+        if choice.seen:  # the first member has begun its step
+            self._finish(0, choice.seen.gradients, scales[0])
+        for place in range(bool(choice.seen), len(work)):
+            self._step_alone(place, scales[place])
+
+    def _choose(self, steps: int) -> Choice:
+        first = self.learners[0]
+        with ExitStack() as stack:
+
+            def observe() -> Observation:
+                stack.enter_context(first.random.active())
+                stack.enter_context(first.context.active())
+                return self.steps[0].observe(self.given.batch_of(0))
+
+            # A check needs a shape that all members have.
+            return choose(self._gates, self.given, steps, self._version, None if self.given.odd else observe)
+
+    def _step_together(self, gate: Gate, source: Callable, scales: list[float], steps: int) -> None:
+        generators = getattr(gate.candidate, "generators", [])
+        try:
+            result = source(self.given.stacked)
+        except SourceError as error:
+            for place, scale in enumerate(scales):  # if a member's batch is at fault, this raises torch's own error
+                self._step_alone(place, scale)
+            gate.refuse(error.__cause__ if isinstance(error.__cause__, Exception) else error, steps)
+            return
+        for place, scale in enumerate(scales):
+            if place not in self.given.odd:
+                if generators:
+                    self.learners[place].random.state["torch"] = generators[place].get_state()
+                self._finish(place, result.take(place), scale)
+        for place in self.given.odd:
+            self._step_alone(place, scales[place])
+
+    def _step_alone(self, place: int, scale: float) -> None:
+        if self.given.items[place] is END:
+            return
+        learner = self.learners[place]
+        with learner.random.active(), learner.context.active():
+            gradients = self.steps[place].gradients(self.given.batch_of(place))
+        self._version += 1
+        self._finish(place, gradients, scale)
+
+    def _finish(self, place: int, gradients: Gradients | None, scale: float) -> None:
+        learner = self.learners[place]
+        step = self.steps[place]
+        step.version += step.runs_users_code
+        try:
+            if step.update_gate is None:  # the optimizer is the user's own code
+                with learner.random.active(), learner.context.active():
+                    loss, _ = step.finish(gradients, scale)
+            else:
+                loss, _ = step.finish(gradients, scale)
+        except FloatingPointError as error:
+            self._on_divergence(learner, error)
+            return
+        learner.loop.count(self.given.samples[place], loss, clock())
+
+    def _rate_scale(self, learner: Learner, assignment: Assignment, item: object) -> float:
+        if learner.rates is None or item is END:
+            return 1.0
+        with learner.context.active():
+            return learner.rates.advance(assignment)
+
+    def _speed_up(self, replays: bool) -> SpeedUp:
+        from hogwild.speedups.stacking.speed_up import Stacking
+
+        return Stacking(self, replays)
+
+
+def _gated(learner: Learner) -> GatedStep:
+    assert isinstance(learner.step, GatedStep)
+    return learner.step

@@ -1,1 +1,0 @@
-"""Faster steps that give the eager step's result."""

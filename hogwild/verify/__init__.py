@@ -1,0 +1,1 @@
+"""Decides whether a faster way of taking a step may be trusted. It knows no speed-up by name."""

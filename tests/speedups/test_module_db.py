@@ -1,0 +1,63 @@
+"""Torch's own list of its layers, with its samples for each. A replayed step trains them as the eager step does."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.utils._pytree import tree_flatten, tree_unflatten
+from toys import assert_same, train
+
+with torch.random.fork_rng():
+    from torch.testing._internal.common_modules import module_db
+
+REFUSED = {}
+
+
+class Scaled(nn.Module):
+    """Puts a weight before the layer, so that its backward pass counts even if it has no weights of its own."""
+
+    def __init__(self, layer, given):
+        super().__init__()
+        self.layer = layer
+        self.scale = nn.Parameter(torch.ones((), dtype=torch.float64))
+        leaves, self.structure = tree_flatten((given.args, given.kwargs))
+        self.constants = [None if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
+        self.places = [place for place, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]
+
+    def forward(self, tensors):
+        leaves = list(self.constants)
+        for place, tensor in zip(self.places, tensors, strict=True):
+            leaves[place] = tensor
+        if tensors[0].is_floating_point():
+            leaves[self.places[0]] = tensors[0] * self.scale.cos()
+        args, kwargs = tree_unflatten(leaves, self.structure)
+        outputs = tree_flatten(self.layer(*args, **kwargs))[0]
+        return sum(output.sin().sum() for output in outputs if output is not None and output.is_floating_point())
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("info", module_db, ids=lambda info: info.name)
+def test_it_is_replayed_or_refused_by_name(info, ran):
+    samples = info.module_inputs_func(info, "cpu", torch.float64, requires_grad=False, training=True)
+    sample = samples[0]
+    layer = info.module_cls(*sample.constructor_input.args, **sample.constructor_input.kwargs).double()
+    given = sample.forward_input
+    tensors = [leaf for leaf in tree_flatten((given.args, given.kwargs))[0] if isinstance(leaf, torch.Tensor)]
+    with torch.no_grad():
+        layer(*copy.deepcopy(given.args), **given.kwargs)  # a lazy layer makes its weights
+    batches = [
+        [tensor * 0.9**step if tensor.is_floating_point() else tensor for tensor in tensors] for step in range(5)
+    ]
+
+    def run(**options):
+        options |= {"workers": 0, "optimizer": lambda params: torch.optim.SGD(params, 1e-3)}
+        model = Scaled(copy.deepcopy(layer), given)
+        return train(model, lambda worker: batches, lambda model, batch: model(batch), **options).model
+
+    if info.name in REFUSED:
+        with pytest.raises(ValueError, match=REFUSED[info.name]):
+            run(compile="replay")
+    else:
+        assert_same(run(compile="replay"), run(tune=False), 1e-9)
+        assert ran["replayed step"] >= 3
