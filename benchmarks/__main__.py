@@ -12,7 +12,7 @@ from hogwild.runtime.process.launcher import fork_server
 from hogwild.worker import WORKER_MODULES
 
 PARTS = [
-    *("compiled", "compiling", "command", "throughput", "release", "ensemble", "loading"),
+    *("first_run", "replayed", "compiled", "compiling", "command", "throughput", "release", "ensemble", "loading"),
     *("word2vec", "text", "ranking", "sparse", "trees", "pool", "a3c", "nodes", "hosts", "many_workers"),
 ]
 

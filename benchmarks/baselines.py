@@ -37,9 +37,11 @@ def job_loop(job, steps, threads, seed=0, optimizer=None):
     torch.manual_seed(seed)
     model = job["model"]()
     built = (optimizer or job["optimizer"])(list(model.parameters()))
-    return plain_loop(
-        model, built, job["loss"], batches(job["data"], job.get("batch_size", 64), seed), steps, threads
-    ), model
+    if "batches" in job:
+        stream = itertools.cycle(job["batches"])
+    else:
+        stream = batches(job["data"], job.get("batch_size", 64), seed)
+    return plain_loop(model, built, job["loss"], stream, steps, threads), model
 
 
 def hand_tuned_cnn(job, steps):

@@ -15,7 +15,7 @@ def draw(rows, path):
     panel.bar_label(panel.barh(labels, [float(ratio) for *_, ratio in rows]), fmt="%.1fx", padding=3)
     panel.axvline(1, color="black", linewidth=0.8)
     panel.invert_yaxis()
-    panel.set_xlabel("times as fast, on two cores, after compiling")
+    panel.set_xlabel("times as fast, on two cores, with default options")
     panel.spines[["top", "right"]].set_visible(False)
     figure.savefig(path, dpi=110)
 

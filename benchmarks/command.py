@@ -16,6 +16,7 @@ def timed(*arguments, env=None):
 
 def run(data, repeats):
     ours = ["-m", "hogwild", "train", "examples/mnist", "--data-dir", data / "mnist", "--epochs", 2, "--workers", 2]
+    ours.append("--no-run-dir")
     with tempfile.TemporaryDirectory() as root:
         (raw := Path(root, "MNIST", "raw")).mkdir(parents=True)
         for path in (data / "mnist").glob("*-ubyte*"):

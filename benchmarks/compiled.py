@@ -8,7 +8,7 @@ from statistics import mean, median
 import numpy as np
 import torch
 
-from benchmarks import baselines, workloads
+from benchmarks import baselines, peers, workloads
 from benchmarks.measuring import faster, heading, in_turns, ratio, row
 
 MODELS = {
@@ -33,27 +33,13 @@ def torch_compile_loop(job, steps):
 
 
 def jax_loop(job, steps):
-    """One `jit` of gathering the batch, the gradient and Adam, with the data on the device and the state donated."""
     import jax
     import jax.numpy as jnp
 
     x, y = jnp.asarray(job["data"][0].flatten(1).numpy()), jnp.asarray(job["data"][1].numpy())
     layers = [each for each in job["model"]() if isinstance(each, torch.nn.Linear)]
 
-    def loss(params, inputs, labels):
-        for place, (weight, bias) in enumerate(params):
-            inputs = (jax.nn.relu(inputs) if place else inputs) @ weight + bias
-        return -jnp.take_along_axis(jax.nn.log_softmax(inputs), labels[:, None], 1).mean()
-
-    def step(state, x, y, rows):
-        (params, means, squares, count), gradients = state, jax.grad(loss)(state[0], x[rows], y[rows])
-        means = jax.tree.map(lambda old, new: 0.9 * old + 0.1 * new, means, gradients)
-        squares = jax.tree.map(lambda old, new: 0.999 * old + 0.001 * new * new, squares, gradients)
-        rate = 1e-3 * jnp.sqrt(1 - 0.999 ** (count + 1)) / (1 - 0.9 ** (count + 1))
-        params = jax.tree.map(lambda w, m, v: w - rate * m / (jnp.sqrt(v) + 1e-8), params, means, squares)
-        return params, means, squares, count + 1
-
-    compiled = jax.jit(step, donate_argnums=0)
+    compiled = peers.jax_step()
 
     def rate(turn):
         params = [tuple(jnp.array(each.detach().t().numpy()) for each in (own.weight, own.bias)) for own in layers]

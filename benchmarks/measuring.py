@@ -61,11 +61,11 @@ def peer_table(results, title, quality):
         row(name, f"{median(seconds):.3g}", speed_up, f"{mean(scores):.3f} ({min(scores):.3f} to {max(scores):.3f})")
 
 
-def python(*arguments, env=None):
+def python(*arguments, env=None, cwd=REPOSITORY):
     """The seconds that a fresh interpreter took, and its output."""
     started = time.monotonic()
     command = [sys.executable, *map(str, arguments)]
-    done = subprocess.run(command, cwd=REPOSITORY, env={**os.environ, **(env or {})}, text=True, capture_output=True)
+    done = subprocess.run(command, cwd=cwd, env={**os.environ, **(env or {})}, text=True, capture_output=True)
     if done.returncode:
         raise RuntimeError(f"{' '.join(command)} failed:\n{done.stdout}\n{done.stderr}")
     return time.monotonic() - started, done.stdout

@@ -1,5 +1,7 @@
 """This checkout against the last release, which is taken from git. Both run this same file."""
 
+import contextlib
+import functools
 import shutil
 import subprocess
 import sys
@@ -8,33 +10,37 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks import workloads
-from benchmarks.measuring import REPOSITORY, heading, in_turns, ratio, row
+from benchmarks.measuring import REPOSITORY, heading, in_turns, python, ratio, row
 
-RELEASE = "4f88a61"
+RELEASE = "588345c"
+ENSEMBLE = {"mode": "independent", "members": 16}
+ratings = functools.partial(workloads.example, "ratings")
 CASES = {
-    "MNIST CNN": (workloads.cnn, {"steps": 1200}, None),
-    "MNIST MLP, eager": (workloads.mlp, {"steps": 8000}, False),
-    "16 MNIST MLPs, eager": (workloads.mlp, {"steps": 400, "mode": "independent", "members": 16}, False),
-    "ratings, eager": (lambda data: workloads.example("ratings", data), {"epochs": 60}, False),
-    "ratings at batch 256, compiled": (
-        lambda data: workloads.example("ratings", data),
-        {"epochs": 40, "batch_size": 256},
-        True,
-    ),
+    "MNIST CNN": (workloads.cnn, {"steps": 600}),
+    "MNIST MLP, eager": (workloads.mlp, {"steps": 3000, "compile": False}),
+    "small MLP, eager": (workloads.small_mlp, {"steps": 5000, "compile": False}),
+    "small MLP, compiled": (workloads.small_mlp, {"steps": 40_000, "compile": True}),
+    "tabular net, compiled": (workloads.tabular, {"steps": 12_000, "compile": True}),
+    "16 MNIST MLPs, eager": (workloads.mlp, {"steps": 200, "compile": False, **ENSEMBLE}),
+    "16 small MLPs, eager": (workloads.small_mlp, {"steps": 800, "compile": False, **ENSEMBLE}),
+    "ratings, eager": (ratings, {"epochs": 60, "compile": False}),
+    "ratings at batch 256, compiled": (ratings, {"epochs": 60, "batch_size": 256, "compile": True}),
 }
 
 
-def serve(data, is_release):
+def serve(data):
     """Answers each case's name with its rate, so that the two versions take turns without starting again."""
     from hogwild import Pool
 
     with Pool(workers=1):  # it keeps the fork server up
         for name in sys.stdin:
-            job, options, compiled = CASES[name.strip()]
-            print(workloads.rate(job(data), **options, **{} if is_release else {"compile": compiled}), flush=True)
+            job, options = CASES[name.strip()]
+            print(workloads.rate(job(data), **options), flush=True)
 
 
-def run(data, repeats):
+@contextlib.contextmanager
+def checkout():
+    """A folder with the release's package, and today's benchmarks and examples."""
     with tempfile.TemporaryDirectory() as folder:
         archive = subprocess.run(
             ["git", "archive", RELEASE, "hogwild"], cwd=REPOSITORY, capture_output=True, check=True
@@ -42,16 +48,30 @@ def run(data, repeats):
         subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
         for name in ("benchmarks", "examples"):
             shutil.copytree(REPOSITORY / name, Path(folder, name))
+        yield folder
+
+
+def mnist_command(folder, data):
+    arguments = ["train", "examples/mnist", "--data-dir", data / "mnist", "--epochs", 2, "--workers", 2]
+    with tempfile.TemporaryDirectory() as run_dir:
+        return python("-m", "hogwild", *arguments, "--run-dir", run_dir, cwd=folder)[0]
+
+
+def run(data, repeats):
+    with checkout() as folder:
+        heading("", "samples/s", f"against commit {RELEASE}")
         with _server(folder, data) as old, _server(REPOSITORY, data) as new:
-            heading("", "samples/s", f"against commit {RELEASE}")
             for name in CASES:
                 contenders = {server: lambda turn, own=server, case=name: _ask(own, case) for server in (old, new)}
                 rates = in_turns(contenders, 2 * repeats + 1)
                 row(name, f"{median(rates[new]):,.0f}", ratio(rates[new], rates[old]))
+        contenders = {own: lambda turn, own=own: mnist_command(own, data) for own in (folder, REPOSITORY)}
+        seconds = in_turns(contenders, repeats)
+        row("the MNIST command, whole process", "", ratio(seconds[folder], seconds[REPOSITORY]))
 
 
 def _server(folder, data):
-    code = f"from benchmarks.release import serve; serve({str(data)!r}, {folder != REPOSITORY})"
+    code = f"from benchmarks.release import serve; serve({str(data)!r})"
     return subprocess.Popen(
         [sys.executable, "-c", code], cwd=folder, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
     )

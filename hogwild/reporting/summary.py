@@ -114,7 +114,7 @@ class Summary:
 
 
 def _in_use(speed_ups: dict[str, SpeedUpState]) -> list[str]:
-    used = [name for name, state in speed_ups.items() if not state["reason"]]
+    used = [name for name, state in speed_ups.items() if state["next_check"] and not state["reason"]]
     if "replayed stack" in used:
         used.insert(used.index("replayed stack"), "stacking")
     if "compiled step" in used and "replayed step" in used:

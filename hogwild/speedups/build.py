@@ -1,6 +1,7 @@
 """The one place that puts the speed-ups together. Each is imported behind its gate, when it is first needed."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 from torch import nn
@@ -17,8 +18,10 @@ from hogwild.worker.step import EagerStep, StepParts
 from hogwild.worker.turns import OnDivergence, Turns
 from hogwild.worker.update import is_known
 
-FIRST_REPLAY = 32
+FIRST_REPLAY = 30
 """A shorter run would not gain back what recording costs."""
+BATCHES_TO_REPAY = 100
+"""Recording and checking a shape costs about 40 eager steps, and a replay saves at least 0.4 of one."""
 FIRST_LOOK_AT_COMPILING = 8192
 CANNOT_COMPILE = "compile=True, but the step cannot be compiled: {}. Change that, or leave `compile` out."
 CANNOT_REPLAY = 'compile="replay", but the step cannot be replayed: {}. Change that, or leave `compile` out.'
@@ -36,7 +39,9 @@ def build_step(parts: StepParts) -> EagerStep:
     add_fused_optimizer(step)
     if not config.compile.is_required and has_convolutions(parts.task.model):
         step.gates.append(Gate(CHANNELS_LAST, partial(_channels_last, step), Policy()))
-    replay = Gate(REPLAYED, partial(_replaying, step), replay_policy(config.compile))
+    replay = Gate(
+        REPLAYED, partial(_replaying, step), replace(replay_policy(config.compile), outlook=partial(_outlook, step))
+    )
     if config.compile is Compile.ALWAYS:
         policy = Policy(least_batches=200, least_share=1 / 8, most_kinds=4, required=CANNOT_COMPILE)
         step.gates.append(Gate(COMPILED, partial(_compiling, step, None), policy, step.may_wait))
@@ -64,8 +69,8 @@ def add_fused_optimizer(step: GatedStep) -> None:
 
 def replay_policy(compile: Compile) -> Policy:
     if compile is Compile.REPLAY:
-        return Policy(least_batches=2, required=CANNOT_REPLAY)
-    return Policy(FIRST_REPLAY, least_batches=4)
+        return Policy(least_batches=BATCHES_TO_REPAY, required=CANNOT_REPLAY)
+    return Policy(FIRST_REPLAY, least_batches=BATCHES_TO_REPAY)
 
 
 def has_convolutions(model: nn.Module) -> bool:
@@ -87,6 +92,14 @@ def modules_to_preload(config: TrainConfig, model: nn.Module, stacks: bool) -> l
         # Under vmap, cross_entropy imports the second, and SymPy with it.
         modules += ["hogwild.speedups.stacking.speed_up", "torch.fx.experimental.symbolic_shapes"]
     return modules
+
+
+def _outlook(step: GatedStep) -> float:
+    """A run that repeats must not go by its limit, since it may be resumed with a later one."""
+    if step.placement.is_sole_writer or step.config.may_stop_early:
+        return 1.0
+    fraction = step.context.fraction()
+    return (1 - fraction) / fraction if fraction else 1.0
 
 
 def _fusing(step: GatedStep) -> SpeedUp:

@@ -18,6 +18,7 @@ from hogwild.runtime.process.child import tell_caller
 from hogwild.scheduling.counters import Counter
 from hogwild.verify.gate import Candidate, Gate, choose
 from hogwild.verify.observation import Observation
+from hogwild.verify.refusal import Refusal
 from hogwild.verify.steps import Compute, Results, Subject, compare_steps
 from hogwild.worker.gradients import Gradients
 from hogwild.worker.step import EagerStep, Outcome, StepParts, clock
@@ -153,7 +154,10 @@ class GatedStep(EagerStep):
 
             return compute
 
-        compare_steps([self.subject()], seen, computing(self.gradients), lambda: computing(bind()))
+        try:
+            compare_steps([self.subject()], seen, computing(self.gradients), lambda: computing(bind()))
+        except SourceError as error:
+            raise error.__cause__ or Refusal("its loss is not finite", final=False) from None
 
     def warm_up(self) -> None:
         super().warm_up()

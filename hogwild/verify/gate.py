@@ -1,4 +1,4 @@
-"""The one gate that every speed-up passes. It goes by counts of steps, never by the clock, so a seeded run repeats."""
+"""The one gate that every speed-up passes. It goes by counts of steps, so that a seeded run repeats."""
 
 import math
 import time
@@ -15,6 +15,7 @@ Seen = TypeVar("Seen", contravariant=True)
 _EARLY_CHECKS = (32, 512)
 _CHECK_GROWTH = 4
 _LONGEST_GAP = 100_000
+_FEWEST_BATCHES = 3
 _FIRST_KINDS = 4
 _STEPS_FOR_A_KIND = 100
 _MOST_COUNTED_KINDS = 4096
@@ -70,11 +71,13 @@ class SpeedUp(Protocol[Seen]):
 class Policy:
     first_step: int = 0
     least_batches: int = 1
-    """How often a kind of batch must have come, unless it is the first kind."""
+    """How often a kind of batch must be expected to come again. The first needs less if most batches are like it."""
     least_share: float = 1 / 64
     most_kinds: int = 64
     required: str | None = None
     """If the user has asked for it: the error, with a place for the reason, in case it never works."""
+    outlook: Callable[[], float] = lambda: 1.0
+    """How many times the steps so far are expected to follow."""
 
 
 @dataclass
@@ -192,7 +195,7 @@ class Gate(Generic[Seen]):
         self.candidate = None
 
     def state_dict(self) -> SpeedUpState | None:
-        if not (self._admitted or self.reason):
+        if not (self._admitted or self.reason or self._next_check or self._counts):
             return None
         return {
             "next_check": self._next_check,
@@ -260,13 +263,18 @@ class Gate(Generic[Seen]):
         if kind is None or steps < self.closed_until:
             return False
         name = repr(kind)
-        if name in self._admitted or not self._admitted:
+        policy = self._policy
+        if name in self._admitted or (not self._admitted and (policy.required or policy.least_batches == 1)):
             return True
         if len(self._counts) >= _MOST_COUNTED_KINDS:
             self._counts.clear()
-        self._counts[name] = self._counts.get(name, 0) + 1
-        policy = self._policy
-        is_common = self._counts[name] >= max(policy.least_batches, policy.least_share * steps)
+        count = self._counts.get(name, 0) + 1
+        self._counts[name] = count
+        if count < min(policy.least_batches, _FEWEST_BATCHES):
+            return False
+        if not self._admitted and 2 * count >= sum(self._counts.values()):
+            return True
+        is_common = count >= policy.least_share * steps and count * policy.outlook() >= policy.least_batches
         return is_common and len(self._admitted) < min(policy.most_kinds, _FIRST_KINDS + steps // _STEPS_FOR_A_KIND)
 
 

@@ -11,7 +11,8 @@ from toys import assert_same, train
 with torch.random.fork_rng():
     from torch.testing._internal.common_modules import module_db
 
-REFUSED = {}
+REFUSED = {"nn.CTCLoss": "depend on the lengths"}
+NEED_POSITIVE_INPUTS = ("nn.KLDivLoss", "nn.LPPool1d")
 
 
 class Scaled(nn.Module):
@@ -44,6 +45,8 @@ def test_it_is_replayed_or_refused_by_name(info, ran):
     layer = info.module_cls(*sample.constructor_input.args, **sample.constructor_input.kwargs).double()
     given = sample.forward_input
     tensors = [leaf for leaf in tree_flatten((given.args, given.kwargs))[0] if isinstance(leaf, torch.Tensor)]
+    if info.name in NEED_POSITIVE_INPUTS:
+        tensors = [tensor.abs() for tensor in tensors]
     with torch.no_grad():
         layer(*copy.deepcopy(given.args), **given.kwargs)  # a lazy layer makes its weights
     batches = [

@@ -139,13 +139,13 @@ def test_a_later_change_takes_effect_at_the_next_step(change, back_end, ran):
 
 def test_common_shapes_are_replayed_and_rare_ones_run_eagerly(graphs, ran):
     draw, (inputs, labels) = random.Random(0), DATA
-    sizes = [draw.randint(2, 7) if step % 8 else 8 + step // 8 for step in range(600)]
+    sizes = [draw.randint(2, 4) if step % 8 else 8 + step // 10 for step in range(800)]
     batches = [(inputs[:size], labels[:size]) for size in sizes]
     model = mlp().double()
     expected = serial(model, batches)
     train(model, lambda worker: batches, workers=0, optimizer=sgd)
     assert_same(model, expected, 1e-6)
-    assert len(graphs) <= 7 and ran["replayed step"] > 350
+    assert len(graphs) == 3 and ran["replayed step"] > 350
 
 
 def test_a_step_that_needs_much_memory_runs_eagerly(capsys):
@@ -267,7 +267,7 @@ def test_many_workers_are_stabilized_and_learn(capsys):
         (9, False, "replayed step.\n"),
         (15, False, "too short to gain"),
         (60, False, "will pay"),
-        (400, True, "compiled"),
+        (900, True, "compiled"),
     ],
 )
 def test_a_default_run_compiles_once_it_has_lasted_twenty_times_as_long(

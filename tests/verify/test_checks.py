@@ -181,13 +181,10 @@ def with_a_list_of_weights():
 @pytest.mark.parametrize(
     ("build", "reason"),
     [
-        (
-            lambda: Capped(50 + torch.rand(()).item()),
-            "`model.settings['caps'][0]` differs between member 0 and member 1",
-        ),
-        (lambda: Capped(50 + torch.rand(())), "`model.settings['caps'][0]` differs"),
-        (with_a_list_of_weights, "`model.penalized[0]` holds a weight outside"),
-        (lambda: mlp(nn.LeakyReLU(torch.rand(()).item() * 1e-9)), "`model[1].negative_slope` differs"),
+        (lambda: Capped(50 + torch.rand(()).item()), "`model.settings.caps.0` differs between member 0 and member 1"),
+        (lambda: Capped(50 + torch.rand(())), "`model.settings.caps.0` differs"),
+        (with_a_list_of_weights, "`model.penalized.0` holds a weight outside"),
+        (lambda: mlp(nn.LeakyReLU(torch.rand(()).item() * 1e-9)), "`model.1.negative_slope` differs"),
         (lambda: Capped(50), None),
     ],
 )

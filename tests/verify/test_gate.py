@@ -60,9 +60,9 @@ def test_a_recording_is_checked_on_another_batch_before_it_trains():
 def test_rare_kinds_stay_eager_and_common_ones_are_bounded():
     idle = Idle()
     trusted_steps(Gate("", lambda: idle, Policy(least_batches=4)), range(20_000), lambda step: step % 500)
-    assert len(idle.prepared) == 1
+    assert not idle.prepared
     trusted_steps(Gate("", lambda: idle, Policy(least_batches=4, most_kinds=8)), range(5000), lambda step: step % 20)
-    assert len(idle.prepared) == 1 + 8
+    assert len(idle.prepared) == 8
 
 
 def test_what_keeps_changing_is_prepared_ever_more_rarely():
@@ -96,3 +96,11 @@ toys.assert_same(model, expected)
 def test_a_private_name_that_torch_has_dropped_costs_one_speed_up(tmp_path):
     output = Program(script(tmp_path, DROPPED)).finish()
     assert ", fused optimizer." in output and "No replayed step: it needs something that this version" in output
+
+
+@pytest.mark.parametrize(("outlook", "first"), [(1, 495), (10, 45)])
+def test_a_kind_is_prepared_once_it_is_expected_often_enough(outlook, first):
+    idle = Idle()
+    gate = Gate("", lambda: idle, Policy(least_batches=100, outlook=lambda: outlook))
+    trusted_steps(gate, range(600), lambda step: step % 5)
+    assert idle.prepared[0] == first

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from hogwild.data.batches import leaves
 from hogwild.runtime import dispatch
+from hogwild.speedups.replay import numpy_calls
 
 Call = Callable[[], object]
 Way = Callable[[Any, tuple, dict, Sequence[Tensor | None]], Call | None]
@@ -25,6 +26,11 @@ def bind(
     kernel: Any, args: tuple, kwargs: dict, results: Sequence[Tensor | None], replace: Callable[[Call], None]
 ) -> Call:
     """The first call of a new kind of kernel tries the ways in turn, and then hands the one that works to `replace`."""
+    target = args[0] if dispatch.changes_first_argument(kernel) else next(iter(results), None)
+    if isinstance(target, Tensor) and kernel.namespace == "aten" and not kwargs:
+        through_numpy = numpy_calls.bind(kernel.overloadpacket.__name__, args, target)
+        if through_numpy:
+            return through_numpy
     layouts = tuple(None if result is None else (result.dim(), result.is_contiguous()) for result in results)
     key = (kernel, tuple(map(type, args)), tuple(kwargs), layouts)
     known = _chosen[key](kernel, args, kwargs, results) if key in _chosen else None
@@ -78,6 +84,8 @@ def _simpler(kernel: Any, args: tuple, kwargs: dict, results: Sequence[Tensor | 
         return None
     if name in _FILLS:
         return partial(result.fill_, _FILLS[name])
+    if name == "embedding" and args[1].is_contiguous() and result.is_contiguous() and result.numel():
+        return partial(torch.index_select, args[0], 0, args[1].view(-1), out=result.view(-1, result.shape[-1]))
     if name == "scalar_tensor":
         return partial(result.fill_, args[0])
     if kernel is torch.ops.aten.sum.default and not kwargs:

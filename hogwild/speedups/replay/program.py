@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -48,7 +49,7 @@ class Program:
             self._graph.position.refresh()
             for buffer, number in self._numbers:
                 buffer[...] = number.compute()
-        with dispatch.kernels_only():
+        with dispatch.kernels_only(), np.errstate(all="ignore"):
             for call in self._calls:
                 call()
 
