@@ -94,15 +94,15 @@ def run(invocation: Invocation) -> None:
 
 def _compiling_gain(arguments: dict[str, Any], trials: list[Trial], seconds: float) -> str:
     """Tries the fastest number of workers again, compiled."""
-    eager = max((trial for trial in trials if trial.workers), key=lambda trial: trial.rate)
+    fastest = max((trial for trial in trials if trial.workers), key=lambda trial: trial.rate)
     try:
-        trial = _workers(arguments, eager.workers, seconds, compiled=True)
+        trial = _workers(arguments, fastest.workers, seconds, compiled=True)
     except (ValueError, WorkerError) as error:
         return f"Not compiled: {str(error).splitlines()[0].split('cannot be compiled:')[-1].strip()}\n"
     print(_row(trial, trials[0]))
-    if trial.rate < eager.rate * _NOISE:
+    if trial.rate < fastest.rate * _NOISE:
         return "Compiling gains nothing here.\n"
-    gain = trial.rate / eager.rate
+    gain = trial.rate / fastest.rate
     return f"Compiling gains {gain:.1f} times. It takes half a minute, once: pass --compile.\n"
 
 

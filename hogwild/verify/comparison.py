@@ -52,10 +52,8 @@ def _first_difference(references: list[Effect], found: Effect) -> str | None:
         allowed = max(_TOLERANCE, 4 * eps) * change + eps * _distance(right, None) + 4 * noise
         error = _distance(got, right)
         if not error <= allowed:
-            share = (
-                f" by {error / change:.1%} of its change" if before is not None else f" by {error / (change or 1):.1%}"
-            )
-            return f"{name} differs from the eager step's{share if change else ''}"
+            share = f" by {error / change:.1%}{' of its change' * (before is not None)}" if change else ""
+            return f"{name} differs from the eager step's{share}"
     return None
 
 

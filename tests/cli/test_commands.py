@@ -14,6 +14,7 @@ from toys import Program, metrics_lines, wait_until
 
 import hogwild
 from hogwild.cli import main, plot, scale
+from hogwild.config import Compile
 from hogwild.driver.training import Training
 
 JOB = '''
@@ -122,7 +123,7 @@ FLAGS = {
     "clip_grad_norm": ("--clip-grad-norm 0.25", 0.25),
     "stabilize": ("--no-stabilize", False),
     "tune": ("--no-tune", False),
-    "compile": ("--no-compile", False),
+    "compile": ("--replay", Compile.REPLAY),
     "keep_warm": ("--keep-warm", True),
     "eval_every": ("--eval-every 5epochs", "5epochs"),
     "patience": ("--patience 3", 3),
@@ -137,7 +138,7 @@ FLAGS = {
     "average_every": ("--average-every 0.5", 0.5),
     "tensorboard": ("--run-dir here --tensorboard", True),
     "seed": ("--seed 4", 4),
-    "device": ("--device cuda:1", "cuda:1"),
+    "device": ("--device cuda:1", torch.device("cuda:1")),
     "progress": ("--no-progress", False),
 }
 
@@ -145,7 +146,7 @@ FLAGS = {
 @pytest.mark.parametrize("name", [name for name in hogwild.train.__kwdefaults__ if name not in FUNCTIONS])
 def test_every_plain_option_is_a_flag_that_reaches_train(name, command, monkeypatch):
     (line, value), configs = FLAGS[name], []
-    monkeypatch.setattr("hogwild.config.usable_device", str)
+    monkeypatch.setattr("hogwild.config.usable_device", torch.device)
     monkeypatch.setattr("hogwild.cli.fork_server", lambda *_: contextlib.nullcontext())
     monkeypatch.setattr(Training, "__init__", lambda self, model, data, loss, config: configs.append(config))
     monkeypatch.setattr(Training, "run", lambda self: None)

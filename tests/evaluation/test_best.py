@@ -99,7 +99,7 @@ def test_evaluations_neither_starve_a_worker_nor_wait_for_one_without_data(every
     def shard(worker):
         return [torch.tensor([worker.rank])] * 10 * (worker.rank < 2)
 
-    table = nn.Embedding(2, 1, sparse=True, _weight=torch.zeros(2, 1))
+    table = nn.Embedding(2, 2, sparse=True, _weight=torch.zeros(2, 2))
     options = {"optimizer": lambda params: torch.optim.SGD(params, 1), "workers": 3, "steps": 40, "eval_every": every}
     train(table, shard, lambda model, batch: -model(batch).sum(), **options)
-    assert table.weight.flatten().tolist() == pytest.approx([20, 20], abs=2)
+    assert table.weight[:, 0].tolist() == pytest.approx([20, 20], abs=2)

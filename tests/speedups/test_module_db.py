@@ -15,6 +15,10 @@ REFUSED = {"nn.CTCLoss": "depend on the lengths"}
 NEED_POSITIVE_INPUTS = ("nn.KLDivLoss", "nn.LPPool1d")
 
 
+def has_entries(argument):
+    return not isinstance(argument, torch.Tensor) or argument.numel() > 0
+
+
 class Scaled(nn.Module):
     """Puts a weight before the layer, so that its backward pass counts even if it has no weights of its own."""
 
@@ -41,12 +45,12 @@ class Scaled(nn.Module):
 @pytest.mark.parametrize("info", module_db, ids=lambda info: info.name)
 def test_it_is_replayed_or_refused_by_name(info, ran):
     samples = info.module_inputs_func(info, "cpu", torch.float64, requires_grad=False, training=True)
-    sample = samples[0]
+    sample = next(sample for sample in samples if all(map(has_entries, sample.forward_input.args)))
     layer = info.module_cls(*sample.constructor_input.args, **sample.constructor_input.kwargs).double()
     given = sample.forward_input
     tensors = [leaf for leaf in tree_flatten((given.args, given.kwargs))[0] if isinstance(leaf, torch.Tensor)]
     if info.name in NEED_POSITIVE_INPUTS:
-        tensors = [tensor.abs() for tensor in tensors]
+        tensors = [tensor.abs() + 0.1 for tensor in tensors]
     with torch.no_grad():
         layer(*copy.deepcopy(given.args), **given.kwargs)  # a lazy layer makes its weights
     batches = [

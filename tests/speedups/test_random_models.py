@@ -102,12 +102,20 @@ def test_a_tuned_run_equals_the_plain_loop(seed, ran, monkeypatch):
     data = torch.randn(10, *([3, 10, 10] if convolutional else [6]), dtype=dtype), torch.randint(3, (10,))
     clip, members = draw.choice([None, 0.5]), None if convolutional else 2
 
+    epochs = 2 if convolutional else 4
+
     def loss(model, batch):
         return criterion(model(batch[0]), batch[1])
 
     start = {name: each.clone() for name, each in model.state_dict().items()}
-    expected = serial(model, in_order(data, batch_size, 2), optimizer, loss, clip).state_dict()
-    options = {"optimizer": optimizer, "batch_size": batch_size, "shuffle": False, "epochs": 2, "clip_grad_norm": clip}
+    expected = serial(model, in_order(data, batch_size, epochs), optimizer, loss, clip).state_dict()
+    options = {
+        "optimizer": optimizer,
+        "batch_size": batch_size,
+        "shuffle": False,
+        "epochs": epochs,
+        "clip_grad_norm": clip,
+    }
     result = train(
         model, data, loss, workers=0, mode="independent" if members else "shared", members=members, **options
     )

@@ -118,7 +118,6 @@ def scaled_differently():
         {"model": lambda: mlp(nn.AlphaDropout())},
         {"model": scaled_differently, "loss": lambda model, batch: classify(model, batch) * model.scale},
         {"loss": lambda model, batch: classify(model, batch) * (2 if batch[0][0, 0] > 0 else 1)},
-        {"optimizer": hogwild.optim.RowAdagrad},
     ],
 )
 def test_what_cannot_be_stacked_trains_alone(options, capsys):

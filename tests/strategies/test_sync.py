@@ -70,7 +70,7 @@ def test_evaluation_callback_and_failure():
     with pytest.raises(hogwild.WorkerError, match=r"worker 0 failed on the batch's samples range\(0, 32\) with Zero"):
         train(
             mlp(),
-            loss=lambda model, batch: classify(model, batch) * (1 / (hogwild.current_worker().step - 2)),
+            loss=lambda model, batch: classify(model, batch) * (1 / (hogwild.current_worker().step - 3)),
             **options,
         )
 

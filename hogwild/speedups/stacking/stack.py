@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.func import functional_call, vmap
 
 from hogwild.speedups.stacking.forms import StackedForms
+from hogwild.verify.refusal import Refusal
 from hogwild.worker.gradients import Gradients
 from hogwild.worker.learner import Learner
 
@@ -62,7 +63,11 @@ class Stack:
         learned = {name: stacked[name].requires_grad_() for name, own in self._members[0].items() if own.requires_grad}
         with watch or nullcontext(), StackedForms(self._generators), warnings.catch_warnings():
             warnings.filterwarnings("error", "There is a performance drop")  # vmap would loop over the members
-            losses = vmap(lambda own, part: functional_call(self._module, own, (part,)))(stacked, batch)
+            try:
+                losses = vmap(lambda own, part: functional_call(self._module, own, (part,)))(stacked, batch)
+            except UserWarning as warning:
+                kernel = str(warning).partition("aten::")[2].partition(".")[0]
+                raise Refusal(f"vmap cannot run {kernel or 'one of its kernels'} for all members at once") from None
         found = torch.autograd.grad(losses.sum(), list(learned.values()), allow_unused=True)
         gradients = {name: own.contiguous() for name, own in zip(learned, found, strict=True) if own is not None}
         self._reached = list(gradients)
