@@ -274,8 +274,10 @@ class Gate(Generic[Seen]):
             return False
         if not self._admitted and 2 * count >= sum(self._counts.values()):
             return True
-        is_common = count >= policy.least_share * steps and count * policy.outlook() >= policy.least_batches
-        return is_common and len(self._admitted) < min(policy.most_kinds, _FIRST_KINDS + steps // _STEPS_FOR_A_KIND)
+        outlook = policy.outlook()
+        is_common = count >= policy.least_share * steps and count * outlook >= policy.least_batches
+        affordable = _FIRST_KINDS + steps * max(1.0, outlook) // _STEPS_FOR_A_KIND
+        return is_common and len(self._admitted) < min(policy.most_kinds, affordable)
 
 
 @dataclass

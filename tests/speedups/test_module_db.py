@@ -50,7 +50,7 @@ def test_it_is_replayed_or_refused_by_name(info, ran):
     given = sample.forward_input
     tensors = [leaf for leaf in tree_flatten((given.args, given.kwargs))[0] if isinstance(leaf, torch.Tensor)]
     if info.name in NEED_POSITIVE_INPUTS:
-        tensors = [tensor.abs() + 0.1 for tensor in tensors]
+        tensors = [tensor.nan_to_num().abs() for tensor in tensors]
     with torch.no_grad():
         layer(*copy.deepcopy(given.args), **given.kwargs)  # a lazy layer makes its weights
     batches = [

@@ -67,7 +67,7 @@ def test_a_seeded_run_with_dropout_is_repeatable():
 def test_evaluation_callback_and_failure():
     options = {"mode": "sync", "seconds": 60, "evaluate": hogwild.accuracy(blobs()), "eval_every": 0.05}
     assert train(mlp(), callback=lambda evaluation: evaluation.step > 3, **options).stopped == "callback"
-    with pytest.raises(hogwild.WorkerError, match=r"worker 0 failed on the batch's samples range\(0, 32\) with Zero"):
+    with pytest.raises(hogwild.WorkerError, match=r"worker 0 failed on the batch's samples range\(0, 16\) with Zero"):
         train(
             mlp(),
             loss=lambda model, batch: classify(model, batch) * (1 / (hogwild.current_worker().step - 3)),
