@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from hogwild.config import Compile
 from hogwild.model.fingerprint import has_values
 from hogwild.runtime import internals, randomness
 from hogwild.runtime.serialization import reachable
@@ -17,8 +16,7 @@ from hogwild.runtime.serialization.reachable import Node
 from hogwild.verify.refusal import Refusal
 from hogwild.worker.learner import Learner
 
-_MOST_WEIGHTS = 250_000
-_MOST_WEIGHTS_IF_REPLAYED = 30_000
+_MOST_WEIGHTS = 30_000
 _LARGEST_STACK = 64
 _MOST_KINDS = 32
 Outline = list[tuple[Node, Any]]
@@ -64,8 +62,7 @@ def _refuse_unsuited(learner: Learner) -> None:
     model = learner.task.model
     if learner.optimizers.sparse:
         raise Refusal("the model has sparse gradients")
-    most = _MOST_WEIGHTS if learner.config.compile is Compile.NEVER else _MOST_WEIGHTS_IF_REPLAYED
-    large = sum(parameter.numel() for parameter in model.parameters()) > most
+    large = sum(parameter.numel() for parameter in model.parameters()) > _MOST_WEIGHTS
     if learner.config.device.type == "cpu" and (
         large or any(isinstance(module, _CONVOLUTIONS) for module in model.modules())
     ):
