@@ -18,6 +18,7 @@ from hogwild.ensemble import Ensemble
 from hogwild.evaluation.evaluator import Moment, score
 from hogwild.model.attributes import Changes, set_attributes
 from hogwild.reporting.summary import describe_metrics
+from hogwild.runtime import cuda
 from hogwild.runtime.console import tell
 from hogwild.runtime.serialization.cloning import clone
 
@@ -73,7 +74,8 @@ def _score(arguments: dict[str, Any], path: Path, weights: object, attributes: l
         load_weights(model, weights, path)
         for member, changes in zip(members or [model], attributes, strict=False):
             set_attributes(member, changes)
-        return score(model.to(device), arguments["evaluate"], count > 0, Moment(progress=1.0))
+        with cuda.current_device(device):
+            return score(model.to(device), arguments["evaluate"], count > 0, Moment(progress=1.0))
 
 
 def _build(template: Any, member: int) -> nn.Module:

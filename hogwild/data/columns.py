@@ -1,6 +1,5 @@
 """Data that is held as columns, from which batches are cut with no Python for each sample."""
 
-import copy
 import math
 import sys
 import warnings
@@ -38,7 +37,7 @@ class SparseRows:
         values = torch.from_numpy(self.values[entries])
         with warnings.catch_warnings(action="ignore"):  # torch calls its CSR tensors beta
             return torch.sparse_csr_tensor(
-                torch.from_numpy(starts), ids, values, (len(rows), self.width), check_invariants=False
+                torch.from_numpy(starts), ids, values, (len(rows), self.width), device="cpu", check_invariants=False
             )
 
 
@@ -69,7 +68,7 @@ class Columns:
         """One sample, for a `collate` function."""
         parts = [column[row] for column in self.columns]
         for place in self.converted:
-            parts[place] = torch.as_tensor(parts[place], dtype=self.float_type)
+            parts[place] = torch.as_tensor(parts[place], dtype=self.float_type, device="cpu")
         return self.bundle(parts)
 
     def use_float_type(self, float_type: torch.dtype, inputs_are_floats: bool) -> None:
@@ -114,12 +113,6 @@ class Columns:
     @property
     def is_dense(self) -> bool:
         return not any(isinstance(column, SparseRows) for column in self.columns)
-
-    def on(self, device: torch.device) -> "Columns":
-        moved = copy.copy(self)
-        if device.type != "cpu":
-            moved.columns = [torch.as_tensor(column).to(device) for column in self.columns]
-        return moved
 
 
 def _take(column: Any, rows: np.ndarray) -> Tensor:

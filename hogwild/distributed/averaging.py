@@ -110,7 +110,9 @@ class Averager(Merger):
             self._buckets[-1].append(block)
 
     def _add_changed_frozen_blocks(self) -> None:
-        changes = torch.tensor([not torch.equal(block.live, block.anchor) for block in self._frozen], dtype=torch.int64)
+        changes = torch.tensor(
+            [not torch.equal(block.live, block.anchor) for block in self._frozen], dtype=torch.int64, device="cpu"
+        )
         self._nodes.add(changes)
         self._add([block for block, change in zip(self._frozen, changes, strict=True) if change])
         self._frozen = [block for block, change in zip(self._frozen, changes, strict=True) if not change]

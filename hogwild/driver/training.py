@@ -30,7 +30,7 @@ from hogwild.model.losses import Supervised, loss_of
 from hogwild.reporting.progress import Display
 from hogwild.reporting.reporter import Reporter
 from hogwild.results import Evaluation, Result
-from hogwild.runtime import memory, randomness
+from hogwild.runtime import cuda, memory, randomness
 from hogwild.runtime.process.interrupts import Interrupts
 from hogwild.runtime.process.manager import ProcessManager
 from hogwild.runtime.process.threads import torch_threads
@@ -100,11 +100,14 @@ class Training:
         config = self._config
         strategy = self._strategy
         stack.enter_context(torch.inference_mode(False))
+        arena = CopyOnWriteArena()
+        stack.callback(arena.on_gpu.clear)  # after the children have ended
         stack.enter_context(self._manager)
         if config.workers != 0:
             server = self._manager.warm_up()
             self._started_again = server.follows_another and server.users == 1 and not server.keep_warm
             server.keep_warm |= config.keep_warm
+        stack.enter_context(cuda.current_device(config.device))
         nodes = stack.enter_context(cluster.joined())
         display = Display(config.progress and nodes.rank == 0)
         warm_start.refuse_same_folder(config)
@@ -139,7 +142,6 @@ class Training:
 
         progress = self._count_from(saved, plan, tasks)
         workers = WorkerGroup(self._manager, progress.counters, plan, config.restarts)
-        arena = CopyOnWriteArena()
         evaluations = None
         with naming_unpicklable(self._arguments if plan.processes else {}):
             build_step = strategy.start(tasks, plan, Supervision(self._check_step, workers.may_replace))

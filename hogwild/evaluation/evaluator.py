@@ -42,7 +42,13 @@ class EvaluatorService(Service):
     """The caller fills the snapshot's shared memory between calls."""
 
     def __init__(
-        self, snapshot: nn.Module, evaluate: Evaluate, functions: Mapping[str, object], with_members: bool, seed: int
+        self,
+        snapshot: nn.Module,
+        evaluate: Evaluate,
+        functions: Mapping[str, object],
+        with_members: bool,
+        seed: int,
+        device: torch.device,
     ) -> None:
         """`functions` are those that train. `evaluate` may read a tensor that they keep beside the model."""
         self._snapshot = snapshot
@@ -51,6 +57,8 @@ class EvaluatorService(Service):
         self._with_members = with_members
         self._seed = seed
         self._bindings = Bindings(snapshot)
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
 
     def score(self, moment: Moment) -> tuple[dict[str, float], float]:
         """The metrics, and the CPU seconds that they took."""

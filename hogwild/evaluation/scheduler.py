@@ -39,7 +39,9 @@ class Snapshot:
         needed = functions if _have_state_in_common(config.evaluate, functions, model) else {}
         self.model, (evaluate, needed, self._copies) = cloning.clone(model, [config.evaluate, needed, self._live])
         seed = derive_seed(seed, "evaluate")
-        self._constructor = Constructor(EvaluatorService, self.model, evaluate, needed, with_members, seed)
+        self._constructor = Constructor(
+            EvaluatorService, self.model, evaluate, needed, with_members, seed, config.device
+        )
 
     def start_evaluator(
         self, manager: ProcessManager, arena: CopyOnWriteArena, inline: bool

@@ -56,7 +56,7 @@ def _sum(tensors: list[Tensor]) -> Tensor:
     ):
         indices, values = zip(*map(internals.sparse_parts, tensors), strict=True)  # adding would copy all at each part
         return torch.sparse_coo_tensor(
-            torch.cat(indices, 1), torch.cat(values), tensors[0].shape, check_invariants=False
+            torch.cat(indices, 1), torch.cat(values), tensors[0].shape, check_invariants=False, device="cpu"
         )
     first, *rest = sorted(tensors, key=lambda gradient: gradient.is_sparse)  # sparse adds into dense, not the reverse
     total = first.clone()

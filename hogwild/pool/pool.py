@@ -77,7 +77,7 @@ class Pool:
         # Through autograd, so that hooks run and a computed tensor passes its gradient on.
         torch.autograd.backward([leaves[place] for place in gradients], list(gradients.values()))
         notes = [note for notes, _ in answers for note in notes]
-        return torch.tensor(sum(value for value, _ in notes) / len(notes), dtype=notes[0][1])
+        return torch.tensor(sum(value for value, _ in notes) / len(notes), dtype=notes[0][1], device="cpu")
 
     def gradients(self, loss: losses.Loss, batches: Mapping[Key, Any]) -> dict[Key, dict[str, Tensor]]:
         """The gradient of `loss(model, batch)` for each batch, by parameter name. Unused ones are left out."""
@@ -159,7 +159,7 @@ class _RemoteGraph:
         self._lock = lock
         self._number = call.number
         self.places = [place for place, leaf in enumerate(leaves) if needs_gradient(leaf)]
-        self.token: Tensor | None = torch.empty(0)
+        self.token: Tensor | None = torch.empty(0, device="cpu")
         self._holders = dispatcher.workers[: len(call.chunks)]
         started = time.monotonic()
         try:

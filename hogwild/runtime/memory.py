@@ -137,7 +137,7 @@ def shared_zeros(likes: Sequence[tuple[tuple[int, ...], torch.dtype]]) -> list[T
     """A tensor for each shape and type, all in one new segment."""
     sizes = [torch.Size(shape).numel() * dtype.itemsize for shape, dtype in likes]
     return [
-        torch.empty(0, dtype=dtype).set_(storage).view(shape)
+        torch.empty(0, dtype=dtype, device="cpu").set_(storage).view(shape)
         for (shape, dtype), storage in zip(likes, allocate(sizes), strict=True)
     ]
 

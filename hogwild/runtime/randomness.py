@@ -12,6 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hogwild.runtime import cuda
+
 Generator = torch.Generator | np.random.Generator | np.random.RandomState | random.Random
 _GLOBAL_GENERATORS: tuple[Generator, ...] = (
     torch.default_generator,
@@ -43,9 +45,13 @@ def draw_seed() -> int:
 
 
 def seed_all(seed: int) -> None:
+    """CUDA takes the seed when it starts, if it has not yet."""
+    torch.cuda.manual_seed_all(seed)
+    _seed_host(seed)
+
+
+def _seed_host(seed: int) -> None:
     torch.default_generator.manual_seed(seed)
-    if torch.cuda.is_initialized():
-        torch.cuda.manual_seed(seed)
     np.random.seed(seed % 2**32)
     random.seed(seed)
 
@@ -137,9 +143,12 @@ class PrivateRNG:
     def __init__(self, seed: int, held: Sequence[Generator] = (), reseeded: Sequence[Generator] = ()) -> None:
         """The `held` generators get a private sequence too. It is their own, unless they are `reseeded`."""
         self._held = held
+        self._seed = seed
         with _lock:
             outer = self._capture()
-            seed_all(seed)
+            _seed_host(seed)
+            if torch.cuda.is_initialized():
+                torch.cuda.manual_seed(seed)
             for place, generator in enumerate(reseeded):
                 reseed(generator, derive_seed(seed, "held", place))
             self.state = self._capture()
@@ -147,9 +156,11 @@ class PrivateRNG:
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        with _lock:
+        with _lock, cuda.seeded_when_started(self._seed):
             outer = self._capture()
             self._apply(self.state)
+            if outer["cuda"] is not None and self.state["cuda"] is None:  # it has started since
+                torch.cuda.manual_seed(self._seed)
             try:
                 yield
             finally:

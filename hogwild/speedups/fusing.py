@@ -84,7 +84,9 @@ def _some_rows(parameter: Tensor, gradient: Tensor) -> tuple[Tensor, Tensor | sl
         indices, values = internals.sparse_parts(gradient)
         named, renumbered = indices[0].unique(return_inverse=True)
         indices = torch.cat([renumbered[None], indices[1:]])
-        gradient = torch.sparse_coo_tensor(indices, values, (len(named), *parameter.shape[1:]), check_invariants=False)
+        gradient = torch.sparse_coo_tensor(
+            indices, values, (len(named), *parameter.shape[1:]), check_invariants=False, device="cpu"
+        )
         some = named
     elif parameter.numel() > _CHECKED_VALUES:
         some = slice(None, None, parameter.numel() // _CHECKED_VALUES)
@@ -120,7 +122,7 @@ def warm_up(updater: Updater, tables: Collection[Tensor]) -> None:
                 named[str(len(named))] = stand_in
                 stand_ins.append(stand_in)
                 if type(optimizer) is torch.optim.Adagrad:  # it creates its state when it is built
-                    small.state[stand_in] = {"step": torch.zeros(()), "sum": torch.zeros_like(stand_in)}
+                    small.state[stand_in] = {"step": torch.zeros((), device="cpu"), "sum": torch.zeros_like(stand_in)}
             small.param_groups.append({**group, "params": stand_ins})
         optimizers.append(small)
     _effect(Updater(named, optimizers, clip_grad_norm=updater.clip_grad_norm), True, 0)

@@ -149,7 +149,7 @@ class GatedStep(EagerStep):
                 gradients = source(seen.batch())
                 results: dict[str, Tensor] = {"the random state": torch.get_rng_state()}
                 for place, (name, value) in enumerate(active_context().take_logged()):
-                    results[f"logged value {place + 1}, `{name}`,"] = torch.tensor(value)
+                    results[f"logged value {place + 1}, `{name}`,"] = torch.tensor(value, device="cpu")
                 return gradients, results
 
             return compute

@@ -77,7 +77,7 @@ def _run(compute: Compute, place: int, subject: Subject, results: Results) -> Gr
         raise Refusal("the loss gave nothing to train on", final=False)
     gradients.store(subject.updater.named.values())
     results.update({name + subject.whose: value for name, value in own.items()})
-    results[f"the loss{subject.whose}"] = torch.tensor(gradients.loss)
+    results[f"the loss{subject.whose}"] = torch.tensor(gradients.loss, device="cpu")
     for name, parameter in _reached(subject).items():
         gradient = parameter.grad.coalesce().values() if parameter.grad.is_sparse else parameter.grad
         results[f"the gradient of `{name}`{subject.whose}"] = gradient.clone()

@@ -34,5 +34,7 @@ class Gradients:
         for parameter, gradient in zip(self.parameters, self.dense, strict=True):
             parameter.grad = torch.empty_like(parameter).copy_(gradient)  # a fused optimizer ignores strides
         for table, (ids, values) in zip(self.tables, self.rows, strict=True):
-            indices = torch.tensor(ids)[None]
-            table.grad = torch.sparse_coo_tensor(indices, torch.tensor(values), table.shape, check_invariants=False)
+            indices = torch.tensor(ids, device="cpu")[None]
+            table.grad = torch.sparse_coo_tensor(
+                indices, torch.tensor(values, device="cpu"), table.shape, check_invariants=False, device="cpu"
+            )

@@ -167,7 +167,9 @@ class Optimizers:
             if key != "step" and isinstance(value, Tensor) and value.shape[:1] == (rows,):
                 shape = (len(parameter), *value.shape[1:])
                 if value.is_sparse:
-                    grown[key] = torch.sparse_coo_tensor(*internals.sparse_parts(value), shape, check_invariants=False)
+                    grown[key] = torch.sparse_coo_tensor(
+                        *internals.sparse_parts(value), shape, check_invariants=False, device=value.device
+                    )
                 else:
                     grown[key] = torch.cat(
                         [value, (fresh[key].cpu() if key in fresh else value.new_zeros(shape))[rows:]]

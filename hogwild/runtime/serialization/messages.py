@@ -51,7 +51,7 @@ class Handles(NamedTuple):
         for number, (handles, shape, coalesced) in self.sparse.items():
             parts = handles.read(copy)
             tensors[number] = torch.sparse_coo_tensor(
-                parts[0], parts[1], shape, is_coalesced=coalesced, check_invariants=False
+                parts[0], parts[1], shape, is_coalesced=coalesced, check_invariants=False, device="cpu"
             )
         return tensors
 

@@ -40,6 +40,8 @@ class CopyOnWriteArena:
         self._file: Descriptor | None = None
         self._end = 0
         self._placed: dict[int, tuple[object, int, set[int]]] = {}
+        self.on_gpu: list[Tensor] = []
+        """Tensors that readers open where they are. Keep the arena until the readers have ended."""
 
     def place(self, owner: object, content: memoryview, used: range | None = None) -> int:
         """Where the content starts. With `used`, only the blocks around those bytes are written and take memory."""
@@ -140,6 +142,7 @@ class _Packer(CodePickler):
         if isinstance(obj, Descriptor):
             return self.attach(obj)
         if isinstance(obj, Tensor) and obj.is_cuda:
+            self._arena.on_gpu.append(obj)
             return reduce_by_handle(obj)
         if isinstance(obj, UntypedStorage):
             return self._reduce_storage(obj)

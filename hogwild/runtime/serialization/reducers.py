@@ -17,11 +17,10 @@ from typing import Any
 import cloudpickle
 import torch
 from torch import Tensor, nn
-from torch.multiprocessing.reductions import reduce_tensor
 from torch.nn.utils import parametrize
 from torch.utils.data import DataLoader
 
-from hogwild.runtime import internals, randomness
+from hogwild.runtime import cuda, internals, randomness
 from hogwild.runtime.serialization import functions, usercode
 
 
@@ -132,7 +131,7 @@ def _reduce_tensor(tensor: Tensor) -> Any:
 def reduce_by_handle(tensor: Tensor) -> tuple:
     """For a CUDA tensor. Torch's reduction shares its memory, but drops its hooks, attributes and subclass."""
     with internals.without_subclass_code():
-        shared = reduce_tensor(tensor.detach())
+        shared = cuda.handle_of(tensor.detach())
         return _with_extras(tensor, _build_from_handle, (type(tensor), *shared, tensor.requires_grad))
 
 

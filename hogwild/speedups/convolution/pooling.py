@@ -36,7 +36,9 @@ class _MaxPool(torch.autograd.Function):
         count, height, width, channels = pixels.shape
         # Made in their final form: autograd forbids writing into a view that a Function returns.
         values, indices = (
-            torch.empty(count, channels, height // 2, width // 2, dtype=dtype, memory_format=torch.channels_last)
+            torch.empty(
+                count, channels, height // 2, width // 2, dtype=dtype, memory_format=torch.channels_last, device="cpu"
+            )
             for dtype in (torch.float32, torch.int64)
         )
         results = [tensor.permute(0, 2, 3, 1).numpy() for tensor in (values, indices)]

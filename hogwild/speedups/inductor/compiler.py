@@ -55,7 +55,8 @@ def load_graph(graph: dict[str, Any]) -> tuple[Callable, list]:
     names |= {"inf": math.inf, "nan": math.nan, "flat": _flat}
     exec(graph["code"], names)
     inputs = [
-        torch.empty_strided(shape, strides, dtype=getattr(torch, kind)) for shape, strides, kind in graph["inputs"]
+        torch.empty_strided(shape, strides, dtype=getattr(torch, kind), device="cpu")
+        for shape, strides, kind in graph["inputs"]
     ]
     return lambda *tensors: names["forward"](*tensors), inputs
 

@@ -23,7 +23,7 @@ class ConstantDraws(DispatchMode):
             return args[0] * args[1]
         drawn: Tensor = operation(*args, **kwargs)
         if name == "randperm":  # it mixes the samples of a batch, which must show
-            return drawn.copy_(torch.arange(len(drawn) - 1, -1, -1))
+            return drawn.copy_(torch.arange(len(drawn) - 1, -1, -1, device="cpu"))
         if name == "multinomial":
             return drawn.copy_(args[0].argmax(-1, keepdim=True).expand_as(drawn))
         if name == "normal" and isinstance(args[0], Tensor):

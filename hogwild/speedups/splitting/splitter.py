@@ -64,7 +64,7 @@ class Splitter:
             if total is None:
                 raise Refusal("the terms of the loss weigh the samples differently", final=False)
             torch.autograd.backward([loss / total for loss, _ in weighted if loss is not None and loss.requires_grad])
-            return {"the loss": torch.tensor(weighting.loss(notes, total))}
+            return {"the loss": torch.tensor(weighting.loss(notes, total), device="cpu")}
 
         def experiment(own: Sequence[Part], weighting: Weighting) -> Callable:
             return sandbox.experiment(lambda: backward(own, weighting))

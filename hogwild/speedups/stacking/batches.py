@@ -1,7 +1,7 @@
 """The batches of a stack's members, and the one batch that the stack makes of them."""
 
 from collections import Counter
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,6 +16,7 @@ from hogwild.scheduling.scheduler import Assignment
 from hogwild.worker.learner import Learner
 
 NOT_TENSORS = "more than dense tensors"
+Load = Callable[[np.ndarray], Any]
 
 
 @dataclass
@@ -23,7 +24,7 @@ class Batches:
     items: list[Any] = field(default_factory=list)
     """Each member's rows if the data is `columns`, and else its batch. END for one whose stream has ended."""
     samples: list[int] = field(default_factory=list)
-    columns: Columns | None = None
+    columns: Load | None = None
     kind: Hashable = None
     """None if they cannot be stacked."""
     stacked: Any = None
@@ -34,7 +35,14 @@ class Batches:
         return self.columns(self.items[place]) if self.columns else self.items[place]
 
 
-def take_batches(work: Mapping[Learner, Assignment], columns: Columns | None) -> Batches:
+def loader_of(columns: Columns | None, device: torch.device) -> Load | None:
+    """Only the batch goes to a GPU, since the data may not fit there."""
+    if columns is None or device.type == "cpu":
+        return columns
+    return lambda rows: batches.move(columns(rows), device)
+
+
+def take_batches(work: Mapping[Learner, Assignment], columns: Load | None) -> Batches:
     given = Batches(columns=columns)
     for learner, assignment in work.items():
         if columns:
@@ -60,7 +68,7 @@ def take_batches(work: Mapping[Learner, Assignment], columns: Columns | None) ->
     return given
 
 
-def _stack(items: list[Any], columns: Columns | None) -> Any:
+def _stack(items: list[Any], columns: Load | None) -> Any:
     if columns:
         return batches.map_tensors(columns(np.concatenate(items)), lambda whole: whole.unflatten(0, (len(items), -1)))
     parts = zip(*map(batches.leaves, items), strict=True)

@@ -12,7 +12,7 @@ from hogwild.data.cursors import END
 from hogwild.scheduling.scheduler import Assignment
 from hogwild.speedups.names import REPLAYED_STACK, STACKING
 from hogwild.speedups.stacking import likeness
-from hogwild.speedups.stacking.batches import NOT_TENSORS, Batches, take_batches
+from hogwild.speedups.stacking.batches import NOT_TENSORS, Batches, loader_of, take_batches
 from hogwild.speedups.step import GatedStep, SourceError
 from hogwild.verify.gate import Choice, Gate, Policy, SpeedUp, choose
 from hogwild.verify.observation import Observation
@@ -66,8 +66,7 @@ class _Group:
             self.gate.refuse(reason, 0)
         for learner in learners:
             _gated(learner).shared_gates = self._gates
-        columns = _gated(learners[0]).columns
-        self._columns = columns.on(config.device) if columns else None
+        self._load = loader_of(_gated(learners[0]).columns, config.device)
 
     def run(self, work: Mapping[Learner, Assignment], origin: float, until: float) -> None:
         self.learners = list(work)
@@ -86,7 +85,7 @@ class _Group:
                 self._step(work, steps)
 
     def _step(self, work: Mapping[Learner, Assignment], steps: int) -> None:
-        given = self.given = take_batches(work, self._columns)
+        given = self.given = take_batches(work, self._load)
         scales = [
             self._rate_scale(learner, work[learner], item) for learner, item in zip(work, given.items, strict=True)
         ]
