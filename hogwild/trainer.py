@@ -1,16 +1,23 @@
 """`train`, the main entry."""
 
 import os
+import sys
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any, Literal, cast
+from typing import TYPE_CHECKING, Any, Literal, cast
 
 import torch
 from torch import Tensor, nn
 
 from hogwild.config import TrainConfig
-from hogwild.driver.training import Training
 from hogwild.results import Evaluation, Result
+from hogwild.runtime.process.imports import collector_paused
+from hogwild.runtime.process.launcher import fork_server
+from hogwild.worker import WORKER_MODULES
+
+if TYPE_CHECKING:
+    from hogwild.driver.training import Training
 
 
 @dataclass(frozen=True, repr=False)
@@ -118,11 +125,19 @@ def train(
         subsets: In independent mode, an array of sample indices for each member.
         warm_start: A run's folder or checkpoint, from whose weights and optimizer state a new run starts.
     """
-    return prepare(locals()).run()
+    arguments = locals()
+    with ExitStack() as stack:
+        # The workers' torch loads beside the rest of this package, which only a first call still has to import.
+        if "hogwild.driver.training" not in sys.modules and config_of(arguments).workers != 0:
+            stack.enter_context(fork_server(int(threads), WORKER_MODULES))
+        return prepare(arguments).run()
 
 
-def prepare(arguments: dict[str, Any]) -> Training:
+def prepare(arguments: dict[str, Any]) -> "Training":
     """What `train(**arguments)` would run, for a caller that looks inside."""
+    with collector_paused():
+        from hogwild.driver.training import Training
+
     return Training(arguments["model"], arguments["data"], arguments.get("loss"), config_of(arguments))
 
 

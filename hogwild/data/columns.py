@@ -12,6 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hogwild.data.gather_kernel import row_copier
+
 _NUMPY_TYPES = (torch.int64, torch.int32, torch.float32, torch.float64)
 
 
@@ -96,15 +98,15 @@ class Columns:
             with suppress(TypeError, RuntimeError):  # NumPy lacks some of torch's types
                 array = np.asarray(column)
                 if array.flags.c_contiguous and array.dtype == buffer.numpy().dtype and buffer.is_contiguous():
-                    direct.append((array.take, buffer.numpy()))
+                    direct.append(row_copier(array, buffer.numpy()))
                     continue
             others.append((column, buffer))
 
         def gather(rows: np.ndarray) -> None:
             if self.indices is not None:
                 rows = self.indices[rows]
-            for take, target in direct:
-                take(rows, 0, target, "clip")  # they are in range, and any other mode goes through a copy
+            for copy_rows in direct:
+                copy_rows(rows)
             for column, buffer in others:
                 buffer.copy_(_take(column, rows))
 

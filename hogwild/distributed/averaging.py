@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from hogwild.distributed.cluster import Nodes
 from hogwild.distributed.moves import combined
+from hogwild.distributed.tables import SparseAverager
 from hogwild.distributed.touched import TouchedRows
 
 _BUCKET = 1 << 22
@@ -85,11 +86,7 @@ class Averager(Merger):
     def __init__(self, nodes: Nodes, model: nn.Module, touched: TouchedRows | None = None) -> None:
         self._nodes = nodes
         flags = touched.flags if touched else {}
-        self._tables: Merger | None = None
-        if flags:
-            from hogwild.distributed.tables import SparseAverager  # only now, since it loads Numba
-
-            self._tables = SparseAverager(nodes, flags)
+        self._tables = SparseAverager(nodes, flags) if flags else None
         self._counters: list[Tensor] = []
         self._buckets: list[list[_Block]] = [[]]
         self._frozen: list[_Block] = []

@@ -1,74 +1,82 @@
 """The passes of an averaging over a table's rows. A message's row is a move, its squared length, and 1 if it moved."""
 
-from numpy import ndarray
+import numpy as np
 
-from hogwild.runtime.native import compiled
+from hogwild.runtime.jit.code import Code
+from hogwild.runtime.jit.engine import kernel
+from hogwild.runtime.jit.values import BOOL, LONG, where
 
 
-@compiled
-def report(
-    table: ndarray, rows: ndarray, own: ndarray, anchors: ndarray, slots: ndarray, seen: ndarray, message: ndarray
-) -> None:
+@kernel
+def report(code: Code, dtype: np.dtype) -> None:
     """Without an anchor a move is the row's whole value, and only a node that has moved the row reports it."""
-    width = table.shape[1]
-    for entry in range(len(rows)):
+    table = code.matrix(dtype)
+    rows, entries = code.array(LONG)
+    own, _ = code.array(BOOL)
+    anchors = code.matrix(dtype)
+    slots, _ = code.array(LONG)
+    seen = code.matrix(dtype)
+    message = code.matrix(dtype)
+    for entry in code.range(entries):
         live = table[rows[entry]]
         anchor = anchors[slots[entry]]
         copy = seen[entry]
         move = message[entry]
-        square = table.dtype.type(0)
-        for column in range(width):
-            copy[column] = live[column]
-        if own[entry] or slots[entry]:
-            for column in range(width):
-                move[column] = copy[column] - anchor[column]
-                square += move[column] * move[column]
-        else:
-            move[:] = 0
-        move[width] = square
-        move[width + 1] = own[entry]
+        is_reported = own[entry] | slots[entry].differs(0)
+        for span in code.spans(table.width, dtype):
+            values = live[span]
+            copy[span] = values
+            move[span] = where(is_reported, values - anchor[span], 0)
+        move[table.width] = code.sum_of_squares(move, table.width)
+        move[table.width + 1] = own[entry]
 
 
-@compiled
-def squared_lengths(matrix: ndarray, rows: ndarray, width: int, lengths: ndarray) -> None:
-    for entry in range(len(rows)):
-        row = matrix[rows[entry]]
-        square = matrix.dtype.type(0)
-        for column in range(width):
-            square += row[column] * row[column]
-        lengths[entry] = square
+@kernel
+def squared_lengths(code: Code, dtype: np.dtype) -> None:
+    matrix = code.matrix(dtype)
+    rows, entries = code.array(LONG)
+    width = code.integer()
+    lengths, _ = code.array(dtype)
+    for entry in code.range(entries):
+        lengths[entry] = code.sum_of_squares(matrix[rows[entry]], width)
 
 
-@compiled
-def agree(
-    message: ndarray, of_total: ndarray, of_momentum: ndarray, anchors: ndarray, momenta: ndarray, slots: ndarray
-) -> None:
+@kernel
+def agree(code: Code, dtype: np.dtype) -> None:
     """Turn the sums of the moves into the rows' agreed values."""
-    width = anchors.shape[1]
-    for entry in range(len(slots)):
+    message = code.matrix(dtype)
+    of_total, _ = code.array(dtype)
+    of_momentum, _ = code.array(dtype)
+    anchors = code.matrix(dtype)
+    momenta = code.matrix(dtype)
+    slots, entries = code.array(LONG)
+    for entry in code.range(entries):
+        slot = slots[entry]
         total = message[entry]
-        anchor = anchors[slots[entry]]
-        momentum = momenta[slots[entry]]
-        if slots[entry]:
-            share = of_total[entry]
-            carried = of_momentum[entry]
-            for column in range(width):
-                momentum[column] = share * total[column] + carried * momentum[column]
-            for column in range(width):
-                total[column] = anchor[column] = anchor[column] + momentum[column]
-        else:
-            movers = total[width + 1]
-            for column in range(width):
-                total[column] /= movers
+        anchor = anchors[slot]
+        momentum = momenta[slot]
+        with code.when(slot.differs(0)):
+            for span in code.spans(anchors.width, dtype):
+                momentum[span] = of_total[entry] * total[span] + of_momentum[entry] * momentum[span]
+                anchor[span] += momentum[span]
+                total[span] = anchor[span]
+        with code.when(slot.equals(0)):
+            movers = total[anchors.width + 1]
+            for span in code.spans(anchors.width, dtype):
+                total[span] /= movers
 
 
-@compiled
-def correct(table: ndarray, rows: ndarray, seen: ndarray, agreed: ndarray) -> None:
+@kernel
+def correct(code: Code, dtype: np.dtype) -> None:
     """A correction, not a copy, keeps the updates that landed during the exchange. Without any, it is exact."""
-    for entry in range(len(rows)):
+    table = code.matrix(dtype)
+    rows, entries = code.array(LONG)
+    seen = code.matrix(dtype)
+    agreed = code.matrix(dtype)
+    for entry in code.range(entries):
         live = table[rows[entry]]
-        old = seen[entry]
-        new = agreed[entry]
-        for column in range(len(live)):
-            now = live[column]
-            live[column] = new[column] if now == old[column] else now + (new[column] - old[column])
+        for span in code.spans(table.width, dtype):
+            now = live[span]
+            old = seen[entry][span]
+            new = agreed[entry][span]
+            live[span] = where(now.equals(old), new, now + (new - old))

@@ -44,7 +44,7 @@ class TableAverager:
             self._slots[:] = np.arange(1, height + 1)
             self._anchors[1:] = _as_kernel_array(self._live)
             self._used = height
-        self._merge(np.arange(0), resting=True)  # loads the kernels before training starts
+        self._merge(np.arange(0), resting=True)  # compiles the kernels before training starts
 
     def moved_rows(self) -> np.ndarray:
         return np.flatnonzero(self._flags)
@@ -82,12 +82,12 @@ class TableAverager:
         seen = self._seen[: len(rows)]
         message = self._message[: len(rows)]
         with self._rows(rows, write=False) as (table, places):
-            kernels.report(table, places, own, self._anchors, slots, seen, message)
+            kernels.report(table.dtype)(table, places, own, self._anchors, slots, seen, message)
         if len(rows):
             self._nodes.add(torch.from_numpy(message))
         self._agree(message, slots, resting)
         with self._rows(rows, write=True) as (table, places):
-            kernels.correct(table, places, seen, message)
+            kernels.correct(table.dtype)(table, places, seen, message)
         met = np.flatnonzero((slots == 0) & (message[:, -1] > 1))[: len(self._anchors) - 1 - self._used]
         self._slots[rows[met]] = new = np.arange(1, len(met) + 1) + self._used
         self._anchors[new] = message[met, :-2]
@@ -97,8 +97,9 @@ class TableAverager:
         """Replace the summed moves in the message by the rows' new values."""
         width = self._anchors.shape[1]
         lengths = np.empty((2, len(slots)), message.dtype)
-        kernels.squared_lengths(message, np.arange(len(slots)), width, lengths[0])
-        kernels.squared_lengths(self._momenta, slots, width, lengths[1])
+        squared_lengths = kernels.squared_lengths(message.dtype)
+        squared_lengths(message, np.arange(len(slots)), width, lengths[0])
+        squared_lengths(self._momenta, slots, width, lengths[1])
         total, squares, momentum = map(torch.from_numpy, (lengths[0], message[:, width], lengths[1]))
         of_total, of_momentum = (
             coefficient.numpy() for coefficient in coefficients(total, squares, momentum, self._nodes.count)
@@ -106,12 +107,12 @@ class TableAverager:
         moved_in_last_round = self._moved_in[slots] == self._round - 1
         of_momentum *= moved_in_last_round & (not resting)
         self._moved_in[slots] = self._round
-        kernels.agree(message, of_total, of_momentum, self._anchors, self._momenta, slots)
+        kernels.agree(message.dtype)(message, of_total, of_momentum, self._anchors, self._momenta, slots)
 
     @contextmanager
     def _rows(self, rows: np.ndarray, write: bool) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """An array that holds these rows, and their places in it. It is the table, if the kernels can work on that."""
-        if self._live.is_cpu and self._live.element_size() >= 4:
+        if self._live.is_cpu and self._live.element_size() >= 4 and self._live.is_contiguous():
             yield self._live.numpy(), rows
             return
         index = torch.from_numpy(rows).to(self._live.device)
@@ -122,8 +123,8 @@ class TableAverager:
 
 
 def _as_kernel_array(rows: Tensor) -> np.ndarray:
-    """On the CPU, and in single precision at least, since Numba has no half precision."""
-    return rows.to("cpu", torch.promote_types(rows.dtype, torch.float32)).numpy()
+    """On the CPU, and in single precision at least, as the kernels need it."""
+    return rows.to("cpu", torch.promote_types(rows.dtype, torch.float32)).contiguous().numpy()
 
 
 class SparseAverager:

@@ -73,14 +73,9 @@ class WorkerGroup:
         self.states = states
         self.shared_state = shared_state
         self._loaded = True
-        ranks = list(self._workers)
-        for group in (ranks[:1], ranks[1:]):  # one worker compiles what is needed, and the rest find it cached
-            futures = [self._queue_load(rank) for rank in group]
-            self._wait()
-            misfits = [future.value for future in futures if future.done and future.value]
-            if misfits:
-                return misfits[0]
-        return None
+        futures = [self._queue_load(rank) for rank in self._workers]
+        self._wait()
+        return next((future.value for future in futures if future.done and future.value), None)
 
     @property
     def busy(self) -> bool:

@@ -44,12 +44,6 @@ class SharedOptimizer(torch.optim.Optimizer):
         for parameter, state in states.items():
             self.state[parameter] = dict(state)
 
-    def warm_up(self, parameter: Tensor) -> None:
-        stand_in = torch.zeros(1, 1, dtype=parameter.dtype, device=parameter.device)
-        stand_in.grad = torch.ones_like(stand_in).to_sparse(1)
-        self._update(stand_in, self.param_groups[0], {})
-        del vars(self)["_tables"][stand_in]
-
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None
         if closure is not None:

@@ -1,83 +1,56 @@
 """Takes an update rule over all the dense parameters of a group in one call, and changes each number where it lies.
 
-Tensors come as addresses. `settings` has the type of the weights.
+Tensors come as addresses.
 """
 
-from collections.abc import Callable
-
 import numpy as np
-from numpy import ndarray
 
 from hogwild.optim import rule_kernels
-from hogwild.runtime.native import array_at, compiled, expanded
+from hogwild.runtime.jit.arrays import Array, Variable
+from hogwild.runtime.jit.code import Code
+from hogwild.runtime.jit.engine import kernel
+from hogwild.runtime.jit.values import DOUBLE, FLOAT, LONG
 
 # The columns of a table of parameters. GRADIENT is a place in the list of gradients, and the rest are addresses or 0.
 SIZE, GRADIENT, WEIGHTS, FIRST, SECOND, THIRD, STEP, DOUBLE_STEP = range(8)
-_BLOCK = 4096
-_SINGLE = np.zeros(1, np.float32)
-_DOUBLE = np.zeros(1, np.float64)
 
 
-@compiled
-def sum_of_squares(sizes: ndarray, gradients: ndarray, like: ndarray) -> float:
-    total = 0.0
-    for place in range(len(sizes)):
-        for start in range(0, sizes[place], _BLOCK):  # in blocks, since a long float32 sum loses its small terms
-            block = array_at(gradients[place] + start * like.itemsize, min(_BLOCK, sizes[place] - start), like)
-            part = like.dtype.type(0)
-            for at in range(len(block)):
-                part += block[at] * block[at]
-            total += part
-    return total
+@kernel
+def sum_of_squares(code: Code, dtype: np.dtype) -> None:
+    sizes, count = code.array(LONG)
+    gradients, _ = code.array(LONG)
+    total = Variable(code.constant(0, DOUBLE))
+    for place in code.range(count):
+        total.value += code.sum_of_squares(Array.at(gradients[place], dtype), sizes[place])
+    code.finish(total.value)
 
 
-@compiled
-def extrapolate(size: int, gradient_at: int, previous_at: int, result_at: int, settings: ndarray) -> None:
+@kernel
+def extrapolate(code: Code, dtype: np.dtype) -> None:
     """As `Stabilizer.extrapolate`, of the gradient times a factor."""
-    gradient = array_at(gradient_at, size, settings)
-    previous = array_at(previous_at, size, settings)
-    result = array_at(result_at, size, settings)
-    factor = settings[0]
-    reach = settings[1]
-    for at in range(size):
-        slope = factor * gradient[at]
-        result[at] = previous[at] + reach * (slope - previous[at])
-        previous[at] = slope
+    size = code.integer()
+    gradient = code.pointer(dtype)
+    previous = code.pointer(dtype)
+    result = code.pointer(dtype)
+    factor = code.number(dtype)
+    reach = code.number(dtype)
+    for span in code.spans(size, dtype):
+        slope = factor * gradient[span]
+        result[span] = previous[span] + reach * (slope - previous[span])
+        previous[span] = slope
 
 
-@expanded
-def _over_parameters(rule: Callable, table: ndarray, gradients: ndarray, settings: ndarray) -> None:
-    for place in range(len(table)):
-        size = table[place, SIZE]
-        if table[place, STEP]:
-            array_at(table[place, STEP], 1, _SINGLE)[0] += 1
-        if table[place, DOUBLE_STEP]:
-            array_at(table[place, DOUBLE_STEP], 1, _DOUBLE)[0] += 1
-        rule(
-            array_at(table[place, WEIGHTS], size, settings),
-            array_at(gradients[table[place, GRADIENT]], size, settings),
-            array_at(table[place, FIRST], size if table[place, FIRST] else 0, settings),
-            array_at(table[place, SECOND], size if table[place, SECOND] else 0, settings),
-            array_at(table[place, THIRD], size if table[place, THIRD] else 0, settings),
-            settings,
-        )
-
-
-@compiled
-def sgd(table: ndarray, gradients: ndarray, settings: ndarray) -> None:
-    _over_parameters(rule_kernels.sgd, table, gradients, settings)
-
-
-@compiled
-def adagrad(table: ndarray, gradients: ndarray, settings: ndarray) -> None:
-    _over_parameters(rule_kernels.adagrad, table, gradients, settings)
-
-
-@compiled
-def rmsprop(table: ndarray, gradients: ndarray, settings: ndarray) -> None:
-    _over_parameters(rule_kernels.rmsprop, table, gradients, settings)
-
-
-@compiled
-def adam(table: ndarray, gradients: ndarray, settings: ndarray) -> None:
-    _over_parameters(rule_kernels.adam, table, gradients, settings)
+@kernel
+def over_parameters(code: Code, rule: str, dtype: np.dtype, has_state: tuple[bool, ...]) -> None:
+    table = code.matrix(LONG)
+    gradients, _ = code.array(LONG)
+    settings = rule_kernels.read_settings(code, rule, dtype)
+    for place in code.range(table.height):
+        row = table[place]
+        for column, step_type in ((STEP, FLOAT), (DOUBLE_STEP, DOUBLE)):
+            with code.when(row[column].differs(0)):
+                Array.at(row[column], step_type)[0] += 1
+        states = [Array.at(row[FIRST + own], dtype) if is_used else None for own, is_used in enumerate(has_state)]
+        gradient = Array.at(gradients[row[GRADIENT]], dtype)
+        run = rule_kernels.Run(code, row[SIZE], Array.at(row[WEIGHTS], dtype), gradient, settings)
+        rule_kernels.apply(rule, run, states)

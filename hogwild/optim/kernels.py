@@ -1,183 +1,164 @@
-"""Takes an update rule over the rows that a gradient names. Numba compiles these, and caches them on disk.
+"""Takes an update rule over the rows that a gradient names."""
 
-Each takes the weights, two state arrays (empty where unused), row numbers (none for a dense gradient), a gradient for
-each and the settings.
-"""
-
-from collections.abc import Callable
+from collections.abc import Iterator
 
 import numpy as np
-from numpy import ndarray
 
 from hogwild.optim import rule_kernels
-from hogwild.runtime.native import array_at, compiled, expanded, inlined, prefetch
+from hogwild.runtime.jit.arrays import Array, Matrix, Variable
+from hogwild.runtime.jit.code import Code
+from hogwild.runtime.jit.engine import kernel
+from hogwild.runtime.jit.values import DOUBLE, INT, LONG, Value, at_least, at_most, sqrt, where
 
 _AHEAD = 6
 _LONGEST_FETCH = 1024
+_CACHE_LINE = 64
+_NONE = -1
 
 
-@compiled
-def _check(rows: ndarray, height: int) -> None:
-    for row in rows:
-        if not 0 <= row < height:
-            raise IndexError("a sparse gradient names a row outside its parameter")
+class _Chain:
+    """The first entry of each distinct row, and for each entry the next of the same row. All lie in one array."""
+
+    def __init__(self, code: Code, entries: Value) -> None:
+        self._code = code
+        self.head, length = code.array(INT)
+        self.firsts = self.head.offset(1)
+        self.later = self.firsts.offset(entries)
+        self.buckets = self.later.offset(entries)
+        self.bucket_count = length - 2 * entries - 1
+
+    @property
+    def count(self) -> Value:
+        return self.head[0].to(LONG)
+
+    def repeats(self, first: Value) -> Iterator[Value]:
+        entry = Variable(self.later[first].to(LONG))
+        with self._code.repeat(lambda: entry.value >= 0):
+            yield entry.value
+            entry.value = self.later[entry.value].to(LONG)
+
+    def add_up(self, gradients: Matrix, first: Value, scratch: Array) -> Array:
+        """The whole gradient of the row that this entry names."""
+        code = self._code
+        total = Variable(gradients[first].address())
+        for repeat in self.repeats(first):
+            so_far = Array.at(total.value, scratch.dtype)
+            added = gradients[repeat]
+            for span in code.spans(gradients.width, scratch.dtype):
+                scratch[span] = so_far[span] + added[span]
+            total.value = scratch.address()
+        return Array.at(total.value, scratch.dtype)
 
 
-@compiled
-def _chain(rows: ndarray, gradients: ndarray, height: int) -> tuple[ndarray, ndarray]:
-    """The first entry of each distinct row, and for each entry the next of the same row, or -1.
-
-    A hash table as large as the batch finds them, so the cost does not grow with the parameter.
-    """
-    later = np.full(len(gradients), -1, np.int64)
-    if len(rows) == 0:
-        return np.arange(len(gradients)), later
-    _check(rows, height)
-    size = 4
-    while size < 2 * len(rows):
-        size *= 2
-    latest = np.full(size, -1, np.int64)
-    firsts = np.empty(len(rows), np.int64)
-    count = 0
-    for entry in range(len(rows)):
-        bucket = (rows[entry] * 2654435761 >> 12) & (size - 1)
-        while latest[bucket] >= 0 and rows[latest[bucket]] != rows[entry]:
-            bucket = (bucket + 1) & (size - 1)
-        if latest[bucket] >= 0:
-            later[latest[bucket]] = entry
-        else:
-            firsts[count] = entry
-            count += 1
-        latest[bucket] = entry
-    return firsts[:count], later
+def chain_length(entries: int) -> int:
+    return 1 + 2 * entries + (2 << entries.bit_length())
 
 
-@inlined
-def _fetch(table: ndarray, row: int) -> None:
+@kernel
+def link_repeats(code: Code) -> None:
+    """Returns 1 if a row is out of range. The hash table is as large as the batch, however large the parameter is."""
+    rows, entries = code.array(LONG)
+    height = code.integer()
+    chain = _Chain(code, entries)
+    for span in code.spans(entries + chain.bucket_count, INT):
+        chain.later[span] = _NONE
+    count = Variable(code.constant(0))
+    for entry in code.range(entries):
+        row = rows[entry]
+        with code.when(~row.is_index_in(height)):
+            code.finish(1)
+        bucket = _bucket_of(code, chain, rows, row)
+        latest = chain.buckets[bucket].to(LONG)
+        # Without a branch, which the processor could not predict.
+        is_first = latest < 0
+        chain.later[where(is_first, entry, latest)] = where(is_first, _NONE, entry)
+        chain.firsts[count.value] = entry
+        count.value += is_first.to(LONG)
+        chain.buckets[bucket] = entry
+    chain.head[0] = count.value
+
+
+def _bucket_of(code: Code, chain: _Chain, rows: Array, row: Value) -> Value:
+    last = chain.bucket_count - 1
+    bucket = Variable((row * 2654435761 >> 12) & last)
+
+    def holds_another_row() -> Value:
+        entry = chain.buckets[bucket.value].to(LONG)
+        return (entry >= 0) & rows[at_least(entry, 0)].differs(row)
+
+    with code.repeat(holds_another_row):
+        bucket.value = (bucket.value + 1) & last
+    return bucket.value
+
+
+@kernel
+def over_all_rows(code: Code, rule: str, dtype: np.dtype, state_count: int) -> None:
+    settings = rule_kernels.read_settings(code, rule, dtype)
+    gradients = code.matrix(dtype)
+    weights = code.matrix(dtype)
+    states = [code.matrix(dtype) for _ in range(state_count)]
+    for row in code.range(weights.height):
+        run = rule_kernels.Run(code, weights.width, weights[row], gradients[row], settings)
+        rule_kernels.apply(rule, run, [state[row] for state in states])
+
+
+@kernel
+def over_named_rows(code: Code, rule: str, dtype: np.dtype, state_count: int) -> None:
+    rows, entries = code.array(LONG)
+    chain = _Chain(code, entries)
+    scratch, _ = code.array(dtype)
+    settings = rule_kernels.read_settings(code, rule, dtype)
+    gradients = code.matrix(dtype)
+    weights = code.matrix(dtype)
+    states = [code.matrix(dtype) for _ in range(state_count)]
+    count = chain.count
+    for turn in code.range(count):
+        coming = rows[chain.firsts[at_most(turn + _AHEAD, count - 1)]]
+        for table in (weights, *states):
+            fetch(code, table, coming)
+        first = chain.firsts[turn].to(LONG)
+        row = rows[first]
+        run = rule_kernels.Run(code, weights.width, weights[row], chain.add_up(gradients, first, scratch), settings)
+        rule_kernels.apply(rule, run, [state[row] for state in states])
+
+
+def fetch(code: Code, table: Matrix, row: Value) -> None:
     """Rows lie far apart, or in another core's cache, so the processor cannot foresee them."""
-    start = np.intp(table.ctypes.data) + row * table.strides[0]
-    for offset in range(0, min(table.strides[0], _LONGEST_FETCH) + 60, 64):
-        prefetch(start + offset)
+    itemsize = table.entries.dtype.itemsize
+    line = _CACHE_LINE // itemsize
+    entries = table[row]
+    for start in code.range(at_most(table.width, _LONGEST_FETCH // itemsize) + (line - 1), line):
+        entries.prefetch(start, for_writing=True)
 
 
-@inlined
-def _add_up(total: ndarray, gradients: ndarray, later: ndarray, entry: int) -> None:
-    for column in range(len(total)):
-        total[column] = gradients[entry, column]
-    repeat = later[entry]
-    while repeat >= 0:
-        for column in range(len(total)):
-            total[column] += gradients[repeat, column]
-        repeat = later[repeat]
+@kernel
+def project(code: Code, dtype: np.dtype) -> None:
+    """Scale each of these rows down to at most a length."""
+    weights = code.matrix(dtype)
+    rows, entries = code.array(LONG)
+    max_norm = code.number(DOUBLE)
+    for entry in code.range(entries):
+        row = weights[rows[entry]]
+        length = sqrt(code.sum_of_squares(row, weights.width))
+        with code.when(length > max_norm):
+            factor = (max_norm / length).to(dtype)
+            for span in code.spans(weights.width, dtype):
+                row[span] *= factor
 
 
-@expanded
-def _row_of(table: ndarray, row: int) -> ndarray:
-    """Unlike a slice it has no count of references, which would cost more than the row's update."""
-    return array_at(np.intp(table.ctypes.data) + row * table.strides[0], table.shape[1], table)
+@kernel
+def sum_of_squares(code: Code, dtype: np.dtype) -> None:
+    code.finish(code.sum_of_squares(*code.array(dtype)))
 
 
-@expanded
-def _over_rows(
-    rule: Callable,
-    weights: ndarray,
-    first: ndarray,
-    second: ndarray,
-    rows: ndarray,
-    gradients: ndarray,
-    settings: ndarray,
-) -> None:
-    firsts, later = _chain(rows, gradients, len(weights))
-    total = np.empty((1, weights.shape[1]), weights.dtype)
-    unused = array_at(0, 0, weights)
-    for turn in range(len(firsts)):
-        entry = firsts[turn]
-        row = rows[entry] if len(rows) else entry
-        if turn + _AHEAD < len(firsts) and len(rows):
-            coming = rows[firsts[turn + _AHEAD]]
-            _fetch(weights, coming)
-            _fetch(first, coming)
-            if len(second):
-                _fetch(second, coming)
-        gradient = _row_of(gradients, entry)
-        if later[entry] >= 0:
-            _add_up(total[0], gradients, later, entry)
-            gradient = _row_of(total, 0)
-        rule(_row_of(weights, row), gradient, _row_of(first, row), _row_of(second, row), unused, settings)
-    total[:] = 0  # a use, or Numba would free it while a row still points there
-
-
-@compiled
-def sgd(weights: ndarray, _: ndarray, __: ndarray, rows: ndarray, gradients: ndarray, settings: ndarray) -> None:
-    """Without momentum or decay, so repeated rows need not be added up first."""
-    _check(rows, len(weights))
-    unused = array_at(0, 0, weights)
-    for entry in range(len(rows)):
-        _fetch(weights, rows[min(entry + _AHEAD, len(rows) - 1)])
-        rule_kernels.sgd(_row_of(weights, rows[entry]), _row_of(gradients, entry), unused, unused, unused, settings)
-
-
-@compiled
-def project(weights: ndarray, rows: ndarray, max_norm: float) -> None:
-    """Scale each of these rows down to at most that length."""
-    for row in rows:
-        target = weights[row]
-        squares = weights.dtype.type(0)
-        for column in range(len(target)):
-            squares += target[column] * target[column]
-        if squares > max_norm * max_norm:
-            factor = weights.dtype.type(max_norm / np.sqrt(squares))
-            for column in range(len(target)):
-                target[column] *= factor
-
-
-@compiled
-def sum_of_squares(values: ndarray) -> float:
-    total = values.dtype.type(0)
-    for at in range(len(values)):
-        total += values[at] * values[at]
-    return total
-
-
-@compiled
-def sum_of_row_squares(rows: ndarray, gradients: ndarray, height: int) -> float:
+@kernel
+def sum_of_row_squares(code: Code, dtype: np.dtype) -> None:
     """The squared norm of a sparse gradient, in which a row may come more than once."""
-    firsts, later = _chain(rows, gradients, height)
-    total = np.empty(gradients.shape[1], gradients.dtype)
-    squares = 0.0
-    for entry in firsts:
-        _add_up(total, gradients, later, entry)
-        for column in range(len(total)):
-            squares += total[column] * total[column]
-    return squares
-
-
-@compiled
-def adagrad(
-    weights: ndarray, first: ndarray, second: ndarray, rows: ndarray, gradients: ndarray, settings: ndarray
-) -> None:
-    _over_rows(rule_kernels.adagrad, weights, first, second, rows, gradients, settings)
-
-
-@compiled
-def row_adagrad(
-    weights: ndarray, first: ndarray, second: ndarray, rows: ndarray, gradients: ndarray, settings: ndarray
-) -> None:
-    _over_rows(rule_kernels.row_adagrad, weights, first, second, rows, gradients, settings)
-
-
-@compiled
-def rmsprop(
-    weights: ndarray, first: ndarray, second: ndarray, rows: ndarray, gradients: ndarray, settings: ndarray
-) -> None:
-    _over_rows(rule_kernels.rmsprop, weights, first, second, rows, gradients, settings)
-
-
-@compiled
-def adam(
-    weights: ndarray, first: ndarray, second: ndarray, rows: ndarray, gradients: ndarray, settings: ndarray
-) -> None:
-    _over_rows(rule_kernels.adam, weights, first, second, rows, gradients, settings)
-
-
-_check(np.empty(0, np.int64), 0)  # starts the compiler, so that a fork server does that once for all workers
+    gradients = code.matrix(dtype)
+    chain = _Chain(code, gradients.height)
+    scratch, _ = code.array(dtype)
+    total = Variable(code.constant(0, DOUBLE))
+    for turn in code.range(chain.count):
+        gradient = chain.add_up(gradients, chain.firsts[turn].to(LONG), scratch)
+        total.value += code.sum_of_squares(gradient, gradients.width)
+    code.finish(total.value)

@@ -1,6 +1,5 @@
 """Applies an update rule to the rows that a gradient names: compiled where it can be, else in torch."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,10 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hogwild.optim import reference
+from hogwild.optim import kernels, reference
 from hogwild.runtime import internals
 
-_EVERY_ROW = np.empty(0, np.int64)
 _SHORTEST_DENSE_ROW = 64
 
 
@@ -26,8 +24,7 @@ class Table:
         self.counters: Any = steps.numpy().reshape(-1).data
         self._arrays: list[np.ndarray] = []
         if _compiled_can_take([self._parameter, *self._states]):
-            weights, *states = map(as_rows, [self._parameter, *self._states])
-            self._arrays = [weights, *states, np.empty((0, 0), weights.dtype)][:3]
+            self._arrays = list(map(as_rows, [self._parameter, *self._states]))
 
     def is_over(self, tensors: Sequence[Tensor]) -> bool:
         """False once a tensor has moved, as into shared memory, or been replaced."""
@@ -55,24 +52,28 @@ class Table:
         arrays = self._arrays
         weights = arrays[0]
         if rows is None and rule != "row_adagrad" and weights.shape[1] < _SHORTEST_DENSE_ROW:
-            arrays = [array.reshape(1, -1) if array.size else array for array in arrays]
+            arrays = [array.reshape(1, -1) for array in arrays]
         before = weights.copy() if max_norm and rows is None else None
         update_rows(rule, arrays, rows, values, (*settings[:2], factor, *settings[2:], 0.0))
         if max_norm:
-            moved = rows if before is None else np.flatnonzero((weights != before).any(1))
-            _kernels().project(weights, moved, max_norm)
+            moved = np.flatnonzero((weights != before).any(1)) if rows is None else rows
+            kernels.project(weights.dtype)(weights, moved, max_norm)
 
 
 def update_rows(
     rule: str, arrays: Sequence[np.ndarray], rows: np.ndarray | None, values: np.ndarray, settings: Sequence[float]
 ) -> None:
-    """`arrays` are the weights and two states, and `settings` are as `rule_kernels` takes them."""
-    if rows is None or len(rows):
-        weights = arrays[0]
-        values = values.reshape(-1, weights.shape[1])
-        getattr(_kernels(), rule)(
-            *arrays, _EVERY_ROW if rows is None else rows, values, np.array(settings, weights.dtype)
-        )
+    """`arrays` are the weights and their state, and `settings` are as `rule_kernels` takes them."""
+    weights, *states = arrays
+    values = values.reshape(-1, weights.shape[1])
+    if len(values) != len(weights if rows is None else rows):
+        raise ValueError(f"a gradient of shape {values.shape} does not fit its parameter.")
+    given = [np.array(settings, weights.dtype), values, *arrays]
+    if rows is None:
+        kernels.over_all_rows(rule, weights.dtype, len(states))(*given)
+    else:
+        chain = _chain(rows, len(weights))
+        kernels.over_named_rows(rule, weights.dtype, len(states))(rows, chain, np.empty_like(weights[0]), *given)
 
 
 def sum_of_squares(rows: np.ndarray, values: np.ndarray, height: int, add_up_repeats: bool) -> float:
@@ -80,8 +81,16 @@ def sum_of_squares(rows: np.ndarray, values: np.ndarray, height: int, add_up_rep
     if not len(rows):
         return 0.0
     if add_up_repeats:
-        return _kernels().sum_of_row_squares(rows, values.reshape(len(rows), -1), height)
-    return _kernels().sum_of_squares(values.reshape(-1))
+        values = values.reshape(len(rows), -1)
+        return kernels.sum_of_row_squares(values.dtype)(values, _chain(rows, height), np.empty_like(values[0]))
+    return kernels.sum_of_squares(values.dtype)(values.reshape(-1))
+
+
+def _chain(rows: np.ndarray, height: int) -> np.ndarray:
+    chain = np.empty(kernels.chain_length(len(rows)), np.int32)
+    if kernels.link_repeats()(rows, height, chain):
+        raise IndexError("a sparse gradient names a row outside its parameter")
+    return chain
 
 
 def as_rows(tensor: Tensor) -> np.ndarray:
@@ -100,15 +109,4 @@ def as_arrays(gradient: Tensor) -> tuple[Any, np.ndarray]:
 def _compiled_can_take(tensors: Sequence[Tensor]) -> bool:
     first = tensors[0]
     usual = first.is_cpu and first.dtype in (torch.float32, torch.float64) and first.numel() > 0
-    return usual and all(tensor.is_contiguous() for tensor in tensors) and _kernels() is not None
-
-
-@functools.cache
-def _kernels() -> Any:
-    """None if Numba is missing or turned off. It takes a moment to import, so that waits until it is needed."""
-    try:
-        from hogwild.optim import kernels
-        from hogwild.runtime import native
-    except ImportError:
-        return None
-    return kernels if native.IS_ENABLED else None
+    return usual and all(tensor.is_contiguous() for tensor in tensors)

@@ -1,97 +1,133 @@
 """Each update rule, once, for a flat run of weights. `dense_kernels` and `kernels` take them over parameters and rows.
 
-A rule gets the weights, their gradient, three arrays of state (empty where unused) and its settings in the weights'
-type. These begin with the rate, the weight decay and a factor on the gradient. No rule writes to the gradient, so two
-parameters may share one. Each reads a state value once and divides by its own sum, so a racing write cannot shrink
+A rule's settings begin with the rate, the weight decay and a factor on the gradient. No rule writes to the gradient, so
+two parameters may share one. Each reads a state value once and divides by its own sum, so a racing write cannot shrink
 the divisor.
 """
 
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
 import numpy as np
-from numpy import ndarray
 
-from hogwild.runtime.native import inlined
+from hogwild.runtime.jit.arrays import Array, Span
+from hogwild.runtime.jit.code import Code
+from hogwild.runtime.jit.values import Value, at_least, sqrt, where
+
+States = Sequence[Array | None]
+"""Three arrays of state. None is one that the settings do not use."""
 
 
-@inlined
-def _flushed(value: float, like: ndarray) -> float:
+@dataclass
+class Run:
+    code: Code
+    size: Value
+    weights: Array
+    gradient: Array
+    settings: Sequence[Value]
+
+    def slopes(self) -> Iterator[tuple[Span, Value]]:
+        """The gradient with its factor and the weight decay."""
+        _, decay, factor = self.settings[:3]
+        for span in self.code.spans(self.size, self.weights.dtype):
+            yield span, factor * self.gradient[span] + decay * self.weights[span]
+
+
+def _flushed(value: Value) -> Value:
     """Averages decay into the denormal range, where some processors are a hundred times as slow."""
-    kind = like.dtype.type
-    return kind(0) if abs(value) < kind(100 * np.finfo(like.dtype).tiny) else value
+    return where(abs(value) < 100 * float(np.finfo(value.dtype).tiny), 0, value)
 
 
-@inlined
-def sgd(weights: ndarray, gradient: ndarray, velocity: ndarray, _: ndarray, __: ndarray, settings: ndarray) -> None:
-    rate, decay, factor, momentum, gain, own_share, carried_share = settings[:7]
-    if len(velocity) == 0:
-        for at in range(len(weights)):
-            weights[at] -= rate * (factor * gradient[at] + decay * weights[at])
-    for at in range(len(velocity)):
-        slope = factor * gradient[at] + decay * weights[at]
-        carried = _flushed(momentum * velocity[at] + gain * slope, weights)
-        velocity[at] = carried
-        weights[at] -= rate * (own_share * slope + carried_share * carried)
+def sgd(run: Run, states: States) -> None:
+    rate, _, _, momentum, gain, own_share, carried_share = run.settings
+    velocity = states[0]
+    for span, slope in run.slopes():
+        if velocity:
+            carried = _flushed(momentum * velocity[span] + gain * slope)
+            velocity[span] = carried
+            slope = own_share * slope + carried_share * carried
+        run.weights[span] -= rate * slope
 
 
-@inlined
-def adagrad(weights: ndarray, gradient: ndarray, sums: ndarray, _: ndarray, __: ndarray, settings: ndarray) -> None:
-    rate, decay, factor, eps = settings[:4]
-    for at in range(len(weights)):
-        slope = factor * gradient[at] + decay * weights[at]
-        square = sums[at] + slope * slope
-        sums[at] = square
-        weights[at] -= rate * slope / (np.sqrt(square) + eps)
+def adagrad(run: Run, states: States) -> None:
+    rate, _, _, eps = run.settings
+    sums = states[0]
+    assert sums
+    for span, slope in run.slopes():
+        square = sums[span] + slope * slope
+        sums[span] = square
+        run.weights[span] -= rate * slope / (sqrt(square) + eps)
 
 
-@inlined
-def row_adagrad(weights: ndarray, gradient: ndarray, sums: ndarray, _: ndarray, __: ndarray, settings: ndarray) -> None:
-    """The run of weights is one row, and `sums` holds one number."""
-    rate, decay, factor, eps = settings[:4]
-    norm = weights.dtype.type(0)
-    for at in range(len(weights)):
-        slope = factor * gradient[at] + decay * weights[at]
-        norm += slope * slope
-    square = sums[0] + norm / weights.dtype.type(len(weights))
+def row_adagrad(run: Run, states: States) -> None:
+    """The run of weights is one row, and its state is one number."""
+    rate, _, _, eps = run.settings
+    sums = states[0]
+    assert sums
+    norm = run.code.zeros(sums.dtype)
+    for _, slope in run.slopes():
+        norm.value += slope * slope
+    square = sums[0] + norm.value.sum() / run.size.to(sums.dtype)
     sums[0] = square
-    step = rate / (np.sqrt(square) + eps)
-    for at in range(len(weights)):
-        weights[at] -= step * (factor * gradient[at] + decay * weights[at])
+    step = rate / (sqrt(square) + eps)
+    for span, slope in run.slopes():
+        run.weights[span] -= step * slope
 
 
-@inlined
-def rmsprop(
-    weights: ndarray, gradient: ndarray, squares: ndarray, velocity: ndarray, means: ndarray, settings: ndarray
-) -> None:
+def rmsprop(run: Run, states: States) -> None:
     """With `means` it is centered."""
-    rate, decay, factor, eps, keep, gain, momentum = settings[:7]
-    for at in range(len(weights)):
-        slope = factor * gradient[at] + decay * weights[at]
-        square = _flushed(keep * squares[at] + gain * slope * slope, weights)
-        squares[at] = square
-        if len(means):
-            mean = _flushed(means[at] + gain * (slope - means[at]), weights)
-            means[at] = mean
-            square = max(square - mean * mean, weights.dtype.type(0))
-        change = slope / (np.sqrt(square) + eps)
-        if len(velocity):
-            change = _flushed(momentum * velocity[at] + change, weights)
-            velocity[at] = change
-        weights[at] -= rate * change
+    rate, _, _, eps, keep, gain, momentum = run.settings
+    squares, velocity, means = states
+    assert squares
+    for span, slope in run.slopes():
+        square = _flushed(keep * squares[span] + gain * slope * slope)
+        squares[span] = square
+        if means:
+            mean = means[span]
+            mean = _flushed(mean + gain * (slope - mean))
+            means[span] = mean
+            square = at_least(square - mean * mean, 0)
+        change = slope / (sqrt(square) + eps)
+        if velocity:
+            change = _flushed(momentum * velocity[span] + change)
+            velocity[span] = change
+        run.weights[span] -= rate * change
 
 
-@inlined
-def adam(
-    weights: ndarray, gradient: ndarray, means: ndarray, squares: ndarray, peaks: ndarray, settings: ndarray
-) -> None:
+def adam(run: Run, states: States) -> None:
     """With `peaks` it is AMSGrad. `shrink` is AdamW's decay."""
-    rate, decay, factor, eps, mean_gain, keep, gain, floor, shrink = settings[:9]
-    for at in range(len(weights)):
-        slope = factor * gradient[at] + decay * weights[at]
-        mean = _flushed(means[at] + mean_gain * (slope - means[at]), weights)
-        square = _flushed(keep * squares[at] + gain * slope * slope, weights)
-        means[at] = mean
-        squares[at] = square
-        if len(peaks):
-            square = max(square, peaks[at])
-            peaks[at] = square
-        change = rate * mean / (max(np.sqrt(square), floor * abs(mean)) + eps)
-        weights[at] -= shrink * weights[at] + change
+    rate, _, _, eps, mean_gain, keep, gain, floor, shrink = run.settings
+    means, squares, peaks = states
+    assert means and squares
+    for span, slope in run.slopes():
+        mean = means[span]
+        mean = _flushed(mean + mean_gain * (slope - mean))
+        square = _flushed(keep * squares[span] + gain * slope * slope)
+        means[span] = mean
+        squares[span] = square
+        if peaks:
+            square = at_least(square, peaks[span])
+            peaks[span] = square
+        change = rate * mean / (at_least(sqrt(square), floor * abs(mean)) + eps)
+        weights = run.weights[span]
+        run.weights[span] = weights - (shrink * weights + change)
+
+
+RULES: dict[str, tuple[Callable[[Run, States], None], int]] = {
+    "sgd": (sgd, 7),
+    "adagrad": (adagrad, 4),
+    "row_adagrad": (row_adagrad, 4),
+    "rmsprop": (rmsprop, 7),
+    "adam": (adam, 9),
+}
+"""Each with the number of its settings."""
+
+
+def read_settings(code: Code, rule: str, dtype: np.dtype) -> list[Value]:
+    """Takes the next parameter."""
+    settings, _ = code.array(dtype)
+    return [settings[place] for place in range(RULES[rule][1])]
+
+
+def apply(rule: str, run: Run, states: States) -> None:
+    RULES[rule][0](run, [*states, None, None, None][:3])

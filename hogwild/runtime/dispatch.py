@@ -81,3 +81,20 @@ def _skipped_keys() -> Any:
 def _written(kernel: Any) -> list[tuple[int, str]]:
     arguments = enumerate(kernel._schema.arguments)
     return [(place, own.name) for place, own in arguments if own.alias_info and own.alias_info.is_write]
+
+
+@functools.cache
+def name_out_of_place(kernel: Any) -> str:
+    """With its overload, as in "add.Tensor", which `add_` has too."""
+    name = kernel.overloadpacket.__name__
+    return f"{name.removesuffix('_')}.{kernel._overloadname}"
+
+
+def all_arguments(kernel: Any, args: tuple, kwargs: dict[str, Any]) -> list[Any]:
+    """In the order of its schema, with the defaults."""
+    return [*args, *(kwargs.get(name, default) for name, default in _defaults(kernel)[len(args) :])]
+
+
+@functools.cache
+def _defaults(kernel: Any) -> list[tuple[str, Any]]:
+    return [(argument.name, argument.default_value) for argument in kernel._schema.arguments]

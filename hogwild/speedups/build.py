@@ -4,11 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
-from torch import nn
-
 from hogwild.config import Compile, TrainConfig
-from hogwild.model.sharing import sparse_tables
-from hogwild.runtime import internals
+from hogwild.speedups.convolution.sizes import has_convolutions, has_small_convolutions
 from hogwild.speedups.names import CHANNELS_LAST, COMPILED, FUSED, REPLAYED
 from hogwild.speedups.step import GatedStep
 from hogwild.verify.gate import Gate, Policy, SpeedUp
@@ -37,19 +34,21 @@ def build_step(parts: StepParts) -> EagerStep:
     if config.device.type != "cpu":
         return step
     add_fused_optimizer(step)
-    if not config.compile.is_required and has_convolutions(parts.task.model):
-        step.gates.append(Gate(CHANNELS_LAST, partial(_channels_last, step), Policy()))
     replay = Gate(
         REPLAYED, partial(_replaying, step), replace(replay_policy(config.compile), outlook=partial(_outlook, step))
     )
     if config.compile is Compile.ALWAYS:
         policy = Policy(least_batches=200, least_share=1 / 8, most_kinds=4, required=CANNOT_COMPILE)
         step.gates.append(Gate(COMPILED, partial(_compiling, step, None), policy, step.may_wait))
-    if config.compile is Compile.WHEN_IT_PAYS and not step.gates:
+    is_convolutional = has_convolutions(parts.task.model)
+    if config.compile is Compile.WHEN_IT_PAYS and not is_convolutional:
         policy = Policy(FIRST_LOOK_AT_COMPILING, most_kinds=1)
         step.gates.append(Gate(COMPILED, partial(_compiling, step, replay), policy, step.may_wait))
     if config.compile is not Compile.NEVER:
         step.gates.append(replay)
+    if is_convolutional and not config.compile.is_required:
+        place = len(step.gates) if has_small_convolutions(parts.task.model) else 0
+        step.gates.insert(place, Gate(CHANNELS_LAST, partial(_channels_last, step), Policy()))
     return step
 
 
@@ -73,21 +72,13 @@ def replay_policy(compile: Compile) -> Policy:
     return Policy(FIRST_REPLAY, least_batches=BATCHES_TO_REPAY)
 
 
-def has_convolutions(model: nn.Module) -> bool:
-    layers = list(model.modules())
-    return any(isinstance(layer, nn.Conv2d) for layer in layers) and not any(map(internals.is_compiled, layers))
-
-
-def modules_to_preload(config: TrainConfig, model: nn.Module, stacks: bool) -> list[str]:
+def modules_to_preload(config: TrainConfig, stacks: bool) -> list[str]:
     """The fork server imports them once, in place of every worker."""
-    modules = ["hogwild.optim.kernels"] if sparse_tables(model) else []
     if config.has_own_step:
-        return [*modules, "torch._dynamo"]  # the step of any of torch's optimizers imports it
+        return ["torch._dynamo"]  # the step of any of torch's optimizers imports it
     if config.device.type != "cpu" or not (config.tune or config.compile.is_required):
-        return modules
-    modules += ["hogwild.speedups.fusing", "hogwild.speedups.replay.speed_up"]
-    if has_convolutions(model):
-        modules += ["hogwild.speedups.convolution.backward_kernel", "hogwild.speedups.convolution.pooling_kernel"]
+        return []
+    modules = ["hogwild.speedups.fusing", "hogwild.speedups.replay.speed_up"]
     if stacks:
         # Under vmap, cross_entropy imports the second, and SymPy with it.
         modules += ["hogwild.speedups.stacking.speed_up", "torch.fx.experimental.symbolic_shapes"]

@@ -24,12 +24,13 @@ class _Plan:
         types = {parameter.dtype for parameter in [*parameters, *tables]}
         if types not in ({torch.float32}, {torch.float64}) or not all(map(is_known, updater.optimizers)):
             raise NoKernelError
-        self.like = torch.empty(0, dtype=types.pop(), device="cpu").numpy()
-        self.sizes = np.array([parameter.numel() for parameter in parameters], np.int64)
+        like = torch.empty(0, dtype=types.pop(), device="cpu").numpy()
+        sizes = np.array([parameter.numel() for parameter in parameters], np.int64)
         self.addresses = np.zeros(len(parameters), np.int64)
+        self.sum_of_squares = dense_kernels.sum_of_squares(like.dtype).bind(sizes, self.addresses)
         self._optimizers = updater.optimizers
         self.groups = [
-            GroupUpdate(optimizer, group, parameters, tables, updater.stabilizer, self.like)
+            GroupUpdate(optimizer, group, parameters, tables, updater.stabilizer, like)
             for optimizer in updater.optimizers
             for group in optimizer.param_groups
         ]
@@ -62,7 +63,7 @@ class FusedUpdate(Candidate):
         except NoKernelError:
             return False
         clip = self._updater.clip_grad_norm
-        squares = dense_kernels.sum_of_squares(plan.sizes, plan.addresses, plan.like) if gradients.dense else 0.0
+        squares = plan.sum_of_squares()
         for table, (ids, values) in zip(gradients.tables, gradients.rows, strict=True):
             squares += rows.sum_of_squares(ids, values, len(table), add_up_repeats=clip is not None)
         if not math.isfinite(squares + gradients.loss):  # the plain update has the error for that

@@ -55,8 +55,8 @@ class GroupUpdate:
         self._sparse = [(place, self._by_rows(table, True)) for place, table in enumerate(tables) if table in own]
         self._ours = [(place, self._by_rows(parameter, False)) for place, parameter in dense if self._rule is None]
         self._counts: list[tuple[np.ndarray, memoryview]] = []
-        self._tables = self._tables_by_count(dense) if self._rule else []
-        self._kernel = getattr(dense_kernels, self._rule.kernel) if self._rule else None
+        self._addresses = np.zeros(len(parameters), np.int64)
+        self._updates = self._updates_by_count(dense) if self._rule else []
         self._extrapolated = [
             (place, self._hold(stabilizer.previous, parameter, parameter), torch.empty_like(parameter))
             for place, parameter in dense
@@ -93,22 +93,23 @@ class GroupUpdate:
             factor = 1.0
         for place, update in self._ours:
             update(None, dense[place].numpy(), rate, factor)
-        if self._rule is None or self._kernel is None:
+        if self._rule is None:
             return
-        for table, count in self._tables:
+        self._addresses[:] = addresses
+        for update_all, count in self._updates:
             settings = self._rule.settings(group, rate, -factor if group["maximize"] else factor, count[0] + 1)
             self._settings[: len(settings)] = settings
-            self._kernel(table, addresses, self._settings)
+            update_all()
 
     def _extrapolate(
         self, dense: Sequence[Tensor], addresses: np.ndarray, factor: float, damping: float
     ) -> tuple[list[Tensor], np.ndarray]:
         results = list(dense)
         addresses = addresses.copy()
-        self._settings[:2] = factor, 2 - damping
+        extrapolate = dense_kernels.extrapolate(self._settings.dtype)
         for place, previous, result in self._extrapolated:
             where = int(addresses[place]), previous.data_ptr(), result.data_ptr()
-            dense_kernels.extrapolate(result.numel(), *where, self._settings)
+            extrapolate(result.numel(), *where, factor, 2 - damping)
             results[place] = result
             addresses[place] = result.data_ptr()
         return results, addresses
@@ -118,7 +119,7 @@ class GroupUpdate:
         keys = self._rule.state_keys(self.group) if self._rule else ()
         return keys, bool(self.group.get("momentum")), bool(self.group["weight_decay"]), self.group.get("maximize")
 
-    def _tables_by_count(self, dense: Sequence[tuple[int, Tensor]]) -> list[tuple[np.ndarray, Any]]:
+    def _updates_by_count(self, dense: Sequence[tuple[int, Tensor]]) -> list[tuple[Callable, Sequence[float]]]:
         """Parameters that have had equally many steps share their settings, and so one call."""
         assert self._rule is not None
         by_count: dict[float, tuple[list[list[int]], Any]] = {}
@@ -139,7 +140,12 @@ class GroupUpdate:
             table, first = by_count.setdefault(count[0], ([], count))
             table.append(row)
             self._counts.append((first, count))
-        return [(np.array(table, np.int64), count) for table, count in by_count.values()]
+        has_state = tuple(map(bool, self._rule.state_keys(self.group)))
+        updates = []
+        for table, count in by_count.values():
+            kernel = dense_kernels.over_parameters(self._rule.kernel, self._settings.dtype, has_state)
+            updates.append((kernel.bind(np.array(table, np.int64), self._addresses, self._settings), count))
+        return updates
 
     def _by_rows(self, parameter: Tensor, sparse: bool) -> RowUpdate:
         optimizer = self._optimizer
@@ -161,17 +167,13 @@ class GroupUpdate:
             raise NoKernelError
         if group["weight_decay"] or group["maximize"] or group.get("momentum"):
             raise NoKernelError
-        sums = (
-            rows.as_rows(self._hold(state, "sum", parameter))
-            if rule.kernel == "adagrad"
-            else np.empty((0, 0), weights.dtype)
-        )
+        states = [rows.as_rows(self._hold(state, "sum", parameter))] if rule.kernel == "adagrad" else []
         count = self._hold(state, "step").numpy() if rule.kernel == "adagrad" else np.zeros(())
 
         def update_torchs(ids: np.ndarray | None, values: np.ndarray, rate: float, factor: float) -> None:
             count[...] += 1
             settings = rule.settings(group, rate, factor, float(count))
-            rows.update_rows(rule.kernel, [weights, sums, np.empty((0, 0), weights.dtype)], ids, values, settings)
+            rows.update_rows(rule.kernel, [weights, *states], ids, values, settings)
 
         return update_torchs
 

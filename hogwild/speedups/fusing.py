@@ -1,13 +1,13 @@
 """Takes the fused optimizer through the gate. Its check needs no second call of the loss."""
 
 from collections import defaultdict
-from collections.abc import Collection, Hashable
+from collections.abc import Hashable
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from hogwild.runtime import internals, native
+from hogwild.runtime import internals
 from hogwild.speedups.fused import FusedUpdate
 from hogwild.verify.comparison import Effect, compare, shift
 from hogwild.verify.refusal import Refusal
@@ -19,8 +19,6 @@ _CHECKED_VALUES = 1 << 14
 
 class Fusing:
     def __init__(self, updater: Updater) -> None:
-        if not native.IS_ENABLED:
-            raise Refusal("Numba is turned off")
         self._updater = updater
 
     def kind_of(self, batch: object) -> Hashable:
@@ -104,25 +102,3 @@ def _values(updater: Updater) -> dict[str, Tensor]:
                 if isinstance(value, Tensor):
                     values[f"the optimizer's `{key}` for `{name}`"] = value.to_dense()
     return values
-
-
-def warm_up(updater: Updater, tables: Collection[Tensor]) -> None:
-    """Has Numba load or compile the kernels that these optimizers will need, by an update of stand-ins."""
-    named: dict[str, Tensor] = {}
-    optimizers = []
-    for optimizer in updater.optimizers:
-        small = internals.copy_optimizer(optimizer)
-        small.state = defaultdict(dict)
-        small.param_groups = []
-        for group in optimizer.param_groups:
-            stand_ins = []
-            for dtype, is_sparse in {(parameter.dtype, parameter in tables) for parameter in group["params"]}:
-                stand_in = torch.ones(2, 2, dtype=dtype, device="cpu")
-                stand_in.grad = stand_in.to_sparse(1) if is_sparse else stand_in.clone()
-                named[str(len(named))] = stand_in
-                stand_ins.append(stand_in)
-                if type(optimizer) is torch.optim.Adagrad:  # it creates its state when it is built
-                    small.state[stand_in] = {"step": torch.zeros((), device="cpu"), "sum": torch.zeros_like(stand_in)}
-            small.param_groups.append({**group, "params": stand_ins})
-        optimizers.append(small)
-    _effect(Updater(named, optimizers, clip_grad_norm=updater.clip_grad_norm), True, 0)

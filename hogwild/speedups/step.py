@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +12,6 @@ from hogwild.checkpoint.format import SpeedUpState
 from hogwild.context import active_context
 from hogwild.data import batches
 from hogwild.data.columns import Columns
-from hogwild.model.sharing import sparse_tables
 from hogwild.runtime.process.child import tell_caller
 from hogwild.scheduling.counters import Counter
 from hogwild.verify.gate import Candidate, Gate, choose
@@ -158,14 +156,6 @@ class GatedStep(EagerStep):
             compare_steps([self.subject()], seen, computing(self.gradients), lambda: computing(bind()))
         except SourceError as error:
             raise error.__cause__ or Refusal("its loss is not finite", final=False) from None
-
-    def warm_up(self) -> None:
-        super().warm_up()
-        if self.update_gate:
-            with suppress(Exception):  # the gate will meet the same error, and give it as its reason
-                from hogwild.speedups import fusing
-
-                fusing.warm_up(self.updater, sparse_tables(self.task.model))
 
     def state_dict(self) -> dict[str, SpeedUpState]:
         states: dict[str, SpeedUpState] = {}

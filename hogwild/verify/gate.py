@@ -320,5 +320,5 @@ def _reason_of(error: Exception) -> str:
     if isinstance(error, Refusal):
         return headline
     if isinstance(error, ImportError) or (isinstance(error, AttributeError) and "torch" in headline):
-        return f"it needs something that this version of torch or Numba lacks ({headline})"
+        return f"it needs something that this version of torch or llvmlite lacks ({headline})"
     return f"it raised {type(error).__name__}: {headline}"

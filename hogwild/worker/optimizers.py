@@ -63,13 +63,6 @@ class Optimizers:
         for optimizer in self.with_modes:
             getattr(optimizer, _MODES[training])()
 
-    def warm_up(self) -> None:
-        """Load the kernels of `hogwild.optim`, compiling them if no run has before."""
-        for optimizer in self.all:
-            if isinstance(optimizer, SharedOptimizer):
-                for parameter in _parameters(optimizer):
-                    optimizer.warm_up(parameter)
-
     def shared_layout(self) -> StateLayout:
         """The state that all workers share, by parameter name."""
         return {

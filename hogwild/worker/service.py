@@ -90,7 +90,6 @@ class WorkerService(Service):
                     learner.load_state_dict(states[placement.slot])
                 except ResumeError as error:
                     return str(error)
-        self._learners[0].optimizers.warm_up()
         self._learners[0].step.warm_up()
         self._finite = {learner: FiniteWeights(learner) for learner in self._learners if learner.placement.members > 1}
         return None

@@ -1,7 +1,5 @@
 """Tuning changes the speed and nothing else."""
 
-import random
-
 import pytest
 import torch
 from torch import nn
@@ -10,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 from toys import assert_same, classify, in_order, serial, sgd, train
 
 from hogwild.runtime import randomness
-from hogwild.speedups.convolution import backward, layout, pooling
+from hogwild.speedups.convolution import layout
 
 
 def through_view(maps):
@@ -88,53 +86,8 @@ def test_tune_fuses_the_optimizer_and_changes_the_layout(tune, capsys):
     assert ("fused optimizer, channels-last." in capsys.readouterr().out) == tune
 
 
-@pytest.mark.parametrize("seed", range(25))
-def test_skipping_zeros_gives_torchs_gradients(seed):
-    draw = random.Random(seed)
-    kernel, padding = (draw.randint(1, 4), draw.randint(3, 5)), (draw.randint(0, 2), draw.randint(0, 1))
-    layer = nn.Conv2d(draw.randint(8, 17), draw.randint(1, 9), kernel, padding=padding, bias=draw.random() < 0.7)
-    images = torch.randn(
-        draw.randint(1, 5), layer.in_channels, draw.randint(4, 9), draw.randint(5, 9), requires_grad=True
-    )
-    with layout.ChannelsLast(own_kernels=True):
-        ours = layer(images)
-    assert backward.may_help(layer) and type(ours.grad_fn).__name__ == "_ConvolutionBackward"
-    gradient = torch.randn(ours.shape) * (torch.rand(ours.shape) < draw.choice([0, 0.05, 0.1, 1]))
-    leaves = [images, *layer.parameters()]
-    results = [(each, torch.autograd.grad(each, leaves, gradient)) for each in (ours, layer(images))]
-    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
-
-
-@pytest.mark.parametrize("seed", range(25))
-def test_our_pooling_gives_torchs_values_and_gradients_with_ties_and_nan(seed):
-    draw = random.Random(seed)
-    shape = draw.randint(1, 4), draw.randint(1, 15), draw.randint(2, 9), draw.randint(2, 40)
-    images = torch.tensor([-torch.inf, -1, 0, 0, 1, 2, torch.nan])[torch.randint(7, shape)]
-    images = images.contiguous(memory_format=torch.channels_last).requires_grad_()
-    ours, theirs = pooling.max_pool(images, 2), F.max_pool2d(images, 2)
-    assert type(ours.grad_fn).__name__ == "_MaxPoolBackward"
-    gradient = torch.randn(ours.shape)
-    results = [(each.add_(1), torch.autograd.grad(each, images, gradient)) for each in (ours, theirs)]
-    torch.testing.assert_close(*results, rtol=0, atol=0, equal_nan=True)
-
-
-@pytest.mark.parametrize(
-    "settings",
-    [{}, {"stride": 1}, {"padding": 1}, {"dilation": 2}, {"ceil_mode": True}, {"return_indices": True}],
-    ids=str,
-)
-def test_only_plain_halving_gets_our_pooling(settings):
-    layers, images = nn.Sequential(nn.Conv2d(1, 3, 2), nn.MaxPool2d(2, **settings)), pictures()[0]
-    with layout.ChannelsLast(own_kernels=True):
-        ours = layers(images)
-    torch.testing.assert_close(ours, layers(images))
-    assert (type(ours[0].grad_fn if type(ours) is tuple else ours.grad_fn).__name__ == "_MaxPoolBackward") != bool(
-        settings
-    )
-
-
 @pytest.mark.parametrize(("penalty", "recomputed"), [(False, False), (True, False), (False, True)])
-def test_a_run_with_our_kernels_equals_the_serial_loop(penalty, recomputed):
+def test_a_replayed_convolution_equals_the_serial_loop(penalty, recomputed, soon, ran):
     def loss(model, batch):
         if recomputed:
             return checkpoint(classify, model, batch, use_reentrant=False)
@@ -145,5 +98,6 @@ def test_a_run_with_our_kernels_equals_the_serial_loop(penalty, recomputed):
     layers = [nn.Conv2d(1, 8, 3), nn.Conv2d(8, 3, 3, padding=1), nn.MaxPool2d(2), nn.MaxPool2d(3), nn.Flatten()]
     model, data = nn.Sequential(*layers), pictures()
     expected = serial(model, in_order(data, 16, 3), loss=loss)
-    train(model, data, loss, workers=1, optimizer=sgd, batch_size=16, shuffle=False, epochs=3)
+    train(model, data, loss, workers=0, optimizer=sgd, batch_size=16, shuffle=False, epochs=3)
     assert_same(model, expected, 1e-4)
+    assert penalty or ran["replayed step"] > 10

@@ -281,7 +281,7 @@ def test_a_default_run_compiles_once_it_has_lasted_twenty_times_as_long(
 def test_dropout_masks_are_fair_and_unrelated():
     masks = np.empty((40, 5000), np.float32)
     for place, mask in enumerate(masks):
-        mask_kernel.fill_mask(mask, 0.7, (5 << 31) + place // 2, place % 2)
+        mask_kernel.fill_mask(mask.dtype)(mask, 0.7, (5 << 31) + place // 2, place % 2)
     assert abs(masks.mean() - 0.7) < 0.005 and np.abs(np.corrcoef(masks) - np.eye(40)).max() < 0.06
 
 

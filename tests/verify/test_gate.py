@@ -85,7 +85,7 @@ def test_only_a_passing_refusal_is_tried_again(final, trusted):
 
 DROPPED = """
 import torch, toys
-del torch._C._ExcludeDispatchKeyGuard
+del torch.utils._python_dispatch.TorchDispatchMode
 model = toys.mlp()
 expected = toys.serial(model, toys.in_order(toys.blobs(), 8, 4))
 toys.train(model, workers=0, optimizer=toys.sgd, batch_size=8, shuffle=False, epochs=4, progress=True)

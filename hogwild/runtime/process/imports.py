@@ -1,7 +1,10 @@
 """Finds the libraries that a child had to import, so that a warm fork server can hold them for later children."""
 
+import gc
 import sys
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -28,6 +31,18 @@ class ImportWatch:
         users = {name.partition(".")[0] for name, module in new.items() if usercode.is_users_module(module)}
         with_files = [name for name, module in new.items() if "__file__" in getattr(module, "__dict__", ())]
         return Imported([name for name in with_files if name.partition(".")[0] not in users])
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Importing makes many objects and no garbage, and each full collection would walk over all of torch's."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _count_threads() -> int:

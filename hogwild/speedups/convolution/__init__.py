@@ -1,1 +1,1 @@
-"""Channels-last convolutions, and kernels of our own for small ones."""
+"""Convolutions in the channels-last layout."""

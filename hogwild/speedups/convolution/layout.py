@@ -8,8 +8,6 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from hogwild.speedups.convolution import backward, pooling
-
 _MARK = "_hogwild_channels_last"
 
 # Their results, random draws included, do not depend on the layout, and none returns a view.
@@ -28,22 +26,19 @@ _INDIFFERENT = {
 class ChannelsLast(TorchFunctionMode):
     """Any other operation, `view` above all, first gets its tensors back in the usual layout."""
 
-    def __init__(self, own_kernels: bool = False) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self._own_kernels = own_kernels
         self.convolved = self.restored = 0
         """Values that convolutions gave, and values that had to be put back into the usual layout."""
 
     def __torch_function__(self, function: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if function is torch.conv2d and args and _is_usual_image(args[0]):
-            convolve = backward.convolve if self._own_kernels and not kwargs else function
-            maps = convolve(args[0].to(memory_format=torch.channels_last), *args[1:], **kwargs)
+            maps = function(args[0].to(memory_format=torch.channels_last), *args[1:], **kwargs)
             self.convolved += maps.numel()
             return _marked(maps)
         if function in _INDIFFERENT and args and hasattr(args[0], _MARK) and "out" not in kwargs:
-            pools = self._own_kernels and function is functional.max_pool2d
-            return _marked((pooling.max_pool if pools else function)(*args, **kwargs))
+            return _marked(function(*args, **kwargs))
         self.restored += _restore([args, list(kwargs.values())])
         return function(*args, **kwargs)
 

@@ -1,4 +1,4 @@
-"""Takes the channels-last layout through the gate, with our kernels if they pass too."""
+"""Takes the channels-last layout through the gate."""
 
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -6,9 +6,7 @@ from typing import Any
 import torch
 
 from hogwild.data import batches
-from hogwild.runtime import native
 from hogwild.scheduling.counters import Counter
-from hogwild.speedups.convolution import backward
 from hogwild.speedups.convolution.layout import ChannelsLast
 from hogwild.speedups.step import GatedStep, SourceError
 from hogwild.verify.gate import Candidate
@@ -23,7 +21,6 @@ class Layout(Candidate):
 
     def __init__(self, step: GatedStep) -> None:
         self._step = step
-        self._own_kernels = native.IS_ENABLED and backward.may_help(step.task.model)
         self._buffers: list[torch.Tensor] = []
         self._mode = ChannelsLast()
 
@@ -36,13 +33,7 @@ class Layout(Candidate):
     def check(self, candidate: Candidate, seen: Observation) -> None:
         self._step.counters.row[Counter.CHANNELS_LAST] = False
         seen.refuse_side_effects()
-        try:
-            self._step.compare(seen, lambda: self._gradients)
-        except Exception:
-            if not self._own_kernels:
-                raise
-            self._own_kernels = False
-            self._step.compare(seen, lambda: self._gradients)
+        self._step.compare(seen, lambda: self._gradients)
         if 2 * self._mode.restored >= self._mode.convolved:
             raise Refusal("most of what the convolutions give is needed in the usual layout")
         self._buffers = list(seen.written.values()) if self._step.placement.is_sole_writer else []
@@ -54,7 +45,7 @@ class Layout(Candidate):
     def _gradients(self, batch: Any) -> Gradients | None:
         task = self._step.task
         self._step.updater.clear()
-        self._mode = ChannelsLast(self._own_kernels)
+        self._mode = ChannelsLast()
         with self._mode:
             returned = task.loss(task.model, batch)
         return differentiate(returned)

@@ -20,12 +20,6 @@ class View:
     shape: tuple[int, ...]
     strides: tuple[int, ...]
 
-    def transposed(self) -> "View":
-        """With its last two dimensions swapped."""
-        shape = (*self.shape[:-2], self.shape[-1], self.shape[-2])
-        strides = (*self.strides[:-2], self.strides[-1], self.strides[-2])
-        return View(self.buffer, self.dtype, self.offset, shape, strides)
-
 
 @dataclass(frozen=True)
 class Leaf:
@@ -62,6 +56,11 @@ class Operation:
     @property
     def is_torchs(self) -> bool:
         return hasattr(self.kernel, "overloadpacket")
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether it only allocates, and so needs no call."""
+        return self.name in ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
 
     @property
     def name(self) -> str:

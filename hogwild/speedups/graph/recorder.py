@@ -20,7 +20,7 @@ MOST_BYTES = 64 << 20
 MOST_OPERATIONS = 20_000
 NEEDS_VALUE = "the step needs a tensor's value in Python, as a branch or .item() does"
 _DEPENDS_ON_VALUES = ("_pack_padded_sequence", "_ctc_loss", "_nested_tensor_from_mask_left_aligned")
-_RESIZES = ("resize_", "resize_as_", "set_", "as_strided_")
+_RESIZES = ("resize_", "resize_as_", "set_")
 # Only the shape of their first argument matters.
 _SHAPE_ONLY = (
     *("empty_like", "zeros_like", "ones_like", "full_like", "rand_like", "randn_like", "randint_like"),
@@ -43,7 +43,7 @@ class Recorder(DispatchMode):
         """Kept, since the user's code may catch it."""
         self._owners = {storage_id(owner): owner for owner in owners}
         self._buffers: dict[int, int] = {}
-        self._held: list[Tensor] = []
+        self._held: list[torch.UntypedStorage] = []
         self._bytes = 0
         self._is_paused = False
 
@@ -86,7 +86,7 @@ class Recorder(DispatchMode):
         view = _view(number, tensor)
         if number < len(self.graph.buffers):
             return view
-        self._held.append(tensor)  # so that no later tensor takes its memory
+        self._held.append(tensor.untyped_storage())  # so that no later one gets its id, even if `.data` is rebound
         size = tensor.untyped_storage().nbytes()
         if is_new:
             self.graph.buffers.append(Buffer(size, view))

@@ -1,25 +1,30 @@
 """Dropout's masks for the compiled step, several times as fast as torch draws them."""
 
 import numpy as np
-from numpy import ndarray
 
-from hogwild.runtime.native import compiled, expanded
+from hogwild.runtime.jit.code import Code
+from hogwild.runtime.jit.engine import kernel
+from hogwild.runtime.jit.values import DOUBLE, INT, Value
 
 
-@expanded
-def _mixed(bits: np.uint32) -> np.uint32:
+def _mixed(bits: Value) -> Value:
     """MurmurHash3's finalizer: each bit of the result depends on all bits of the argument."""
-    bits = np.uint32((bits ^ (bits >> np.uint32(16))) * np.uint32(0x85EBCA6B))
-    bits = np.uint32((bits ^ (bits >> np.uint32(13))) * np.uint32(0xC2B2AE35))
-    return np.uint32(bits ^ (bits >> np.uint32(16)))
+    bits = (bits ^ (bits >> 16)) * (0x85EBCA6B - 2**32)
+    bits = (bits ^ (bits >> 13)) * (0xC2B2AE35 - 2**32)
+    return bits ^ (bits >> 16)
 
 
-@compiled
-def fill_mask(mask: ndarray, chance: float, seed: int, number: int) -> None:
-    """Ones with this chance. They follow from the seed and the mask's number, so there is no state to save."""
-    low = _mixed(np.uint32(np.uint32(seed) ^ _mixed(np.uint32(number))))
-    high = _mixed(np.uint32(np.uint32(seed >> 32) + low))
-    limit = np.int32(chance * (1 << 30))
-    for index in range(len(mask)):
-        bits = _mixed(np.uint32(_mixed(np.uint32(np.uint32(index) + low)) ^ high))
-        mask[index] = np.int32(bits >> np.uint32(2)) < limit
+@kernel
+def fill_mask(code: Code, dtype: np.dtype) -> None:
+    """Ones with a chance. They follow from a seed and the mask's number, so there is no state to save."""
+    mask, size = code.array(dtype)
+    chance = code.number(DOUBLE)
+    seed = code.integer()
+    number = code.integer()
+    low = _mixed(seed.to(INT) ^ _mixed(number.to(INT)))
+    high = _mixed((seed >> 32).to(INT) + low)
+    limit = (chance * (1 << 30)).to(INT)
+    for span in code.spans(size, dtype):
+        assert isinstance(span.start, Value)
+        places = code.multiples(1, span.lanes) + span.start.to(INT)
+        mask[span] = _mixed(_mixed(places + low) ^ high) >> 2 < limit

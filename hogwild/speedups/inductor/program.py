@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from hogwild.speedups.graph.graph import Graph, Operation, View
+from hogwild.speedups.inductor.mask_kernel import fill_mask
 from hogwild.speedups.inductor.source import Source
 from hogwild.speedups.replay.calls import Call
 from hogwild.speedups.replay.program import Program
@@ -53,9 +54,8 @@ class CompiledProgram(Program):
             return super().bind(operation, replace)
         if view.dtype not in (torch.float32, torch.float64):
             return super().bind(operation, replace)
-        from hogwild.speedups.inductor.mask_kernel import fill_mask
-
         mask = self.memory.tensor(view)
         flat = mask.as_strided([mask.numel()], [1]).numpy()
         chance = float(operation.args[1]) if len(operation.args) > 1 else 0.5
-        return lambda: fill_mask(flat, chance, seed(), view.buffer)
+        fill = fill_mask(flat.dtype)
+        return lambda: fill(flat, chance, seed(), view.buffer)

@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from hogwild.data import batches
 from hogwild.data.sources import IndexedSource
-from hogwild.runtime import inductor, native
+from hogwild.runtime import inductor
 from hogwild.runtime.randomness import derive_seed
 from hogwild.speedups.graph.graph import Graph
 from hogwild.speedups.graph.recording import Recording, StepRecorder
@@ -79,8 +79,7 @@ class Compiling:
 
     def prepare(self, seen: Observation) -> Compiled:
         recording = self._recorder.record(seen, self._forms_for_the_compiler)
-        own_masks = self._replay is None and native.IS_ENABLED
-        compiled = Compiled(recording, self._step, self._recorder.has_bags, own_masks)
+        compiled = Compiled(recording, self._step, self._recorder.has_bags, own_masks=self._replay is None)
         if self._replay:
             _refuse_unless_it_pays(recording.graph, self._replay, self._step.steps)
         return compiled

@@ -1,32 +1,51 @@
 """The backward pass of a sparse `EmbeddingBag` with offsets."""
 
 import numpy as np
-from numpy import ndarray
 
-from hogwild.runtime.native import compiled
+from hogwild.runtime.jit.arrays import Variable
+from hogwild.runtime.jit.code import Code
+from hogwild.runtime.jit.engine import kernel
+from hogwild.runtime.jit.values import LONG, at_least, at_most, where
 
 
-@compiled
 def spread_bags(
-    gradient: ndarray, ids: ndarray, offsets: ndarray, weights: ndarray, mean: bool, padding: int
-) -> tuple[ndarray, ndarray]:
+    gradient: np.ndarray, ids: np.ndarray, offsets: np.ndarray, weights: np.ndarray | None, mean: bool, padding: int
+) -> tuple[np.ndarray, np.ndarray]:
     """From each bag's gradient to that of each row in it."""
     named = np.empty(len(ids), np.int64)
     rows = np.empty((len(ids), gradient.shape[1]), gradient.dtype)
-    count = 0
-    for bag in range(len(gradient)):
-        start = offsets[bag]
-        end = min(len(ids), offsets[bag + 1]) if bag + 1 < len(offsets) else len(ids)
-        source = gradient[bag]
-        size = 0
-        for entry in range(start, end):
-            size += ids[entry] != padding
-        for entry in range(start, end):
-            if ids[entry] != padding and count < len(ids):
-                scale = gradient.dtype.type(weights[entry] if len(weights) else 1 / size if mean else 1)
-                named[count] = ids[entry]
-                target = rows[count]
-                for column in range(len(source)):
-                    target[column] = scale * source[column]
-                count += 1
+    given = [np.ascontiguousarray(ids, np.int64), np.ascontiguousarray(offsets, np.int64)]
+    if weights is not None:
+        given.append(np.ascontiguousarray(weights))
+    count = int(_spread(gradient.dtype, weights is not None, mean)(gradient, named, rows, padding, *given))
     return named[:count], rows[:count]
+
+
+@kernel
+def _spread(code: Code, dtype: np.dtype, has_weights: bool, mean: bool) -> None:
+    gradient = code.matrix(dtype)
+    named, _ = code.array(LONG)
+    rows = code.matrix(dtype)
+    padding = code.integer()
+    ids, entries = code.array(LONG)
+    offsets, offset_count = code.array(LONG)
+    weights = code.array(dtype)[0] if has_weights else None
+    count = Variable(code.constant(0))
+    for bag in code.range(gradient.height):
+        start = at_least(offsets[bag], 0)
+        following = offsets[at_most(bag + 1, offset_count - 1)]
+        end = where(bag + 1 < offset_count, at_most(following, entries), entries)
+        size = Variable(code.constant(0 if mean else 1))
+        for entry in code.range(end, start=start) if mean else ():
+            size.value += ids[entry].differs(padding).to(LONG)
+        share = 1 / size.value.to(dtype)
+        source = gradient[bag]
+        for entry in code.range(end, start=start):
+            with code.when(ids[entry].differs(padding) & (count.value < entries)):
+                scale = weights[entry] if weights else share
+                named[count.value] = ids[entry]
+                target = rows[count.value]
+                for span in code.spans(gradient.width, dtype):
+                    target[span] = scale * source[span]
+                count.value += 1
+    code.finish(count.value)

@@ -11,14 +11,11 @@ from torch import Tensor
 
 from hogwild.data.batches import leaves
 from hogwild.runtime import dispatch
-from hogwild.speedups.replay import numpy_calls
 
 Call = Callable[[], object]
 Way = Callable[[Any, tuple, dict, Sequence[Tensor | None]], Call | None]
 """From a kernel, its arguments and its buffers to a call, if this way applies."""
 _FILLS = {"zeros": 0, "zeros_like": 0, "new_zeros": 0, "ones": 1, "ones_like": 1, "new_ones": 1}
-EMPTY = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
-"""They need no call."""
 _chosen: dict[tuple, Way] = {}
 
 
@@ -26,11 +23,6 @@ def bind(
     kernel: Any, args: tuple, kwargs: dict, results: Sequence[Tensor | None], replace: Callable[[Call], None]
 ) -> Call:
     """The first call of a new kind of kernel tries the ways in turn, and then hands the one that works to `replace`."""
-    target = args[0] if dispatch.changes_first_argument(kernel) else next(iter(results), None)
-    if isinstance(target, Tensor) and kernel.namespace == "aten" and not kwargs:
-        through_numpy = numpy_calls.bind(kernel.overloadpacket.__name__, args, target)
-        if through_numpy:
-            return through_numpy
     layouts = tuple(None if result is None else (result.dim(), result.is_contiguous()) for result in results)
     key = (kernel, tuple(map(type, args)), tuple(kwargs), layouts)
     known = _chosen[key](kernel, args, kwargs, results) if key in _chosen else None

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from hogwild.runtime.memory import aligned
+from hogwild.speedups.codegen.plan import Generated
 from hogwild.speedups.graph.graph import Graph, Operation, View
 from hogwild.verify.refusal import Refusal
 
@@ -16,7 +17,7 @@ _blocks: list[weakref.ref[Tensor]] = []
 
 
 class Memory:
-    def __init__(self, graph: Graph, operations: Sequence[Operation], kept: Iterable[View]) -> None:
+    def __init__(self, graph: Graph, operations: Sequence[Operation | Generated], kept: Iterable[View]) -> None:
         """The buffers of `kept` last for the whole step. Any other makes way once nothing reads it any more."""
         self._graph = graph
         self._offsets, size = _plan(graph, operations, {view.buffer for view in kept})
@@ -41,6 +42,13 @@ class Memory:
             self._tensors[view] = empty.set_(storage, offset, view.shape, view.strides)
         return self._tensors[view]
 
+    def address(self, buffer: int) -> int:
+        """Of its first byte."""
+        whole = self._graph.buffers[buffer].whole
+        if self._graph.buffers[buffer].owner is None:
+            return self._block.data_ptr() + self._offsets[buffer]
+        return self.tensor(whole).data_ptr() - whole.offset * whole.dtype.itemsize
+
     def _storage(self, buffer: int) -> torch.UntypedStorage:
         """It cannot be resized, so a kernel that wants more room raises and does not move away in silence."""
         if buffer not in self._storages:
@@ -50,7 +58,7 @@ class Memory:
         return self._storages[buffer]
 
 
-def _plan(graph: Graph, operations: Sequence[Operation], kept: set[int]) -> tuple[dict[int, int], int]:
+def _plan(graph: Graph, operations: Sequence[Operation | Generated], kept: set[int]) -> tuple[dict[int, int], int]:
     """Each buffer's offset, and the size of all. Reuse keeps a step in the processor's cache."""
     last_use = {buffer: place for place, own in enumerate(operations) for buffer in own.reads | own.writes}
     offsets: dict[int, int] = defaultdict(int)

@@ -1,18 +1,22 @@
 """Runs a graph's kernels on fixed buffers."""
 
+import itertools
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
-import numpy as np
-import torch
 from torch import Tensor
 
 from hogwild.data import batches
 from hogwild.runtime import dispatch
+from hogwild.runtime.jit.engine import in_sequence
+from hogwild.speedups.codegen.plan import Generated, generate
 from hogwild.speedups.graph.graph import Graph, Leaf, Operation, View, substitute
 from hogwild.speedups.replay import calls
 from hogwild.speedups.replay.memory import Memory
+
+_NO_CONTEXT = nullcontext()
 
 
 class Program:
@@ -20,7 +24,7 @@ class Program:
 
     has_fixed_outputs = True
 
-    def __init__(self, graph: Graph, operations: Sequence[Operation], kept: Iterable[View]) -> None:
+    def __init__(self, graph: Graph, operations: Sequence[Operation | Generated], kept: Iterable[View]) -> None:
         """`kept` are the views that are read after the last of these operations."""
         self._graph = graph
         self.memory = Memory(graph, operations, [*kept, *graph.inputs, *(view for view, _ in graph.numbers)])
@@ -30,9 +34,16 @@ class Program:
         self.leaves: Sequence[Tensor] = ()
         self._numbers = [(self.memory.tensor(view).numpy(), number) for view, number in graph.numbers]
         self._calls: list[calls.Call] = []
-        for operation in operations:
-            if operation.name not in calls.EMPTY:
-                self._calls.append(self.bind(operation, partial(self._calls.__setitem__, len(self._calls))))
+        for _, group in itertools.groupby(operations, type):
+            generated = []
+            for operation in group:
+                if isinstance(operation, Generated):
+                    generated += [call.placed(self.memory.address) for call in operation.calls]
+                elif not operation.is_empty:
+                    self._calls.append(self.bind(operation, partial(self._calls.__setitem__, len(self._calls))))
+            if generated:
+                self._calls.append(partial(_checked, in_sequence(generated)))
+        self._calls_torch = any(isinstance(operation, Operation) for operation in operations)
 
     @property
     def has_leaves(self) -> bool:
@@ -49,7 +60,7 @@ class Program:
             self._graph.position.refresh()
             for buffer, number in self._numbers:
                 buffer[...] = number.compute()
-        with dispatch.kernels_only(), np.errstate(all="ignore"):
+        with dispatch.kernels_only() if self._calls_torch else _NO_CONTEXT:
             for call in self._calls:
                 call()
 
@@ -75,28 +86,12 @@ class Program:
         return call
 
 
-def replay_of(graph: Graph) -> Program:
+def replay_of(graph: Graph) -> Callable[[], Program]:
+    """A function that builds the program, for the memory that the model has by then."""
     outputs = [output for output in graph.outputs if isinstance(output, View)]
-    return Program(graph, _with_products_transposed(graph), outputs)
+    return partial(Program, *generate(graph), outputs)
 
 
-def _with_products_transposed(graph: Graph) -> list[Operation]:
-    """A batched product that is only copied into its transpose is computed that way at once. A stack has many."""
-    readers: dict[int, list[Operation]] = {}
-    for operation in graph.operations:
-        for buffer in operation.reads:
-            readers.setdefault(buffer, []).append(operation)
-    outputs = {output.buffer for output in graph.outputs if isinstance(output, View)}
-    operations = []
-    dropped = set()
-    for operation in graph.operations:
-        product = operation.results[0] if operation.kernel is torch.ops.aten.bmm.default else None
-        own = readers.get(product.buffer, []) if product and product.buffer not in outputs else []
-        if product and len(own) == 1 and own[0].name == "clone" and own[0].args[0] == product.transposed():
-            copy = own[0]
-            args = tuple(factor.transposed() for factor in reversed(operation.args))
-            operations.append(Operation(operation.kernel, args, {}, copy.results, operation.reads, copy.writes, set()))
-            dropped.add(copy)
-        elif operation not in dropped:
-            operations.append(operation)
-    return operations
+def _checked(kernels: Callable[[], float]) -> None:
+    if kernels():
+        raise IndexError("an index is out of range")

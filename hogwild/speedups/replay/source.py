@@ -13,6 +13,7 @@ from hogwild.data.columns import Columns
 from hogwild.speedups.graph.lookups import Lookup
 from hogwild.speedups.graph.numbers import Number
 from hogwild.speedups.graph.recording import Recording
+from hogwild.speedups.replay.bag_kernel import spread_bags
 from hogwild.speedups.replay.program import Program
 from hogwild.speedups.step import SourceError, Unloaded
 from hogwild.worker.gradients import Gradients, Rows
@@ -92,7 +93,5 @@ def _rows_of(lookup: Lookup, arrays: Sequence[np.ndarray]) -> Rows:
     if lookup.mode is None:
         is_kept = ids != lookup.padding
         return ids[is_kept], gradient[is_kept]
-    from hogwild.speedups.replay.bag_kernel import spread_bags  # only now, since it loads Numba
-
-    weights = rest[1] if len(rest) > 1 else gradient[0, :0]
+    weights = rest[1] if len(rest) > 1 else None
     return spread_bags(gradient, ids, rest[0], weights, lookup.mode == "mean", lookup.padding)

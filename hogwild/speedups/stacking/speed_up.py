@@ -9,11 +9,10 @@ from torch import Tensor
 from hogwild.context import active_context
 from hogwild.data import batches
 from hogwild.runtime.operations import VmapCheck
-from hogwild.speedups.graph.graph import Graph
 from hogwild.speedups.graph.guards import Guards
 from hogwild.speedups.graph.numbers import Position
 from hogwild.speedups.graph.recording import record
-from hogwild.speedups.replay.program import replay_of
+from hogwild.speedups.replay.program import Program, replay_of
 from hogwild.speedups.stacking import likeness
 from hogwild.speedups.stacking.batches import Batches
 from hogwild.speedups.stacking.forms import StackedForms
@@ -43,7 +42,7 @@ class Stacked(Candidate):
         self._guards = Guards([*seen.nodes, *nodes], seen.calls.globals)
         self.generators = [torch.Generator() for _ in members.learners] if seen.draws else []
         self.stack = Stack(members.learners, list(seen.written), self.generators)
-        self.graph: Graph | None = None
+        self.build_program: Callable[[], Program] | None = None
 
     def change(self, thorough: bool) -> str | None:
         if self._members.learners != self._learners:
@@ -51,7 +50,7 @@ class Stacked(Candidate):
         return self._guards.change() if thorough else None
 
     def bind(self) -> Callable[[Any], StackResult]:
-        compute = self._replayed(self.graph) if self.graph else self._eager
+        compute = self._replayed(self.build_program()) if self.build_program else self._eager
 
         def source(batch: Any) -> StackResult:
             self.load_generators()
@@ -69,8 +68,7 @@ class Stacked(Candidate):
     def _eager(self, batch: Any) -> StackResult:
         return self.stack.result(self.stack.outputs(batch), is_fixed=False)
 
-    def _replayed(self, graph: Graph) -> Callable[[Any], StackResult]:
-        program = replay_of(graph)
+    def _replayed(self, program: Program) -> Callable[[Any], StackResult]:
         outputs = program.outputs()
         result = self.stack.result(outputs, is_fixed=True)
 
@@ -143,7 +141,8 @@ class Stacking:
             return candidate.stack.outputs(batch, watch)
 
         stacked = self._members.given.stacked
-        candidate.graph = record(outputs, stacked, Position(active_context()), candidate.stack.owners())
+        graph = record(outputs, stacked, Position(active_context()), candidate.stack.owners())
+        candidate.build_program = replay_of(graph)
 
     def _sandbox(self, seen: Observation) -> Sandbox:
         """A stack writes to no member, so this only keeps the draws and the context apart."""
