@@ -6,17 +6,27 @@ import re
 import tempfile
 import time
 from pathlib import Path
-from statistics import median
+from statistics import mean, median
 
-from torch.nn import functional as F
+import torch
 
 from benchmarks import workloads
-from benchmarks.measuring import column, fresh_seconds, in_turns, peer_table, python
+from benchmarks.measuring import column, heading, in_turns, python, ratio, row
 
 DICTIONARY = Path("/usr/share/dictd/gcide.dict.dz")
 EPOCHS = 5
-GENSIM = {"alpha": 0.075}
-SOONER = {"epochs": 5, "window": 10, "subsample": 1e-4, "adds_contexts": True}
+RATES = (0.05, 0.075, 0.1)
+"""What `search` tries for both."""
+GENSIM_RATE = 0.075
+SETS = {"WordSim-353": "wordsim353.tsv", "SimLex-999": "simlex999.txt", "analogies": "questions-words.txt"}
+CHOOSING, REPORTED = range(2)
+"""The even lines of each set choose the settings, and the odd ones are reported."""
+GENSIM = """
+import sys
+from gensim.models import Word2Vec
+model = Word2Vec(corpus_file=sys.argv[1], sg=1, alpha=float(sys.argv[3]), workers=2, seed=int(sys.argv[4]))
+model.wv.save_word2vec_format(sys.argv[2])
+"""
 
 
 @functools.cache
@@ -30,7 +40,7 @@ def text():
     entries = gzip.decompress(DICTIONARY.read_bytes()).decode("latin-1").lower()
     paragraphs = re.sub(r"\[[^\]]*\]|\\[^\\\n]*\\", " ", entries).split("\n\n")
     path = Path(_folder().name, "gcide.txt")
-    path.write_text("\n".join(" ".join(re.findall("[a-z]{2,}", each)) for each in paragraphs))
+    path.write_text("\n".join(" ".join(re.findall("[a-z]{2,}", paragraph)) for paragraph in paragraphs))
     return path
 
 
@@ -39,67 +49,86 @@ def job(path, **flags):
     return workloads.job_of("word2vec")(Path(path), **flags)
 
 
-def similarity(vectors):
-    """Spearman's correlation with the human scores of WordSim-353."""
+def scores(vectors, half):
+    """Spearman's correlation with the human scores of similarity, and the share of analogies that are solved."""
     from gensim.test.utils import datapath
 
-    return vectors.evaluate_word_pairs(datapath("wordsim353.tsv"))[1][0]
+    found = {}
+    for name, file in SETS.items():
+        lines = [line for line in Path(datapath(file)).read_text().splitlines() if not line.startswith(("#", ":"))]
+        path = Path(_folder().name, "questions")
+        if name == "analogies":
+            found[name] = solved(vectors, [line.lower().split() for line in lines[half::2]])
+        else:
+            path.write_text("\n".join(lines[half::2]))
+            found[name] = vectors.evaluate_word_pairs(path)[1][0]
+    return found
 
 
-def score(model):
+def solved(vectors, questions):
+    """As gensim's `evaluate_word_analogies`, many questions at a time."""
+    known = [question for question in questions if all(word in vectors for word in question)]
+    unit = torch.from_numpy(vectors.get_normed_vectors())
+    right = 0
+    for rows in torch.tensor([list(map(vectors.get_index, question)) for question in known]).split(512):
+        nearness = (unit[rows[:, 1]] - unit[rows[:, 0]] + unit[rows[:, 2]]) @ unit.T
+        right += (nearness.scatter_(1, rows[:, :3], -9).argmax(1) == rows[:, 3]).sum().item()
+    return right / len(known)
+
+
+def score(model, half=REPORTED):
     from gensim.models import KeyedVectors
 
     vectors = KeyedVectors(model.vectors.embedding_dim)
     vectors.add_vectors(model.words.split("\n"), model.vectors.weight.detach().numpy())
-    return similarity(vectors)
+    return scores(vectors, half)
 
 
-def with_gensim(path, seed, epochs=EPOCHS, out=None, **settings):
-    """From `corpus_file`, which is its fastest input."""
+def whole_process(*arguments, half=REPORTED):
+    """From the text to a file of vectors, with no C++ compiler."""
+    from gensim.models import KeyedVectors
+
+    out = Path(_folder().name, "vectors.txt")
+    seconds, _ = python(*[out if word is None else word for word in arguments], env={"CXX": "absent"})
+    return {"seconds": seconds, **scores(KeyedVectors.load_word2vec_format(out), half)}
+
+
+def search():
+    for rate in RATES:
+        print("gensim", rate, whole_process("-c", GENSIM, text(), None, rate, 0, half=CHOOSING), flush=True)
+        model = workloads.train(job(text(), lr=rate), epochs=EPOCHS, seed=0).model
+        print("hogwild", rate, score(model, CHOOSING), flush=True)
+
+
+def gensims_epoch(seed):
     from gensim.models import Word2Vec
 
-    model = Word2Vec(sg=1, vector_size=100, window=5, negative=5, workers=2, seed=seed, **GENSIM | settings)
-    model.build_vocab(corpus_file=str(path))
+    model = Word2Vec(sg=1, alpha=GENSIM_RATE, workers=2, seed=seed)
+    model.build_vocab(corpus_file=str(text()))
     started = time.monotonic()
-    model.train(corpus_file=str(path), total_words=model.corpus_total_words, epochs=epochs)
-    seconds = time.monotonic() - started
-    return model.wv.save_word2vec_format(out) if out else {"seconds": seconds, "score": similarity(model.wv)}
+    model.train(corpus_file=str(text()), total_words=model.corpus_total_words, epochs=1)
+    return time.monotonic() - started
 
 
-def with_hogwild(path, seed, epochs=EPOCHS, loss=None, adds_contexts=False, **flags):
-    own = job(path, **flags)
-    result = workloads.train(own, compile=True, epochs=epochs, seed=seed, loss=loss or own["loss"])
-    if adds_contexts:
-        result.model.vectors.weight.data += result.model.contexts.weight.data
-    return {"seconds": result.seconds, "score": score(result.model)}
-
-
-def loss_with_negatives_for_each_pair(model, batch):
-    """The original program's work: a word with n pairs meets 5 n negatives, and the batch brings 6 pairs' worth."""
-    reach, negatives, words, lines = batch
-    count, window = len(reach), (len(words) - len(reach)) // 2
-    middle = slice(window, window + count)
-    vectors, contexts = model.vectors(words[middle]), model.contexts(words)
-    loss, pairs = 0, 0
-    for distance in (*range(-window, 0), *range(1, window + 1)):
-        near = slice(window + distance, window + distance + count)
-        is_pair = (reach >= abs(distance)) & (lines[near] == lines[middle])
-        loss, pairs = loss + is_pair * F.softplus(-(vectors * contexts[near]).sum(1)), pairs + is_pair
-    noise = F.softplus((vectors[:, None] * model.contexts(negatives)).sum(2)).mean(1)
-    return (loss + 5 * pairs * noise).mean()
+def epoch_with_negatives_for_each_pair(seed):
+    """The original program's work: plain SGD, and each word has negatives of its own, for its 6 pairs on average."""
+    own = job(text(), batch_size=256, group=1, draws=30)
+    optimizer = functools.partial(torch.optim.SGD, lr=0.025 * 256)
+    return workloads.train(own, optimizer=optimizer, epochs=1, seed=seed).seconds
 
 
 def run(data, repeats):
-    path = text()
     contenders = {
-        "gensim": lambda turn: with_gensim(path, turn),
-        "hogwild, the example": lambda turn: with_hogwild(path, turn),
-        "hogwild, other settings": lambda turn: with_hogwild(path, turn, **SOONER),
+        "gensim": lambda turn: whole_process("-c", GENSIM, text(), None, GENSIM_RATE, turn),
+        "hogwild": lambda turn: whole_process("examples/word2vec/job.py", text(), None),
     }
-    peer_table(results := in_turns(contenders, repeats), "skip-gram", "WordSim-353")
-    seconds = EPOCHS * with_hogwild(path, 0, 1, loss_with_negatives_for_each_pair, negatives=30)["seconds"]
-    share = median(column(results["gensim"], "seconds")) / seconds
-    print(f"\nWith negatives of its own for each pair, one epoch runs at {share:.2f} times gensim's speed.")
-    out = Path(_folder().name, "vectors.txt")
-    ours, theirs = python("examples/word2vec/job.py", path, out)[0], fresh_seconds(with_gensim, path, 0, EPOCHS, out)
-    print(f"\nWhole processes, from the text to a file of vectors: hogwild {ours:.0f} s, gensim {theirs:.0f} s.")
+    results = in_turns(contenders, repeats)
+    heading("whole process", "seconds", "times as fast", *SETS)
+    for name, runs in results.items():
+        seconds = column(runs, "seconds")
+        speed_up = ratio(column(results["gensim"], "seconds"), seconds) if name == "hogwild" else ""
+        row(name, f"{median(seconds):.1f}", speed_up, *(f"{mean(column(runs, own)):.3f}" for own in SETS))
+    epochs = in_turns({"gensim": gensims_epoch, "hogwild": epoch_with_negatives_for_each_pair}, repeats)
+    print(
+        f"\nWith negatives of its own for each pair, an epoch is {ratio(*epochs.values())} times as fast as gensim's."
+    )

@@ -12,7 +12,7 @@ from hogwild.speedups.stacking import turns
 from hogwild.speedups.step import GatedStep
 from hogwild.worker import WORKER_MODULES
 
-SPEED_UPS = ["hogwild.speedups.fusing", "hogwild.speedups.inductor.speed_up", "hogwild.speedups.stacking.speed_up"]
+SPEED_UPS = ["hogwild.speedups.fusing", "hogwild.speedups.inductor.speed_up"]
 # A shell starts background jobs with Ctrl-C ignored, and children would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
@@ -70,3 +70,10 @@ def soon(monkeypatch):
     monkeypatch.setattr("hogwild.speedups.build.FIRST_REPLAY", 0)
     monkeypatch.setattr("hogwild.speedups.build.FIRST_LOOK_AT_COMPILING", 10)
     monkeypatch.setattr("hogwild.speedups.inductor.speed_up.CALLS_TO_REPAY", 1)
+    monkeypatch.setattr("hogwild.speedups.inductor.speed_up.LEAST_SHARE", 0)
+
+
+@pytest.fixture
+def stacks(monkeypatch):
+    """For workers=0: members are stacked on the CPU, as they are on a GPU."""
+    monkeypatch.setattr("hogwild.speedups.build.STACKING_DEVICES", ("cpu",))

@@ -166,7 +166,9 @@ def test_word2vec_workers_read_each_word_once(count, tmp_path, monkeypatch):
     monkeypatch.setattr(corpus, "PIECE_BYTES", 997)
     (path := tmp_path / "text").write_bytes(two_topics().encode())
     whole = corpus.Corpus(path, 1, 0)
-    batches = [each for rank in range(count) for each in corpus.Batches(whole, 32, 2, 3, hogwild.Worker(rank, count))]
+    batches = [
+        each for rank in range(count) for each in corpus.Batches(whole, 32, 2, (4, 3), hogwild.Worker(rank, count))
+    ]
     read = [whole.words[word].decode() for reach, _, words, _ in batches for word in words[2:-2][reach > 0]]
     assert read == two_topics()[1:].split()
 

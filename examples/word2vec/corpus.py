@@ -2,10 +2,13 @@
 
 import codecs
 import itertools
+import os
 import re
+import tempfile
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 import torch
@@ -84,33 +87,63 @@ class Corpus:
         shares = np.cumsum(frequencies**0.75) / (frequencies**0.75).sum()
         self.noise = np.searchsorted(shares, np.linspace(0, 1, 20 * len(common), endpoint=False)).astype(np.int32)
 
+        self._files: dict[tuple[int, int], tuple[BinaryIO, list[int]]] = {}
+
+    def __getstate__(self) -> dict:
+        return {**vars(self), "_files": {}}
+
     def numbered(self, worker: hogwild.Worker, draws: np.random.Generator) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """For each piece of the worker's part: the words that subsampling keeps, and the line of each."""
+        for words in self._numbers(worker.rank, worker.count):
+            kept = np.flatnonzero((words >= 0) & (draws.random(len(words), np.float32) < self.keep[words]))
+            yield words[kept].astype(np.int64), np.cumsum(words == LINE_END)[kept]
+
+    def _numbers(self, rank: int, count: int) -> Iterator[np.ndarray]:
+        """Looking words up costs a third of an epoch, so later epochs read the numbers from a temporary file."""
+        if (rank, count) in self._files:
+            file, sizes = self._files[rank, count]
+            for start, end in itertools.pairwise(itertools.accumulate(sizes, initial=0)):
+                yield np.frombuffer(os.pread(file.fileno(), end - start, start), np.int32)
+            return
+        file = tempfile.TemporaryFile()  # noqa: SIM115 (it has no name, and goes with the process)
+        sizes = []
         numbers = dict(zip(self.words, itertools.count())) | {LINE_MARK: LINE_END}
-        for piece in pieces(self.path, worker.rank, worker.count):
+        for piece in pieces(self.path, rank, count):
             tokens = piece.replace(b"\n", b" %s " % LINE_MARK).split()
-            words = np.fromiter(map(numbers.get, tokens, itertools.repeat(UNKNOWN)), np.int64, len(tokens))
-            kept = (words >= 0) & (draws.random(len(words)) < self.keep[words])
-            yield words[kept], np.cumsum(words == LINE_END)[kept]
+            words = np.fromiter(map(numbers.get, tokens, itertools.repeat(UNKNOWN)), np.int32, len(tokens))
+            sizes.append(file.write(words))
+            yield words
+        file.flush()
+        self._files[rank, count] = file, sizes
 
 
 class Batches:
     """One worker's epoch, as batches of (reach, negatives, words, lines). The last two are a window longer each way."""
 
-    def __init__(self, corpus: Corpus, size: int, window: int, negatives: int, worker: hogwild.Worker) -> None:
-        self.corpus, self.size, self.window, self.negatives, self.worker = corpus, size, window, negatives, worker
+    def __init__(
+        self, corpus: Corpus, size: int, window: int, negatives: tuple[int, int], worker: hogwild.Worker
+    ) -> None:
+        """`negatives` is their shape: the groups in a batch, and the draws for each."""
+        self.corpus = corpus
+        self.size = size
+        self.window = window
+        self.negatives = negatives
+        self.worker = worker
 
     def __len__(self) -> int:
         """As expected after subsampling. Only the schedule and the bar use it."""
         return max(1, self.corpus.kept // self.worker.count // self.size)
 
     def __iter__(self) -> Iterator[tuple[torch.Tensor, ...]]:
-        draws, size, window, noise = np.random.default_rng(self.worker.seed), self.size, self.window, self.corpus.noise
+        draws = np.random.default_rng(self.worker.seed)
+        size = self.size
+        window = self.window
+        noise = self.corpus.noise
         for words, lines in self.corpus.numbered(self.worker, draws):
             count = -(-len(words) // size)
             margins = window, count * size - len(words) + window
             reach = draws.integers(1, window + 1, count * size) * (np.arange(count * size) < len(words))
-            negatives = noise[draws.integers(len(noise), size=(count, size, self.negatives))].astype(np.int64)
+            negatives = noise[draws.integers(len(noise), size=(count, *self.negatives))].astype(np.int64)
             columns = [torch.from_numpy(reach).view(count, size), torch.from_numpy(negatives)]
             for column in (np.pad(words, margins), np.pad(lines, margins, constant_values=-1)) if count else ():
                 columns.append(torch.from_numpy(column).unfold(0, size + 2 * window, size))

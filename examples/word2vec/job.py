@@ -1,5 +1,6 @@
 """Skip-gram with negative sampling: a text file in, word vectors out."""
 
+import math
 import os
 from functools import partial
 from pathlib import Path
@@ -49,21 +50,24 @@ class SkipGram(nn.Module):
                 table.num_embeddings = len(row_of)
 
 
-def skip_gram_loss(model: SkipGram, batch: tuple[Tensor, ...]) -> Tensor:
-    """Each word predicts those within its reach on the same line. Its pairs share one draw of negatives."""
+def skip_gram_loss(negatives_for_a_pair: int, model: SkipGram, batch: tuple[Tensor, ...]) -> Tensor:
+    """Each word predicts those within its reach on the same line. A group of words shares one draw of negatives."""
     reach, negatives, words, lines = batch
-    negatives = model.rows_of(negatives)
     words = model.rows_of(words)
-    count, window = len(reach), (len(words) - len(reach)) // 2
+    count = len(reach)
+    window = (len(words) - count) // 2
     middle = slice(window, window + count)
-    vectors, contexts = model.vectors(words[middle]), model.contexts(words)
-    loss, pairs = 0, 0
+    vectors = model.vectors(words[middle])
+    contexts = model.contexts(words)
+    loss = pairs = 0
     for distance in (*range(-window, 0), *range(1, window + 1)):
         near = slice(window + distance, window + distance + count)
         is_pair = (reach >= abs(distance)) & (lines[near] == lines[middle])
-        loss, pairs = loss + is_pair * F.softplus(-(vectors * contexts[near]).sum(1)), pairs + is_pair
-    noise = F.softplus((vectors[:, None] * model.contexts(negatives)).sum(2)).sum(1)
-    return (loss + pairs * noise).mean()
+        loss = loss + is_pair * F.softplus(-(vectors * contexts[near]).sum(1))
+        pairs = pairs + is_pair
+    groups = vectors.unflatten(0, (len(negatives), -1))
+    noise = F.softplus(groups @ model.contexts(model.rows_of(negatives)).mT).mean(2).flatten()
+    return (loss + negatives_for_a_pair * pairs * noise).mean()
 
 
 def job(
@@ -75,6 +79,8 @@ def job(
     subsample: float = 1e-3,
     lr: float = 0.075,
     batch_size: int = 512,
+    group: int = 16,
+    draws: int = 16,
 ) -> dict[str, Any]:
     """Skip-gram word vectors.
 
@@ -82,22 +88,24 @@ def job(
         text: A UTF-8 file with spaces between its words. No window crosses the end of a line.
         size: Numbers in a word's vector.
         window: The furthest that a word's context reaches to each side.
-        negatives: Random words that each word is told apart from.
+        negatives: Random words that each pair of words is told apart from.
         min_count: Rarer words are left out.
         subsample: Words that are more frequent than this share are often skipped. 0 skips none.
         lr: The first learning rate for one pair of words, as in the original program. It falls to 0.
         batch_size: Words in a batch.
+        group: Neighbouring words that share their negatives. It is cut down to a divisor of the batch size.
+        draws: Negatives that are drawn for a group. They are weighted to count as `negatives` for each pair.
     """
-    if min(size, window, negatives, batch_size, lr) <= 0:
-        raise ValueError("--size, --window, --negatives, --batch-size and --lr must be above 0.")
+    if min(size, window, negatives, batch_size, group, draws, lr) <= 0:
+        raise ValueError("--size, --window, --negatives, --batch-size, --group, --draws and --lr must be above 0.")
     corpus = Corpus(text, min_count, subsample)
     # With this sum a row starts with the steps of plain SGD at `lr`, and slows down once its gradients have added up.
     first_sum = (0.6 / (lr * batch_size)) ** 2
 
     return {
         "model": partial(SkipGram, b"\n".join(corpus.words).decode(), size),
-        "data": partial(Batches, corpus, batch_size, window, negatives),
-        "loss": skip_gram_loss,
+        "data": partial(Batches, corpus, batch_size, window, (batch_size // math.gcd(batch_size, group), draws)),
+        "loss": partial(skip_gram_loss, negatives),
         "optimizer": lambda params: hogwild.optim.RowAdagrad(params, 0.6, initial_accumulator_value=first_sum),
         "schedule": lambda progress: max(1 - progress, 1e-4),
         "epochs": 5,

@@ -70,12 +70,10 @@ def _count_bags(parts: Sequence[Any]) -> int:
     for offsets in (
         size for size in rest if isinstance(size, Tensor) and size.dtype in _INDEX_TYPES and size.dim() == 1
     ):
-        if (
-            0 < len(offsets) != len(ids)
-            and (starts := offsets.tolist())[0] == 0
-            and starts == sorted(starts)
-            and starts[-1] <= len(ids)
-        ):
+        if not (0 < len(offsets) != len(ids) and offsets[0].item() == 0):
+            continue
+        starts = offsets.tolist()
+        if starts == sorted(starts) and starts[-1] <= len(ids):
             lengths = [len(part) for part in rest if isinstance(part, Tensor) and part.dim() and part is not offsets]
             fitting = (length for length in lengths if length in (len(starts), len(starts) - 1))
             return next(fitting, len(starts) - (starts[-1] == len(ids)))  # the last offset may be the end

@@ -233,7 +233,7 @@ class Training:
     def _share(self, model: nn.Module, tasks: list[Task], plan: PlacementPlan, stack: ExitStack) -> None:
         config = self._config
         if not plan.learners_in_caller:
-            self._manager.warm_up(*modules_to_preload(config, stacks=len(plan.models) > plan.all_processes))
+            self._manager.warm_up(*modules_to_preload(config))
         # From here on a signal waits its turn: it must not cut short the moving of weights.
         stack.enter_context(self._interrupts)
         # The caller's idle threads would spin on the workers' cores after each of its tensor operations.

@@ -115,14 +115,30 @@ def over_named_rows(code: Code, rule: str, dtype: np.dtype, state_count: int) ->
     for turn in code.range(count):
         coming = rows[chain.firsts[at_most(turn + _AHEAD, count - 1)]]
         for table in (weights, *states):
-            fetch(code, table, coming)
+            _fetch(code, table, coming)
         first = chain.firsts[turn].to(LONG)
         row = rows[first]
         run = rule_kernels.Run(code, weights.width, weights[row], chain.add_up(gradients, first, scratch), settings)
         rule_kernels.apply(rule, run, [state[row] for state in states])
 
 
-def fetch(code: Code, table: Matrix, row: Value) -> None:
+@kernel
+def sgd_over_entries(code: Code, dtype: np.dtype) -> None:
+    """Without momentum or decay, so repeated rows need not be added up first. Returns 1 if a row is out of range."""
+    rows, entries = code.array(LONG)
+    settings = rule_kernels.read_settings(code, "sgd", dtype)
+    gradients = code.matrix(dtype)
+    weights = code.matrix(dtype)
+    for entry in code.range(entries):
+        with code.when(~rows[entry].is_index_in(weights.height)):
+            code.finish(1)
+    for entry in code.range(entries):
+        _fetch(code, weights, rows[at_most(entry + _AHEAD, entries - 1)])
+        run = rule_kernels.Run(code, weights.width, weights[rows[entry]], gradients[entry], settings)
+        rule_kernels.apply("sgd", run, [])
+
+
+def _fetch(code: Code, table: Matrix, row: Value) -> None:
     """Rows lie far apart, or in another core's cache, so the processor cannot foresee them."""
     itemsize = table.entries.dtype.itemsize
     line = _CACHE_LINE // itemsize

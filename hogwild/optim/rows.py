@@ -11,6 +11,7 @@ from hogwild.optim import kernels, reference
 from hogwild.runtime import internals
 
 _SHORTEST_DENSE_ROW = 64
+_OUTSIDE = "a sparse gradient names a row outside its parameter"
 
 
 class Table:
@@ -71,6 +72,9 @@ def update_rows(
     given = [np.array(settings, weights.dtype), values, *arrays]
     if rows is None:
         kernels.over_all_rows(rule, weights.dtype, len(states))(*given)
+    elif rule == "sgd":
+        if kernels.sgd_over_entries(weights.dtype)(rows, *given):
+            raise IndexError(_OUTSIDE)
     else:
         chain = _chain(rows, len(weights))
         kernels.over_named_rows(rule, weights.dtype, len(states))(rows, chain, np.empty_like(weights[0]), *given)
@@ -89,7 +93,7 @@ def sum_of_squares(rows: np.ndarray, values: np.ndarray, height: int, add_up_rep
 def _chain(rows: np.ndarray, height: int) -> np.ndarray:
     chain = np.empty(kernels.chain_length(len(rows)), np.int32)
     if kernels.link_repeats()(rows, height, chain):
-        raise IndexError("a sparse gradient names a row outside its parameter")
+        raise IndexError(_OUTSIDE)
     return chain
 
 

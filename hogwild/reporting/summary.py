@@ -13,7 +13,7 @@ from hogwild.scheduling.counters import Counter, Ending
 from hogwild.scheduling.scheduler import RunProgress
 
 _MOST_ROWS = 40
-_NAMES = {"stacking": "stacked", "replayed stack": "replayed step"}
+_NAMES = {"stacking": "stacked"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,8 +67,6 @@ class Summary:
         refused = {
             name: state["reason"] for own in self.speed_ups[::-1] for name, state in own.items() if state["reason"]
         }
-        if "stacking" in refused:
-            refused.pop("replayed stack", None)
         lines = [", ".join(facts).capitalize() + "."]
         lines += [f"No {name}{' for some' * (_NAMES.get(name, name) in used)}: {why}." for name, why in refused.items()]
         if shortened >= 0.005:
@@ -115,10 +113,9 @@ class Summary:
 
 def _in_use(speed_ups: dict[str, SpeedUpState]) -> list[str]:
     used = [name for name, state in speed_ups.items() if state["next_check"] and not state["reason"]]
-    if "replayed stack" in used:
-        used.insert(used.index("replayed stack"), "stacking")
-    if "compiled step" in used and "replayed step" in used:
-        used.remove("replayed step")
+    for faster, slower in (("compiled step", "replayed step"), ("replayed step", "channels-last")):
+        if faster in used and slower in used:
+            used.remove(slower)
     return list(dict.fromkeys(_NAMES.get(name, name) for name in used))
 
 

@@ -1,7 +1,6 @@
 """The one place that puts the speed-ups together. Each is imported behind its gate, when it is first needed."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 
 from hogwild.config import Compile, TrainConfig
@@ -18,8 +17,10 @@ from hogwild.worker.update import is_known
 FIRST_REPLAY = 30
 """A shorter run would not gain back what recording costs."""
 BATCHES_TO_REPAY = 100
-"""Recording and checking a shape costs about 40 eager steps, and a replay saves at least 0.4 of one."""
+"""Recording and checking a shape costs about 60 eager steps, and a replay saves over half of one."""
 FIRST_LOOK_AT_COMPILING = 8192
+STACKING_DEVICES = ("cuda",)
+"""On the CPU, members that take turns with the replayed step are faster."""
 CANNOT_COMPILE = "compile=True, but the step cannot be compiled: {}. Change that, or leave `compile` out."
 CANNOT_REPLAY = 'compile="replay", but the step cannot be replayed: {}. Change that, or leave `compile` out.'
 
@@ -34,9 +35,7 @@ def build_step(parts: StepParts) -> EagerStep:
     if config.device.type != "cpu":
         return step
     add_fused_optimizer(step)
-    replay = Gate(
-        REPLAYED, partial(_replaying, step), replace(replay_policy(config.compile), outlook=partial(_outlook, step))
-    )
+    replay = Gate(REPLAYED, partial(_replaying, step), _replay_policy(step))
     if config.compile is Compile.ALWAYS:
         policy = Policy(least_batches=200, least_share=1 / 8, most_kinds=4, required=CANNOT_COMPILE)
         step.gates.append(Gate(COMPILED, partial(_compiling, step, None), policy, step.may_wait))
@@ -54,11 +53,11 @@ def build_step(parts: StepParts) -> EagerStep:
 
 def build_turns(learners: Sequence[Learner], on_divergence: OnDivergence) -> Turns:
     config = learners[0].config
-    if len(learners) == 1 or not config.tune or config.has_own_step or config.compile is Compile.ALWAYS:
+    if len(learners) == 1 or not config.tune or config.has_own_step or config.device.type not in STACKING_DEVICES:
         return Turns(learners, on_divergence)
     from hogwild.speedups.stacking.turns import StackingTurns
 
-    return StackingTurns(learners, on_divergence, replay_policy(config.compile))
+    return StackingTurns(learners, on_divergence)
 
 
 def add_fused_optimizer(step: GatedStep) -> None:
@@ -66,23 +65,20 @@ def add_fused_optimizer(step: GatedStep) -> None:
         step.update_gate = Gate(FUSED, partial(_fusing, step), Policy())
 
 
-def replay_policy(compile: Compile) -> Policy:
-    if compile is Compile.REPLAY:
-        return Policy(least_batches=BATCHES_TO_REPAY, required=CANNOT_REPLAY)
-    return Policy(FIRST_REPLAY, least_batches=BATCHES_TO_REPAY)
+def _replay_policy(step: GatedStep) -> Policy:
+    outlook = partial(_outlook, step)
+    if step.config.compile is Compile.REPLAY:
+        return Policy(least_batches=BATCHES_TO_REPAY, required=CANNOT_REPLAY, outlook=outlook)
+    return Policy(FIRST_REPLAY, least_batches=BATCHES_TO_REPAY, outlook=outlook)
 
 
-def modules_to_preload(config: TrainConfig, stacks: bool) -> list[str]:
+def modules_to_preload(config: TrainConfig) -> list[str]:
     """The fork server imports them once, in place of every worker."""
     if config.has_own_step:
         return ["torch._dynamo"]  # the step of any of torch's optimizers imports it
     if config.device.type != "cpu" or not (config.tune or config.compile.is_required):
         return []
-    modules = ["hogwild.speedups.fusing", "hogwild.speedups.replay.speed_up"]
-    if stacks:
-        # Under vmap, cross_entropy imports the second, and SymPy with it.
-        modules += ["hogwild.speedups.stacking.speed_up", "torch.fx.experimental.symbolic_shapes"]
-    return modules
+    return ["hogwild.speedups.fusing", "hogwild.speedups.replay.speed_up"]
 
 
 def _outlook(step: GatedStep) -> float:

@@ -6,12 +6,11 @@ from torch import nn
 from torch.nn import functional as F
 from toys import assert_same, in_order, serial, train
 
-pytestmark = pytest.mark.timeout(300)
+pytestmark = [pytest.mark.timeout(300), pytest.mark.usefixtures("stacks")]
 BACK_ENDS = {
     "replayed step": {"compile": "replay"},
     "compiled step": {"compile": True},
     "stacking": {"compile": False, "mode": "independent", "members": 2},
-    "replayed stack": {"compile": "replay", "mode": "independent", "members": 2},
 }
 
 

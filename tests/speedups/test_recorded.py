@@ -251,7 +251,7 @@ def test_a_checkpoint_moves_between_compiled_and_eager_runs(tmp_path):
 def test_members_train_as_they_do_eagerly(back_end, ran):
     options = {**back_end, "model": lambda: mlp().double(), "data": DATA, "mode": "independent", "members": 3}
     compiled = train(**options).model
-    assert ran["compiled step"] == 33 or ran["replayed stack"] == 9
+    assert ran.total() == 33
     assert_same(compiled, train(**{**options, "compile": False, "tune": False}).model, 1e-7)
 
 

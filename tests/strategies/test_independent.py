@@ -92,7 +92,7 @@ def test_closures_get_their_own_member():
         {"optimizer": lambda params: [torch.optim.NAdam(params[:2], eps=1e-4), torch.optim.Adagrad(params[2:])]},
     ],
 )
-def test_stacked_equals_unstacked(options, capsys, tmp_path):
+def test_stacked_equals_unstacked(options, capsys, tmp_path, stacks):
     options = {"data": blobs(100, dtype=torch.float64), "members": 3, "batch_size": 8, "workers": 0, **options}
     alone = ensemble(lambda: normed().double(), epochs=3, tune=False, progress=True, **options)
     assert "stacked" not in capsys.readouterr().out
@@ -120,14 +120,14 @@ def scaled_differently():
         {"loss": lambda model, batch: classify(model, batch) * (2 if batch[0][0, 0] > 0 else 1)},
     ],
 )
-def test_what_cannot_be_stacked_trains_alone(options, capsys):
+def test_what_cannot_be_stacked_trains_alone(options, capsys, stacks):
     options = {"model": mlp, "members": 3, "batch_size": 8, "workers": 0, "epochs": 2, **options}
     tuned = ensemble(progress=True, **options)
     assert "stacked" not in capsys.readouterr().out
     assert_same(tuned.model, ensemble(tune=False, **options).model, 1e-4)
 
 
-def test_a_nan_in_a_stack_names_its_member():
+def test_a_nan_in_a_stack_names_its_member(stacks):
     inputs, labels = blobs(160)
     inputs[155] = float("nan")
     with pytest.raises(FloatingPointError, match="member 0 at step 20"):

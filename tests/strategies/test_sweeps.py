@@ -49,27 +49,17 @@ STACKED = {
 
 
 @pytest.mark.parametrize("name", STACKED)
-def test_a_stack_gives_each_member_its_own_result(name, capsys, tmp_path, ran):
+def test_a_stack_gives_each_member_its_own_result(name, capsys, tmp_path, ran, stacks):
     options = {"data": DATA, "members": 4, "batch_size": 8, "optimizer": sgd, "epochs": 3, **STACKED[name]}
     if name == "function":
         del options["batch_size"]
     alone = ensemble(network, workers=0, tune=False, **options).model
     stacked = ensemble(network, workers=0, progress=True, **options).model
-    assert "4 members stacked" in capsys.readouterr().out and ran["stacking"] + ran["replayed stack"] >= 24
+    assert "4 members stacked" in capsys.readouterr().out and ran["stacking"] >= 24
     assert_same(stacked, alone, 1e-7)
     options |= {"run_dir": tmp_path, "resume": True, "eval_every": "7 steps"}
     ensemble(network, workers=2, callback=lambda _: True, **options)
     assert_same(ensemble(network, workers=1, **options).model, alone, 1e-7)
-
-
-def test_a_stack_is_replayed_and_repeats_across_a_resume(ran, tmp_path):
-    options = {"data": DATA, "members": 3, "workers": 0, "batch_size": 10, "optimizer": sgd}
-    whole = ensemble(network, steps=40, **options).model
-    assert ran["replayed stack"] == 7
-    assert_same(whole, ensemble(network, steps=40, tune=False, **options).model, 1e-7)
-    for steps in (12, 35, 40):
-        resumed = ensemble(network, steps=steps, run_dir=tmp_path, resume=True, **options).model
-    assert_same(resumed, whole, 0)
 
 
 def test_subsets_name_each_members_samples(tmp_path):
@@ -81,7 +71,7 @@ def test_subsets_name_each_members_samples(tmp_path):
 
 
 @pytest.mark.parametrize("workers", [0, 2])
-def test_a_list_of_mixed_members_is_trained_in_place_and_grouped(workers, capsys):
+def test_a_list_of_mixed_members_is_trained_in_place_and_grouped(workers, capsys, stacks):
     models = [mlp(), mlp(), nn.Linear(6, 3), mlp(), mlp(), nn.Linear(6, 3), mlp(nn.ReLU())]
     expected = [serial(each, in_order(blobs(), 8)) for each in models]
     options = {"optimizer": lambda _: sgd(models[member()].parameters()), "batch_size": 8, "shuffle": False}
@@ -89,7 +79,7 @@ def test_a_list_of_mixed_members_is_trained_in_place_and_grouped(workers, capsys
     for trained, given, right in zip(result.model, models, expected, strict=True):
         assert trained is given
         assert_same(given, right)
-    assert f"{4 if workers else 6} members stacked" in capsys.readouterr().out
+    assert ("6 members stacked" in capsys.readouterr().out) == (workers == 0)
 
 
 def test_factories_and_evaluate_know_their_member_and_the_table_is_best_first(capsys):

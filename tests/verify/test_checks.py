@@ -66,7 +66,7 @@ def test_a_wrong_update_never_reaches_the_weights(sparse, monkeypatch, capsys):
     assert "No fused optimizer: `weight` differs from the eager step's by 1.0%" in capsys.readouterr().out
 
 
-def test_a_stack_that_is_wrong_for_one_member_only_from_a_later_step_is_dropped(monkeypatch, capsys):
+def test_a_stack_that_is_wrong_for_one_member_only_from_a_later_step_is_dropped(monkeypatch, capsys, stacks):
     step, options = Stack.outputs, {"mode": "independent", "members": 3, "workers": 0, "steps": 40, **IN_ORDER}
 
     def wrong_for_short_batches(self, batch, *rest):
@@ -188,7 +188,7 @@ def with_a_list_of_weights():
         (lambda: Capped(50), None),
     ],
 )
-def test_members_are_stacked_only_if_all_else_that_they_hold_is_equal(build, reason, capsys):
+def test_members_are_stacked_only_if_all_else_that_they_hold_is_equal(build, reason, capsys, stacks):
     train(build, mode="independent", members=3, workers=1, **IN_ORDER)
     assert (f"No stacking: {reason}" if reason else "3 members stacked") in capsys.readouterr().out
 

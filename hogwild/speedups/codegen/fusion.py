@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence
+from functools import partial
 
 from hogwild.speedups.codegen.statements import (
     Load,
@@ -52,6 +53,7 @@ def fused(steps: Sequence[Step], kept: Collection[int]) -> list[Step]:
 
 
 def _inlined(producer: Statement, consumer: Statement) -> Statement | None:
+    consumer = _with_dims_of(producer.target, consumer)
     loads = loads_in(consumer.value)
     uses = {load for load in loads if load.buffer == producer.target.buffer}
     is_repeated = len(uses) > 1 or consumer.target.numel > 1.25 * producer.target.numel
@@ -64,6 +66,18 @@ def _inlined(producer: Statement, consumer: Statement) -> Statement | None:
     if value is None:
         return None
     return Statement(consumer.target, rewrite(consumer.value, lambda load: value if load == use else load))
+
+
+def _with_dims_of(target: Load, consumer: Statement) -> Statement:
+    """Splits each dimension that runs over several of the producer's, as one does after `reshape`."""
+    for size, stride in reversed(list(zip(target.shape, target.strides, strict=True))):
+        use = next(load for load in loads_in(consumer.value) if load.buffer == target.buffer)
+        for dim, own in enumerate(use.shape):
+            if use.strides[dim] == stride and own > size and own % size == 0:
+                split = partial(Load.split, dim=dim, inner=size)
+                consumer = Statement(split(consumer.target), rewrite(consumer.value, split))
+                break
+    return consumer
 
 
 def _seen_through(use: Load, producer: Statement) -> Node | None:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from hogwild.runtime.jit.arrays import Array, Span, Variable
 from hogwild.runtime.jit.code import Code
 from hogwild.runtime.jit.engine import Kernel, kernel
-from hogwild.runtime.jit.values import FLOAT, INT, LONG, Value, at_least, where
+from hogwild.runtime.jit.values import FLOAT, INT, LONG, Value, at_least, at_most, where
 from hogwild.speedups.codegen import transposing
 from hogwild.speedups.codegen.calls import Address, KernelCall
 from hogwild.speedups.codegen.statements import (
@@ -28,6 +28,8 @@ from hogwild.speedups.codegen.statements import (
 )
 
 _LONGEST_SHORT_STRIDE = 1 << 26
+_LARGE_TABLE = 1 << 17
+_ROWS_AHEAD = 12
 
 
 def call_of(statement: Statement, lanes: int) -> KernelCall:
@@ -160,9 +162,19 @@ class _Loops:
         array = Array.at(self._arguments[node.offset], node.dtype).offset(start)
         if others is None:
             return array[0]
-        return (
-            array[Span(0, self._lanes, scope.mask)] if self._is_contiguous(node) else array.gather(others, scope.mask)
-        )
+        if not self._is_contiguous(node):
+            return array.gather(others, scope.mask)
+        self._prefetch(node, scope)
+        return array[Span(0, self._lanes, scope.mask)]
+
+    def _prefetch(self, load: Load, scope: _Scope) -> None:
+        """The same part of a later row of a large table, which the processor cannot foresee."""
+        ids = [own.value for own in load.lookups if own.size * own.stride >= _LARGE_TABLE]
+        dims = [dim for dim in scope.indices if any(dim in _dims_of(own) for own in ids)]
+        if dims:
+            ahead = at_most(scope.indices[dims[-1]] + _ROWS_AHEAD, self._sizes[dims[-1]] - 1)
+            start, _ = self._places(load, _Scope({**scope.indices, dims[-1]: ahead}, {}, scope.mask))
+            Array.at(self._arguments[load.offset], load.dtype).prefetch(start, for_writing=False)
 
     def _store(self, value: Value, scope: _Scope) -> None:
         target = self._statement.target

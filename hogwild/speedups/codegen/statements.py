@@ -60,6 +60,10 @@ class Load(NamedTuple):
             self.buffer, self.dtype, self.offset + start * self.strides[dim], tuple(shape), tuple(strides), self.lookups
         )
 
+    def split(self, dim: int, inner: int) -> "Load":
+        shape = (*self.shape[:dim], self.shape[dim] // inner, inner, *self.shape[dim + 1 :])
+        return self.as_strided(shape, (*self.strides[:dim], self.strides[dim] * inner, *self.strides[dim:]))
+
     def looked_up(self, dim: int, index: "Node") -> "Load":
         """That dimension gets size 1, and `index` chooses the place in it."""
         lookup = Lookup(index, self.shape[dim], self.strides[dim])

@@ -25,7 +25,7 @@ from hogwild.speedups.graph.graph import Buffer, Operation, View
 
 Step = Operation | Statement | Product
 DTYPES: dict[torch.dtype, np.dtype] = {torch.float32: FLOAT, torch.int64: LONG, torch.int32: INT, torch.bool: BOOL}
-_CASTS: dict[np.dtype, Callable[[Value], Value]] = {
+CASTS: dict[np.dtype, Callable[[Value], Value]] = {
     FLOAT: lambda value: value.to(FLOAT),
     LONG: lambda value: value.to(LONG),
     INT: lambda value: value.to(INT),
@@ -49,7 +49,7 @@ def require_floats(*loads: Load | None) -> None:
 
 
 def cast(node: Node, dtype: np.dtype) -> Node:
-    return node if isinstance(node, Load) and node.dtype == dtype else Apply(_CASTS[dtype], (node,))
+    return node if isinstance(node, Load) and node.dtype == dtype else Apply(CASTS[dtype], (node,))
 
 
 class Writer:

@@ -1,7 +1,7 @@
 """Sparse tables in a recording. The rows that a batch names get the gradient, so none has the size of a table."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -100,6 +100,13 @@ class Lookups:
 
         return _Divert.apply(table, compute, take), ragged
 
+    def joined(self) -> list[Lookup]:
+        """With the single rows of each table in one, so that their gradients are computed side by side."""
+        groups: dict[object, list[Lookup]] = {}
+        for place, lookup in enumerate(self.found):
+            groups.setdefault(place if lookup.mode else (id(lookup.table), lookup.padding), []).append(lookup)
+        return [group[0] if len(group) == 1 else _concatenated(group) for group in groups.values()]
+
     def _is_diverted(self, table: Tensor, sparse: bool, is_unusual: bool) -> bool:
         if not (sparse and table.requires_grad and torch.is_grad_enabled()):
             return False
@@ -108,6 +115,11 @@ class Lookups:
         if not table.is_leaf or table.dtype not in (torch.float32, torch.float64):
             self._recorder.refuse("a sparse table is computed in the step, or is neither float32 nor float64")
         return True
+
+
+def _concatenated(lookups: Sequence[Lookup]) -> Lookup:
+    columns = zip(*(lookup.outputs for lookup in lookups), strict=True)
+    return replace(lookups[0], outputs=[torch.cat(column) for column in columns])
 
 
 def bag_vectors(settings: tuple, table: Tensor, offsets: Tensor, ids: Tensor, weights: Tensor | None = None) -> Tensor:

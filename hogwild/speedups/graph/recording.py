@@ -122,7 +122,7 @@ class StepRecorder:
                 if parameter.grad is not None:
                     parameters.append(parameter)
                     results.append(parameter.grad.contiguous())
-            found.extend(lookups.found)
+            found.extend(lookups.joined())
             return results + [output for lookup in found for output in lookup.outputs]
 
         graph = record(outputs, batch, position, [*task.model.parameters(), *task.model.buffers()])

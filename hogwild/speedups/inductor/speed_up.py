@@ -13,7 +13,8 @@ from hogwild.data import batches
 from hogwild.data.sources import IndexedSource
 from hogwild.runtime import inductor
 from hogwild.runtime.randomness import derive_seed
-from hogwild.speedups.graph.graph import Graph
+from hogwild.speedups.codegen.plan import generate
+from hogwild.speedups.graph.graph import Graph, Operation
 from hogwild.speedups.graph.recording import Recording, StepRecorder
 from hogwild.speedups.inductor.library import Library, refuse_without_compiler
 from hogwild.speedups.inductor.partition import partition
@@ -28,6 +29,8 @@ from hogwild.verify.refusal import Refusal
 CALLS_TO_REPAY = 10_000_000
 """Replaying this many kernels takes at least as long as compiling does."""
 LOSS_ALLOWED = 0.05
+LEAST_SHARE = 0.5
+"""Of the kernels, which the replay must leave to torch. Its generated ones are as fast as the compiler's."""
 _LARGEST_MEAN_BYTES = 1 << 15
 _MOST_KERNELS = 1000
 
@@ -113,15 +116,18 @@ def _dropout(values: Tensor, p: float = 0.5, training: bool = True, inplace: boo
 
 def _refuse_unless_it_pays(graph: Graph, replay: Gate, steps: int) -> None:
     """A run compiles once it has lasted so long that it loses under 5% even if it ends right then."""
-    kernels = len(graph.operations)
+    kernels = sum(isinstance(step, Operation) and step.is_plain for step in generate(graph)[1])
     computed = sum(buffer.size for buffer in graph.buffers if buffer.owner is None)
     if replay.kinds > 2:
         raise Refusal("the batches come in many shapes, and each would need the compiler")
     is_heavy = any(operation.name == "convolution" for operation in graph.operations)
-    if is_heavy or computed > kernels * _LARGEST_MEAN_BYTES or kernels > _MOST_KERNELS:
+    is_heavy = is_heavy or computed > len(graph.operations) * _LARGEST_MEAN_BYTES
+    if is_heavy or not LEAST_SHARE * len(graph.operations) <= kernels <= _MOST_KERNELS:
         raise Refusal("it would gain little over the replayed step")
     refuse_without_compiler()
-    repaid_at = CALLS_TO_REPAY // min(kernels, 100)  # beyond that, compiling takes longer as the graph grows
+    repaid_at = CALLS_TO_REPAY // min(
+        len(graph.operations), 100
+    )  # beyond that, compiling takes longer as the graph grows
     if steps < 2 * repaid_at:
         raise Refusal("the run is too short to gain from it", retry_at=2 * repaid_at)
     if steps < repaid_at / LOSS_ALLOWED:

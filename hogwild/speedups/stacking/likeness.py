@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from hogwild.model.fingerprint import has_values
 from hogwild.runtime import internals, randomness
@@ -16,11 +16,8 @@ from hogwild.runtime.serialization.reachable import Node
 from hogwild.verify.refusal import Refusal
 from hogwild.worker.learner import Learner
 
-_MOST_WEIGHTS = 30_000
-_LARGEST_STACK = 64
 _MOST_KINDS = 32
 Outline = list[tuple[Node, Any]]
-_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 
 
 def like_groups(learners: Sequence[Learner]) -> list[tuple[list[Learner], Refusal | None]]:
@@ -30,7 +27,8 @@ def like_groups(learners: Sequence[Learner]) -> list[tuple[list[Learner], Refusa
     reasons: dict[Learner, Refusal] = {}
     for learner in learners:
         try:
-            _refuse_unsuited(learner)
+            if learner.optimizers.sparse:
+                raise Refusal("the model has sparse gradients")
             outline = list(_outline(learner))
         except Refusal as refusal:
             groups.append([learner])
@@ -47,26 +45,7 @@ def like_groups(learners: Sequence[Learner]) -> list[tuple[list[Learner], Refusa
             groups.append([learner])
             kinds.append((groups[-1], outline))
     lonely = Refusal("no other member of its worker can be stacked")
-    stacks = [stack for group in groups for stack in _stacks_of(group)]
-    return [(stack, reasons.get(stack[0], lonely) if len(stack) == 1 else None) for stack in stacks]
-
-
-def _stacks_of(group: list[Learner]) -> list[list[Learner]]:
-    """A larger one would outgrow the processor's cache."""
-    count = -(-len(group) // _LARGEST_STACK) if group[0].config.device.type == "cpu" else 1
-    return [group[start::count] for start in range(count)]
-
-
-def _refuse_unsuited(learner: Learner) -> None:
-    """Raises Refusal if a stack would be wrong or slow, whatever the member's step does."""
-    model = learner.task.model
-    if learner.optimizers.sparse:
-        raise Refusal("the model has sparse gradients")
-    large = sum(parameter.numel() for parameter in model.parameters()) > _MOST_WEIGHTS
-    if learner.config.device.type == "cpu" and (
-        large or any(isinstance(module, _CONVOLUTIONS) for module in model.modules())
-    ):
-        raise Refusal("on the CPU, members that are large or convolutional are faster in turn")
+    return [(stack, reasons.get(stack[0], lonely) if len(stack) == 1 else None) for stack in groups]
 
 
 def refuse_unlike(learners: Sequence[Learner]) -> None:

@@ -1,18 +1,13 @@
-"""Takes a stack through the gate, as it is or replayed."""
+"""Takes a stack through the gate."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from typing import Any, Protocol
 
 import torch
-from torch import Tensor
 
-from hogwild.context import active_context
 from hogwild.data import batches
 from hogwild.runtime.operations import VmapCheck
 from hogwild.speedups.graph.guards import Guards
-from hogwild.speedups.graph.numbers import Position
-from hogwild.speedups.graph.recording import record
-from hogwild.speedups.replay.program import Program, replay_of
 from hogwild.speedups.stacking import likeness
 from hogwild.speedups.stacking.batches import Batches
 from hogwild.speedups.stacking.forms import StackedForms
@@ -42,7 +37,6 @@ class Stacked(Candidate):
         self._guards = Guards([*seen.nodes, *nodes], seen.calls.globals)
         self.generators = [torch.Generator() for _ in members.learners] if seen.draws else []
         self.stack = Stack(members.learners, list(seen.written), self.generators)
-        self.build_program: Callable[[], Program] | None = None
 
     def change(self, thorough: bool) -> str | None:
         if self._members.learners != self._learners:
@@ -50,12 +44,10 @@ class Stacked(Candidate):
         return self._guards.change() if thorough else None
 
     def bind(self) -> Callable[[Any], StackResult]:
-        compute = self._replayed(self.build_program()) if self.build_program else self._eager
-
         def source(batch: Any) -> StackResult:
             self.load_generators()
             try:
-                return compute(batch)
+                return self.stack.result(self.stack.outputs(batch))
             except Exception as error:
                 raise SourceError from error
 
@@ -65,38 +57,17 @@ class Stacked(Candidate):
         for generator, learner in zip(self.generators, self._learners, strict=False):
             generator.set_state(learner.random.state["torch"])
 
-    def _eager(self, batch: Any) -> StackResult:
-        return self.stack.result(self.stack.outputs(batch), is_fixed=False)
-
-    def _replayed(self, program: Program) -> Callable[[Any], StackResult]:
-        outputs = program.outputs()
-        result = self.stack.result(outputs, is_fixed=True)
-
-        def compute(batch: Any) -> StackResult:
-            program.load(batch)
-            program.run()
-            for gradients, loss in zip(result.gradients, outputs[0].tolist(), strict=True):
-                gradients.loss = loss
-            return result
-
-        return compute
-
 
 class Stacking:
-    def __init__(self, members: Members, replays: bool) -> None:
+    def __init__(self, members: Members) -> None:
         self._members = members
-        self._replays = replays
 
     def kind_of(self, given: Batches) -> Hashable:
         return given.kind
 
     def prepare(self, seen: Observation) -> Stacked:
         self._refuse_what_a_trial_would_miss(seen)
-        candidate = Stacked(self._members, seen)
-        if self._replays:
-            candidate.is_recorded = True
-            self._sandbox(seen).run(lambda: self._record(candidate))
-        return candidate
+        return Stacked(self._members, seen)
 
     def check(self, candidate: Stacked, seen: Observation) -> None:
         seen.refuse_what_needs_python()
@@ -135,15 +106,3 @@ class Stacking:
         Sandbox({"": task.model}, leaves=seen.leaves, written=seen.written.keys()).run(forward)
         if check.unknown:
             raise Refusal(f"the step needs {check.unknown}, of which it is not known that a stack keeps its meaning")
-
-    def _record(self, candidate: Stacked) -> None:
-        def outputs(batch: Any, watch: Any, _: object) -> Sequence[Tensor]:
-            return candidate.stack.outputs(batch, watch)
-
-        stacked = self._members.given.stacked
-        graph = record(outputs, stacked, Position(active_context()), candidate.stack.owners())
-        candidate.build_program = replay_of(graph)
-
-    def _sandbox(self, seen: Observation) -> Sandbox:
-        """A stack writes to no member, so this only keeps the draws and the context apart."""
-        return Sandbox({}, leaves=seen.leaves)

@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -53,15 +52,12 @@ class Stack:
         self._generators = generators
         self._reached: list[str] = []
 
-    def owners(self) -> list[Tensor]:
-        return [tensor for member in self._members for tensor in member.values()]
-
-    def outputs(self, batch: Any, watch: AbstractContextManager | None = None) -> list[Tensor]:
+    def outputs(self, batch: Any) -> list[Tensor]:
         """The losses, the gradients and the changed buffers, each with a row for each member."""
         with torch.no_grad():
             stacked = {name: torch.stack([member[name] for member in self._members]) for name in self._members[0]}
         learned = {name: stacked[name].requires_grad_() for name, own in self._members[0].items() if own.requires_grad}
-        with watch or nullcontext(), StackedForms(self._generators), warnings.catch_warnings():
+        with StackedForms(self._generators), warnings.catch_warnings():
             warnings.filterwarnings("error", "There is a performance drop")  # vmap would loop over the members
             try:
                 losses = vmap(lambda own, part: functional_call(self._module, own, (part,)))(stacked, batch)
@@ -73,13 +69,13 @@ class Stack:
         self._reached = list(gradients)
         return [losses.detach(), *gradients.values(), *(stacked[name] for name in self._written)]
 
-    def result(self, outputs: Sequence[Tensor], is_fixed: bool) -> StackResult:
+    def result(self, outputs: Sequence[Tensor]) -> StackResult:
         count = len(self._reached)
         rows = [output.unbind() for output in outputs[1:]]
         gradients = []
         buffers = []
         for place, (member, loss) in enumerate(zip(self._members, outputs[0].tolist(), strict=True)):
             own = [by_member[place] for by_member in rows]
-            gradients.append(Gradients(loss, [member[name] for name in self._reached], own[:count], is_fixed=is_fixed))
+            gradients.append(Gradients(loss, [member[name] for name in self._reached], own[:count]))
             buffers.append(([member[name] for name in self._written], own[count:]))
         return StackResult(gradients, buffers)

@@ -7,10 +7,9 @@ from functools import partial
 
 import torch
 
-from hogwild.config import Compile
 from hogwild.data.cursors import END
 from hogwild.scheduling.scheduler import Assignment
-from hogwild.speedups.names import REPLAYED_STACK, STACKING
+from hogwild.speedups.names import STACKING
 from hogwild.speedups.stacking import likeness
 from hogwild.speedups.stacking.batches import NOT_TENSORS, Batches, loader_of, take_batches
 from hogwild.speedups.step import GatedStep, SourceError
@@ -21,14 +20,13 @@ from hogwild.worker.gradients import Gradients
 from hogwild.worker.learner import Learner
 from hogwild.worker.step import clock
 from hogwild.worker.turns import OnDivergence, Turn, Turns
+from hogwild.worker.update import is_known
 
 
 class StackingTurns(Turns):
-    def __init__(self, learners: Sequence[Learner], on_divergence: OnDivergence, replay: Policy) -> None:
+    def __init__(self, learners: Sequence[Learner], on_divergence: OnDivergence) -> None:
         super().__init__(learners, on_divergence)
-        self._groups = [
-            _Group(group, reason, on_divergence, replay) for group, reason in likeness.like_groups(learners)
-        ]
+        self._groups = [_Group(group, reason, on_divergence) for group, reason in likeness.like_groups(learners)]
 
     def next(self, work: Mapping[Learner, Assignment]) -> list[Turn]:
         turns = []
@@ -47,31 +45,26 @@ class StackingTurns(Turns):
 
 
 class _Group:
-    def __init__(
-        self, learners: list[Learner], reason: Refusal | None, on_divergence: OnDivergence, replay: Policy
-    ) -> None:
+    def __init__(self, learners: list[Learner], reason: Refusal | None, on_divergence: OnDivergence) -> None:
         self.all = learners
         self.learners: list[Learner] = []
         self.steps: list[GatedStep] = []
         self.given = Batches()
         self._on_divergence = on_divergence
         self._version = 0
-        self.gate: Gate[Observation] = Gate(STACKING, partial(self._speed_up, False), Policy())
-        self._gates = [self.gate]
-        config = learners[0].config
-        if config.compile is not Compile.NEVER and config.device.type == "cpu":
-            replayed = Gate(REPLAYED_STACK, partial(self._speed_up, True), replace(replay, required=None))
-            self._gates = [replayed, self.gate]
+        self._has_known_optimizers = False
+        self.gate: Gate[Observation] = Gate(STACKING, self._speed_up, Policy())
         if reason:
             self.gate.refuse(reason, 0)
         for learner in learners:
-            _gated(learner).shared_gates = self._gates
-        self._load = loader_of(_gated(learners[0]).columns, config.device)
+            _gated(learner).shared_gates = [self.gate]
+        self._load = loader_of(_gated(learners[0]).columns, learners[0].config.device)
 
     def run(self, work: Mapping[Learner, Assignment], origin: float, until: float) -> None:
         self.learners = list(work)
         self.steps = list(map(_gated, work))
         self._version += 1
+        self._has_known_optimizers = all(is_known(own) for step in self.steps for own in step.updater.optimizers)
         for learner in work:
             learner.context.origin = origin
             learner.step.begin_turn()
@@ -89,7 +82,7 @@ class _Group:
         scales = [
             self._rate_scale(learner, work[learner], item) for learner, item in zip(work, given.items, strict=True)
         ]
-        if self.steps[0].runs_users_code or self.steps[0].update_gate is None:
+        if self.steps[0].runs_users_code or not self._has_known_optimizers:
             self._version += 1
         if given.kind == NOT_TENSORS:
             self.gate.refuse(Refusal(f"a batch holds {NOT_TENSORS}"), steps)
@@ -112,7 +105,7 @@ class _Group:
                 return self.steps[0].observe(self.given.batch_of(0))
 
             # A check needs a shape that all members have.
-            return choose(self._gates, self.given, steps, self._version, None if self.given.odd else observe)
+            return choose([self.gate], self.given, steps, self._version, None if self.given.odd else observe)
 
     def _step_together(self, gate: Gate, source: Callable, scales: list[float], steps: int) -> None:
         generators = getattr(gate.candidate, "generators", [])
@@ -145,7 +138,7 @@ class _Group:
         step = self.steps[place]
         step.version += step.runs_users_code
         try:
-            if step.update_gate is None:  # the optimizer is the user's own code
+            if not self._has_known_optimizers:  # the optimizer is the user's own code
                 with learner.random.active(), learner.context.active():
                     loss, _ = step.finish(gradients, scale)
             else:
@@ -161,10 +154,10 @@ class _Group:
         with learner.context.active():
             return learner.rates.advance(assignment)
 
-    def _speed_up(self, replays: bool) -> SpeedUp:
+    def _speed_up(self) -> SpeedUp:
         from hogwild.speedups.stacking.speed_up import Stacking
 
-        return Stacking(self, replays)
+        return Stacking(self)
 
 
 def _gated(learner: Learner) -> GatedStep:

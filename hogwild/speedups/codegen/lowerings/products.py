@@ -1,9 +1,10 @@
 """Products of small matrices. For large ones torch's BLAS is as fast, since it copies blocks into the cache."""
 
+import operator
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from hogwild.speedups.codegen.statements import Load, Product
+from hogwild.speedups.codegen.statements import Load, Node, Product, apply, total
 from hogwild.speedups.codegen.writer import Writer, has_unit_stride, require, require_floats
 
 _LARGEST_FACTOR = 1 << 18
@@ -25,6 +26,9 @@ def _batched(writer: Writer, out: Load, left: Load, right: Load, start: Load | N
     require_floats(out, left, right, start)
     start = start and start.expand(out.shape)
     require(start is None or start.buffer != out.buffer)
+    if 1 in (*left.shape[1:], right.shape[2]):
+        _with_vector(writer, out, left, right, start)
+        return
     if _cost(writer, _transposed(out), _transposed(left)) < _cost(writer, out, right):
         out, right, left = map(_transposed, (out, left, right))
         start = start and _transposed(start)
@@ -43,6 +47,14 @@ def _batched(writer: Writer, out: Load, left: Load, right: Load, start: Load | N
     )
     if target is not out:
         writer.assign(out, target)
+
+
+def _with_vector(writer: Writer, out: Load, left: Load, right: Load, start: Load | None) -> None:
+    """It uses no entry twice, so a tile would gain nothing."""
+    value: Node = apply(operator.mul, left.permute(0, 1, None, 2), right.permute(0, None, 2, 1))
+    if left.shape[2] > 1:
+        value = total(value)
+    writer.assign(out.unsqueeze(3), apply(operator.add, value, start.unsqueeze(3)) if start else value)
 
 
 def _cost(writer: Writer, out: Load, right: Load) -> float:
