@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from hogwild.ensemble import Ensemble
     from hogwild.errors import WorkerError
     from hogwild.evaluation.accuracy import accuracy
+    from hogwild.evaluation.validation_loss import validation_loss
     from hogwild.pool.pool import Pool
     from hogwild.results import Evaluation, Result
     from hogwild.trainer import train
@@ -30,6 +31,7 @@ __all__ = [
     "current_worker",
     "optim",
     "train",
+    "validation_loss",
 ]
 
 # Names load on first use, so that the command line can answer before torch is imported.
@@ -44,6 +46,7 @@ _HOMES = {
     "accuracy": "evaluation.accuracy",
     "batched": "batching.decorator",
     "train": "trainer",
+    "validation_loss": "evaluation.validation_loss",
 }
 sys.meta_path.append(compat.OldModuleFinder())
 
@@ -51,8 +54,8 @@ sys.meta_path.append(compat.OldModuleFinder())
 def __getattr__(name: str) -> Any:
     if sys.platform == "win32" and name in ("train", "Pool"):
         raise ImportError("hogwild needs fork and Unix sockets, which Windows lacks. Use WSL, on the CPU.")
-    if name == "optim":
-        return import_module("hogwild.optim")
+    if name in ("optim", "sklearn"):
+        return import_module(f"hogwild.{name}")
     if name in _HOMES:
         return getattr(import_module(f"hogwild.{_HOMES[name]}"), name)
     raise AttributeError(f"module 'hogwild' has no attribute {name!r}")

@@ -8,12 +8,21 @@ import platform
 import re
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
 
 import torch
 
-_MOST = {"workers": 2048, "threads": 2048, "members": 20_000, "batch_size": 10**9, "epochs": 10**12, "steps": 10**15}
+from hogwild.sweeps import MOST_MEMBERS, Settings, settings_in
+
+_MOST = {
+    "workers": 2048,
+    "threads": 2048,
+    "members": MOST_MEMBERS,
+    "batch_size": 10**9,
+    "epochs": 10**12,
+    "steps": 10**15,
+}
 _LARGEST_NUMBER = 1e18
 
 
@@ -82,6 +91,11 @@ class TrainConfig:
     warm_start: str | os.PathLike | None
     given: frozenset[str]
     """The options that the user did not leave out, as far as that can be told."""
+    settings: list[Settings] = field(init=False)
+    """Each member's, if `members` was a list of them. It is their number from then on."""
+
+    def settings_of(self, member: int) -> Settings:
+        return self.settings[member] if self.settings else {}
 
     @property
     def metric(self) -> str | None:
@@ -124,6 +138,9 @@ class TrainConfig:
             )
 
     def __post_init__(self) -> None:
+        self.settings = settings_in(self.members)
+        if self.settings:
+            self.members = len(self.settings)
         self._check_numbers()
         self._check_functions()
         self._check_combinations()

@@ -1,8 +1,9 @@
 """`current_worker`: what the user's functions can learn about the run that calls them."""
 
+import copy
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 
@@ -17,6 +18,12 @@ class Worker:
     epoch: int = 0
     seed: int = 0
     """Differs between workers, members and epochs, and repeats in a seeded run."""
+    _settings: Mapping[str, object] | None = field(default=None, repr=False, compare=False)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """This member's dict in `members=[...]`, or an empty one. It is a copy, so changing it changes nothing."""
+        return copy.deepcopy(dict(self._settings or {}))
 
     @property
     def step(self) -> int:

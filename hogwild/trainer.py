@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from hogwild.config import TrainConfig
+from hogwild.misnamed import naming_what_was_meant
 from hogwild.results import Evaluation, Result
 from hogwild.runtime.process.imports import collector_paused
 from hogwild.runtime.process.launcher import fork_server
@@ -35,6 +36,7 @@ _SHUFFLE = cast(bool, _Default(True))
 _DROP_LAST = cast(bool, _Default(False))
 
 
+@naming_what_was_meant
 def train(
     model: nn.Module | Callable[[], nn.Module] | Sequence[nn.Module],
     data: Any,
@@ -44,7 +46,7 @@ def train(
     mode: str = "shared",
     workers: int | None = None,
     threads: int = 1,
-    members: int | None = None,
+    members: int | Sequence[Mapping[str, Any]] | None = None,
     batch_size: int = _BATCH_SIZE,
     shuffle: bool = _SHUFFLE,
     collate: Callable[[list], Any] | None = None,
@@ -93,9 +95,10 @@ def train(
             A dict has that scalar under "loss", and its other numbers are logged. None skips the batch.
         optimizer: `optimizer(params)` builds one or a list, in each worker. Default: Adam at 1e-3.
         mode: "shared" (Hogwild), "independent" (an ensemble) or "sync" (one exact update a batch).
-        workers: Default: the CPUs that this process may use. 0 trains in the caller, for debuggers.
+        workers: Default: as many as the CPUs allow and the model can learn with.
+            0 trains in the caller, for debuggers.
         threads: Threads in each worker.
-        members: The size of an ensemble. Default: `workers`.
+        members: The size of an ensemble, or a dict of settings for each member. Default: `workers`.
         batch_size, shuffle, collate: For data that is batched here. `collate=list` keeps samples as they are.
         epochs, steps, seconds: The first limit reached ends the run; with none, one epoch.
         schedule: `schedule(progress)` multiplies the learning rate; progress runs from 0 to 1.

@@ -18,7 +18,7 @@ PAGES = [
     *sorted(REPOSITORY.glob("examples/*/*.md")),
 ]
 LAYERS = [
-    "results context errors ensemble compat __version__",
+    "results context errors ensemble compat sweeps misnamed __version__",
     "runtime",
     "config optim checkpoint model batching",
     "scheduling",
@@ -28,8 +28,8 @@ LAYERS = [
     "speedups",
     "evaluation strategies",
     "driver",
-    "trainer",
-    "cli demo",
+    "trainer estimation",
+    "cli demo sklearn",
     "__main__ __init__",
 ]
 

@@ -1,5 +1,6 @@
 """Keeps keys and passwords out of `run.json`, since run folders are passed around."""
 
+import math
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -28,6 +29,17 @@ def public_values(values: Mapping[str, object], defaults: Mapping[str, object]) 
         for name, value in values.items()
         if not is_credential(name, value) and not (value in environment and defaults.get(name) == value)
     }
+
+
+def public_settings(value: object, name: str = "") -> object:
+    """As JSON can hold them, with a mark in place of each credential."""
+    if isinstance(value, dict):
+        return {key: public_settings(part, key) for key, part in value.items()}
+    if isinstance(value, list | tuple):
+        return [public_settings(part, name) for part in value]
+    if isinstance(value, float) and math.isinf(value):
+        return str(value)
+    return "(withheld)" if is_credential(name, value) else value
 
 
 def public_flags(words: Sequence[str]) -> tuple[list[str], list[str]]:

@@ -25,6 +25,8 @@ class Setup(TypedDict):
     members: int
     computed_order: NotRequired[bool]
     """Whether each place in an epoch's order is computed by itself, as for an ensemble on much data."""
+    settings: NotRequired[list[object]]
+    """Each member's, in the form that `run.json` has."""
 
 
 class SchedulerState(TypedDict):

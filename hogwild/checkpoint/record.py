@@ -4,11 +4,13 @@ import json
 import os
 import platform
 import sys
+from contextlib import suppress
 from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, NotRequired, TypedDict
 
 from hogwild import __version__
+from hogwild.checkpoint.credentials import public_settings
 
 if TYPE_CHECKING:
     from hogwild.config import TrainConfig
@@ -45,11 +47,13 @@ class Record(TypedDict):
 def run_record(config: "TrainConfig", seed: int, command: Command | None, batching: dict[str, object]) -> Record:
     given = {field.name: getattr(config, field.name) for field in fields(config)}
     given |= {"seed": seed, "device": str(config.device), "compile": config.compile.value, **batching}
-    options = {
+    options: dict[str, object] = {
         name: os.fspath(value) if isinstance(value, os.PathLike) else value
         for name, value in given.items()
         if isinstance(value, (*PLAIN_TYPES, os.PathLike))
     }
+    if config.settings:
+        options["members"] = public_settings(config.settings)
     versions = {"hogwild": __version__, "python": platform.python_version()}
     versions |= {name: str(sys.modules[name].__version__) for name in ("torch", "numpy")}
     return {"command": command, "options": options, "versions": versions}
@@ -71,6 +75,15 @@ def read_command(run_dir: Path) -> Command | None:
             f"{path} is damaged ({error!r:.200}). Delete it, and give the job and all its flags."
         ) from None
     return command
+
+
+def read_settings(run_dir: Path) -> list[dict]:
+    """Those of a sweep's members. A record that lacks them or is damaged gives none, as they only label a plot."""
+    path = run_dir / RECORD
+    with suppress(OSError, ValueError, KeyError, TypeError, RecursionError):
+        if path.stat().st_size <= _LARGEST_BYTES:
+            return [dict(own) for own in json.loads(path.read_text(encoding="utf-8-sig"))["options"]["members"]]
+    return []
 
 
 def _check(command: dict) -> None:

@@ -61,6 +61,6 @@ def plain(value: Any) -> Any:
         return value.item()
     if isinstance(value, dict):
         return {key: plain(part) for key, part in value.items()}
-    if type(value) in (list, tuple):
+    if type(value) in (list, tuple) and not set(map(type, value)) <= {int}:  # as Python's long random state is
         return type(value)(map(plain, value))
     return value

@@ -21,6 +21,7 @@ from hogwild.reporting.summary import describe_metrics
 from hogwild.runtime import cuda
 from hogwild.runtime.console import tell
 from hogwild.runtime.serialization.cloning import clone
+from hogwild.sweeps import Settings, settings_in
 
 
 def run(invocation: Invocation) -> None:
@@ -64,10 +65,13 @@ def _read_weights(path: Path) -> tuple[object, list[Changes]]:
 def _score(arguments: dict[str, Any], path: Path, weights: object, attributes: list[Changes]) -> dict[str, float]:
     with jobs.explained():
         device = usable_device(arguments.get("device", "cpu"))
+        settings = settings_in(arguments.get("members"))
     template = arguments["model"]
-    model = template if isinstance(template, nn.Module) else _build(template, 0)
+    model = template if isinstance(template, nn.Module) else _build(template, 0, settings)
     count = len(template) if isinstance(template, list | tuple) else _count_members(weights, model)
-    members = [_build(template, member) for member in range(count)]
+    if settings and len(settings) != count:
+        raise jobs.CommandError(f"{path} holds {count} members, but the job has settings for {len(settings)}.")
+    members = [_build(template, member, settings) for member in range(count)]
     if members:
         model = Ensemble(members)
     with jobs.explained(started=lambda: True):
@@ -75,15 +79,15 @@ def _score(arguments: dict[str, Any], path: Path, weights: object, attributes: l
         for member, changes in zip(members or [model], attributes, strict=False):
             set_attributes(member, changes)
         with cuda.current_device(device):
-            return score(model.to(device), arguments["evaluate"], count > 0, Moment(progress=1.0))
+            return score(model.to(device), arguments["evaluate"], count > 0, Moment(progress=1.0, settings=settings))
 
 
-def _build(template: Any, member: int) -> nn.Module:
+def _build(template: Any, member: int, settings: list[Settings]) -> nn.Module:
     if isinstance(template, list | tuple):
         return template[member]
     if isinstance(template, nn.Module):
         return clone(template)[0]
-    with Context(Worker(0, 1, member)).active():
+    with Context(Worker(0, 1, member, 0, 0, settings[member] if settings else {})).active():
         return template()
 
 

@@ -7,7 +7,7 @@ import itertools
 import os
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sized
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from hogwild.checkpoint import credentials
 from hogwild.checkpoint.record import PLAIN_TYPES, Command
 from hogwild.cli import flags as cli_flags
 from hogwild.cli.invocation import Invocation
+from hogwild.misnamed import cure_for
 
 DEMO = "hogwild.demo"
 _MODULE_NAME = "hogwild_job"
@@ -94,8 +95,12 @@ def invoke(invocation: Invocation) -> tuple[dict[str, Any], Command]:
         raise UsageError(f"the dict that job() returns lacks {', '.join(missing)}.")
     unknown = [name for name in arguments if name not in inspect.signature(train).parameters]
     if unknown:
-        raise UsageError(f"job() returns {unknown[0]!r}, which is no argument of hogwild.train.")
+        cure = cure_for(str(unknown[0]), inspect.signature(train).parameters)
+        raise UsageError(f"job() returns {unknown[0]!r}, which is no argument of hogwild.train.{cure}")
     overrides = dict(options)
+    if isinstance(arguments.get("members"), Sized) and "members" in overrides:
+        if overrides.pop("members") != len(arguments["members"]) and "members" not in taken:
+            raise UsageError(f"the job has settings for {len(arguments['members'])} members. Leave --members out.")
     if callable(arguments["data"]):  # the job has built these into its own batches
         for name in taken.keys() & {"batch_size", "shuffle", "drop_last"}:
             del overrides[name]

@@ -1,19 +1,28 @@
 """`hogwild plot`."""
 
 import importlib.util
+import itertools
 import math
-from itertools import pairwise
+from collections.abc import Sequence
 from pathlib import Path
 from statistics import median
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from hogwild.checkpoint.atomic import replacing
+from hogwild.checkpoint.record import read_settings
 from hogwild.cli import jobs
-from hogwild.reporting.metrics import is_members, read_metrics
+from hogwild.reporting.metrics import read_metrics
+from hogwild.results import is_members, split_name
 from hogwild.runtime.console import printable
+from hogwild.sweeps import shown
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 Curve = list[tuple[float, float]]
 _LARGEST = 1e300  # beyond it, matplotlib's margins overflow
+_MOST_NAMED = 40
+_CHARACTERS_IN_A_PANEL = 50
 _LOSS = "training loss"
 _THROUGHPUT = "samples a second"
 
@@ -35,7 +44,7 @@ def run(run_dirs: list[Path], out: Path | None, x: str) -> None:
         try:
             out.parent.mkdir(parents=True, exist_ok=True)
             with replacing(out) as file:
-                draw(runs, x).savefig(file, format=out.suffix[1:].lower(), dpi=120)
+                draw(runs, x, read_settings(run_dirs[0])).savefig(file, format=out.suffix[1:].lower(), dpi=120)
         except OSError as error:
             raise jobs.CommandError(f"could not write {out}: {error}. Choose another --out.") from error
     print(f"Wrote {out}")
@@ -66,46 +75,58 @@ def curves_of(lines: list[dict[str, Any]], x: str = "seconds") -> dict[str, Curv
 def _throughput(progress: list[dict[str, Any]]) -> Curve:
     intervals = [
         (late["seconds"], late["seconds"] - early["seconds"], late["samples"] - early["samples"])
-        for early, late in pairwise([{"seconds": 0, "samples": 0}, *progress])
+        for early, late in itertools.pairwise([{"seconds": 0, "samples": 0}, *progress])
     ]
     # A run's last line can follow another by a moment, and the rate between those two would dwarf the rest.
     shortest = median(length for _, length, _ in intervals) / 4 if intervals else 0
     return [(end, samples / length) for end, length, samples in intervals if length > max(0, shortest)]
 
 
-def draw(runs: dict[str, dict[str, Curve]], x: str = "seconds") -> Any:
+def draw(runs: dict[str, dict[str, Curve]], x: str = "seconds", settings: Sequence[dict] = ()) -> "Figure":
+    """`settings` are those of the first run's members."""
+    from matplotlib import colormaps
     from matplotlib.figure import Figure
     from matplotlib.lines import Line2D
 
-    names = dict.fromkeys(name for curves in runs.values() for name in curves if not is_members(name))
+    names = dict.fromkeys(split_name(name)[1] for curves in runs.values() for name in curves)
     titles = sorted(names, key=lambda name: (name == _THROUGHPUT) - (name == _LOSS))
     columns = min(3, len(titles))
     rows = -(-len(titles) // columns)
-    figure = Figure(figsize=(4.2 * columns, 3.2 * rows + 0.3 * -(-len(runs) // columns)), layout="constrained")
+    members = sorted({split_name(name)[0] for curves in runs.values() for name in curves if is_members(name)})
+    palette = colormaps["tab20"](range(2, 20, 2)).tolist() + colormaps["tab20"](range(1, 20, 2)).tolist()
+    colors = dict(zip(members, itertools.cycle(palette))) if len(runs) == 1 and len(members) <= _MOST_NAMED else {}
+    labels = [*runs, *(_label(member, settings) for member in colors)]
+    legend_columns = max(1, int(columns * _CHARACTERS_IN_A_PANEL // (6 + max(map(len, labels)))))
+    figure = Figure(
+        figsize=(4.2 * columns, 3.2 * rows + 0.25 * -(-len(labels) // legend_columns)), layout="constrained"
+    )
     panels = {
         title: figure.add_subplot(rows, columns, place, title=title, xlabel=x) for place, title in enumerate(titles, 1)
     }
-    members = dict.fromkeys(name.partition("/")[0] for curves in runs.values() for name in curves if is_members(name))
-    colors = {owner: f"C{place}" for place, owner in enumerate(members, 1) if len(runs) == 1 and len(members) < 10}
     for place, curves in enumerate(runs.values()):
         for name, curve in curves.items():
-            title = name.partition("/")[2] if is_members(name) else name
+            owner, title = split_name(name)
             style: dict[str, Any] = {"color": f"C{place}", "marker": "." if len(curve) < 30 else None}
             if is_members(name):
                 style |= {"alpha": 0.3, "linewidth": 0.8}
-                owner = name.partition("/")[0]
                 if owner in colors:
                     style |= {"alpha": 0.8, "color": colors[owner]}
-            if title in panels:
-                panels[title].plot(*zip(*curve, strict=True), **style)
+            panels[title].plot(*zip(*curve, strict=True), **style)
     for title, panel in panels.items():
         panel.grid(alpha=0.3)
         panel.set_xlim(left=0)
         if title == _THROUGHPUT:
             panel.set_ylim(0, panel.get_ylim()[1] * 1.1)
             panel.yaxis.set_major_formatter("{x:,.0f}" if panel.get_ylim()[1] > 20 else "{x:g}")
-    handles = [Line2D([], [], color=f"C{place}") for place in range(len(runs) + len(colors))]
-    figure.legend(
-        handles, [*runs, *colors], loc="outside lower center", ncols=columns * (1 + 2 * bool(colors)), frameon=False
-    )
+    handles = [
+        Line2D([], [], color=color) for color in [*(f"C{place}" for place in range(len(runs))), *colors.values()]
+    ]
+    figure.legend(handles, labels, loc="outside lower center", ncols=legend_columns, frameon=False)
     return figure
+
+
+def _label(member: int, settings: Sequence[dict]) -> str:
+    """With the settings in which the members differ."""
+    own = settings[member] if member < len(settings) else {}
+    differing = [name for name, value in own.items() if any(other.get(name) != value for other in settings)]
+    return printable(" ".join([f"member{member}", *(f"{name}={shown(own[name])}" for name in differing or own)]))

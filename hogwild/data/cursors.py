@@ -61,7 +61,7 @@ def worker_at(placement: Placement, seed: int, epoch: int, reopened_at: int) -> 
     rank = placement.rank
     member = placement.member
     own_seed = randomness.derive_seed(seed, "stream", member, rank, epoch, *[reopened_at] * bool(reopened_at))
-    return Worker(rank, len(placement.model_slots), member, epoch, own_seed)
+    return Worker(rank, len(placement.model_slots), member, epoch, own_seed, placement.settings)
 
 
 class IndexedCursor(Cursor):
@@ -207,7 +207,7 @@ class IterableCursor(Cursor):
 
     def _replayable(self, items: Iterator) -> Iterator:
         """The same items, unless skipping the trained ones is useless: they never end, or are others each time."""
-        if _never_ends(items):
+        if never_ends(items):
             return _NOT_REPLAYABLE
         if self._epochs is not None or self._first_item is None:
             return items
@@ -215,7 +215,7 @@ class IterableCursor(Cursor):
         return itertools.chain(first, items) if list(checksums(first)) == self._first_item else _NOT_REPLAYABLE
 
 
-def _never_ends(items: Iterator) -> bool:
+def never_ends(items: Iterator) -> bool:
     """Python compiles no return into a generator that cannot leave its `while True`."""
     if isinstance(items, GeneratorType):
         return not any(

@@ -34,6 +34,11 @@ class IterableSource:
     def sample_makers(self) -> list[Any]:
         return [self.load]
 
+    @property
+    def length(self) -> int | None:
+        """The batches in an epoch of all workers, if that is known before it starts."""
+        return None
+
     def describe(self) -> str:
         return "a stream"
 
@@ -118,14 +123,21 @@ class StridedSource(IterableSource):
     def split_by_node(self, node: int, workers: Sequence[int]) -> None:
         self._node = node, workers
 
+    @property
+    def length(self) -> int | None:
+        items = length_of(self._items)
+        if items is None:
+            return None
+        whole, rest = divmod(items, self._group or 1)
+        return whole + bool(rest and not self._drop_last)
+
     def open(self, worker: Worker, seed: int) -> tuple[Iterable, int | None]:
         if self._node:
             node, workers = self._node
             worker = replace(worker, rank=worker.rank - sum(workers[:node]), count=workers[node])
-        length = length_of(self._items)
+        length = self.length
         if length is not None:
-            whole, rest = divmod(length, self._group or 1)
-            length = len(range(worker.rank, whole + bool(rest and not self._drop_last), worker.count))
+            length = len(range(worker.rank, length, worker.count))
         return self._own_items(worker, seed), length
 
     def _own_items(self, worker: Worker, seed: int) -> Iterator:
@@ -174,6 +186,10 @@ class LoaderSource(IterableSource):
             return self._whole.open(worker, seed)
         items, length = self._shared.open(worker, seed)
         return map(self._batch_of, items), length
+
+    @property
+    def length(self) -> int | None:
+        return self._shared.length
 
     def _batch_of(self, samples: Any) -> Any:
         batch = self._collate(samples)

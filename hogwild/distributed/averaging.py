@@ -47,7 +47,7 @@ class Merger(Protocol):
 
 
 class Gatherer(Merger):
-    """Independent mode: each member is trained on one node, and copied to the others."""
+    """Each model is trained on one node, and copied to the others."""
 
     def __init__(self, nodes: Nodes, members: Sequence[nn.Module], owners: Sequence[int]) -> None:
         self._nodes = nodes
@@ -83,8 +83,12 @@ def _blocks_of(tensor: Tensor) -> list[_Block]:
 class Averager(Merger):
     """Shared mode. The anchor is the last model that all nodes agreed on; each reports its way from there."""
 
-    def __init__(self, nodes: Nodes, model: nn.Module, touched: TouchedRows | None = None) -> None:
+    def __init__(
+        self, nodes: Nodes, model: nn.Module, touched: TouchedRows | None = None, trainers: int | None = None
+    ) -> None:
+        """`trainers` is the number of nodes that have workers, if not all do."""
         self._nodes = nodes
+        self._trainers = trainers or nodes.count
         flags = touched.flags if touched else {}
         self._tables = SparseAverager(nodes, flags) if flags else None
         self._counters: list[Tensor] = []
@@ -140,9 +144,9 @@ class Averager(Merger):
 
     def _merged_move(self, block: _Block, total: Tensor, squares: Tensor, resting: bool) -> Tensor:
         if not block.is_parameter:
-            return total / self._nodes.count
+            return total / self._trainers
         # A model at rest is saved or returned, so it gets no push that training has not checked.
-        merged = combined(total, squares, self._nodes.count, None if resting else block.momentum)
+        merged = combined(total, squares, self._trainers, None if resting else block.momentum)
         if block.has_momentum:
             block.momentum = merged
         return merged

@@ -123,6 +123,7 @@ class Evaluating:
             outside=self._run.callers_copy.outside(states),
             channels_last=bool(self._progress.counters.table[:, Counter.CHANNELS_LAST].any()),
             diverged=frozenset(member for member, ending in enumerate(endings) if ending is Ending.DIVERGED),
+            settings=self._config.settings,
         )
 
     @property

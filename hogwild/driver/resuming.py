@@ -1,5 +1,7 @@
 """Checks that a checkpoint fits the run that resumes it, and maps its state onto today's workers."""
 
+import itertools
+
 import torch
 
 from hogwild.checkpoint.format import Checkpoint, LearnerState, SharedState
@@ -22,6 +24,18 @@ def refuse_change(saved: Checkpoint | None, name: str, value: object, where: obj
             f"the run in {where} {cannot(warm)} with other `{name}`: it had {before}, and this call has {value}. "
             + CURE
         )
+
+
+def refuse_other_settings(saved: Checkpoint | None, settings: list[object], where: object) -> None:
+    if saved is None:
+        return
+    pairs = itertools.zip_longest(saved["setup"].get("settings", []), settings, fillvalue={})
+    for member, (before, now) in enumerate(pairs):
+        if before != now:
+            raise ValueError(
+                f"the run in {where} cannot be resumed with other settings in `members`: member {member} had "
+                f"{before!r:.300}, and this call has {now!r:.300}. {CURE}"
+            )
 
 
 def learner_states(saved: Checkpoint, plan: PlacementPlan) -> dict[int, LearnerState]:

@@ -1,6 +1,7 @@
 """The parts of a run that has started."""
 
-from dataclasses import dataclass, field
+import math
+from dataclasses import asdict, dataclass, field
 
 from torch import nn
 
@@ -19,7 +20,7 @@ from hogwild.model.attributes import Changes
 from hogwild.reporting.logged import Logged
 from hogwild.reporting.reporter import Reporter
 from hogwild.reporting.summary import Summary
-from hogwild.results import Result
+from hogwild.results import Evaluation, Result
 from hogwild.scheduling.placement import PlacementPlan
 from hogwild.scheduling.scheduler import RunProgress
 from hogwild.strategies import Strategy
@@ -66,6 +67,32 @@ class Run:
             else:
                 self.callers_copy.note(notice)
 
+    def result(self, stopped: str) -> Result:
+        history = self.reporter.history
+        best = self.best.evaluation
+        if self.nodes.count > 1:
+            history = [Evaluation(**fields) for fields in self.nodes.from_leader(list(map(asdict, history)))]
+            best_fields = self.nodes.from_leader(asdict(best) if best else None)
+            best = Evaluation(**best_fields) if best_fields else None
+        members = range(len(self.plan.models) if self.strategy.trains_ensemble else 0)
+        returned = best if self.config.patience else next(reversed(history), None)
+        return Result(
+            model=self.model,
+            steps=self.progress.steps,
+            samples=self.progress.samples,
+            seconds=self.clock.seconds,
+            history=history,
+            stopped=stopped,
+            best=best,
+            best_member=self._best_of(members, returned.metrics if returned else {}),
+            settings=[self.config.settings_of(member) for member in members],
+        )
+
+    def _best_of(self, members: range, metrics: dict[str, float]) -> int | None:
+        scores = {member: metrics.get(f"member{member}/{self.config.metric}", math.nan) for member in members}
+        scored = [member for member in members if self.config.metric and not math.isnan(scores[member])]
+        return (min if self.config.minimize else max)(scored, key=scores.__getitem__, default=None)
+
     def summarize(self, result: Result, avoidable_start_up: float | None) -> None:
         states = [self.workers.states.get(slot) for slot in range(len(self.plan.owners))]
         restored = self.best.by_member if self.config.patience else {}
@@ -77,6 +104,7 @@ class Run:
             config=self.config,
             progress=self.progress,
             processes=self.plan.all_processes,
+            choice=self.plan.choice,
             is_ensemble=self.strategy.trains_ensemble,
             has_staleness=self.strategy.shares_updates,
             speed_ups=[state.get("speed_ups", {}) if state else {} for state in states],

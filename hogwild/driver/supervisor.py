@@ -13,6 +13,7 @@ import numpy as np
 
 from hogwild.distributed.averaging import copy_from
 from hogwild.driver.evaluating import Evaluating
+from hogwild.driver.merging import Merging
 from hogwild.driver.run import Run
 from hogwild.driver.saving import Saver
 from hogwild.driver.votes import PAUSING, STOPPING, Vote, exchange
@@ -27,8 +28,6 @@ from hogwild.scheduling.scheduler import Assignment
 GRACE_SECONDS = 15.0
 INTERRUPT_GRACE_SECONDS = 3.0
 PAUSE_PATIENCE_SECONDS = 5.0
-_AVERAGING_SHARE = 0.04
-_EARLY_INTERVAL_SHARE = 0.3
 _WORTH_REASSIGNING_SECONDS = 0.02
 _WARM_UP_STEPS = 2
 
@@ -53,7 +52,7 @@ class Supervisor:
         self._awaits_steps = False
         self._no_pause_until = 0.0
         self._pause_patience = PAUSE_PATIENCE_SECONDS
-        self._merge_due = monotonic()
+        self._merging = Merging(run.merger, run.config.average_every)
 
     def run(self) -> str:
         """Train until a limit is reached, and return its name. Saves before it raises, where that is safe."""
@@ -158,7 +157,7 @@ class Supervisor:
             if Vote.BUSY not in votes:
                 return votes
             if Vote.MERGE in votes:
-                self._merge()
+                self._merging.merge(self._clock.seconds)
             if not self._counters.halted:
                 halted_at = monotonic()
             if votes & STOPPING:
@@ -238,7 +237,7 @@ class Supervisor:
             may_pause = monotonic() >= self._no_pause_until
             opinions[Vote.SAVE] = may_pause and self._saver.is_due
             opinions[Vote.REST] = may_pause and self._needs_rest(elapsed)
-            opinions[Vote.MERGE] = run.merger is not None and monotonic() >= self._merge_due
+            opinions[Vote.MERGE] = self._merging.is_due
         votes = exchange(opinions, run.nodes, self._counters, self._own_rows)
         if Vote.NEWS in votes:
             run.take_news(self._workers.take_news(run.nodes))
@@ -265,16 +264,6 @@ class Supervisor:
         last_step = self._counters.table[self._own_rows, Counter.HEARTBEAT].max(initial=self._clock.started)
         least = (self._run.config.seconds or 0) if stopped == "seconds" else self._clock.at_start
         return float(max(last_step - self._clock.origin, least))
-
-    def _merge(self) -> None:
-        assert self._run.merger is not None
-        started = monotonic()
-        self._run.merger.merge(resting=False)
-        interval = self._run.config.average_every
-        if interval is None:
-            # A young model moves fastest, and nodes that drift apart then learn features that do not match.
-            interval = min((monotonic() - started) / _AVERAGING_SHARE, _EARLY_INTERVAL_SHARE * self._clock.seconds)
-        self._merge_due = started + interval
 
     def _synchronize(self) -> None:
         """With all workers at rest: one model on all nodes, and every learner's state."""

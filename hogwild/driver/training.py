@@ -2,12 +2,12 @@
 
 import time
 from contextlib import ExitStack, closing
-from dataclasses import asdict
 from typing import Any
 
 import torch
 from torch import nn
 
+from hogwild.checkpoint.credentials import public_settings
 from hogwild.checkpoint.folder import CHECKPOINT, RunFolder
 from hogwild.checkpoint.format import Checkpoint, Setup
 from hogwild.checkpoint.record import Command, run_record
@@ -29,7 +29,7 @@ from hogwild.model import sharing
 from hogwild.model.losses import Supervised, loss_of
 from hogwild.reporting.progress import Display
 from hogwild.reporting.reporter import Reporter
-from hogwild.results import Evaluation, Result
+from hogwild.results import Result
 from hogwild.runtime import cuda, memory, randomness
 from hogwild.runtime.process.interrupts import Interrupts
 from hogwild.runtime.process.manager import ProcessManager
@@ -54,6 +54,7 @@ class Training:
             raise TypeError("pass either `loss`, a function loss(model, batch), or your own `step`, and not both.")
         self._template = model
         self._config = config
+        self._settings = list(map(public_settings, config.settings))
         self._source = source_of(
             data, config.batch_size, config.shuffle, config.collate, config.drop_last, config.given
         )
@@ -85,7 +86,7 @@ class Training:
                 self._supervisor = None
             self._strategy.close(gently=True)
             self._manager.close()
-            result = _result_of(run, stopped)
+            result = run.result(stopped)
             avoidable = self._started_again and not self._config.keep_warm and 2 * start_up > time.monotonic() - called
             run.summarize(result, start_up if avoidable else None)
         run.raise_if_diverged(result)
@@ -115,11 +116,12 @@ class Training:
         earlier = None if saved else warm_start.read(config, nodes)
         seed = self._agree_on_seed(nodes, saved)
         start = saved or earlier
-        plan = strategy.place(nodes, start["setup"]["members"] if start else None)
+        count = strategy.count_models(nodes, start["setup"]["members"] if start else None)
+        model, tasks = strategy.build(self._template, self._source, self._loss, seed, count)
+        plan = strategy.place(nodes, tasks)
         limits.refuse_many_workers(plan.processes)
         if nodes.count > 1:
             compare_data(self._source, nodes, plan, strategy.shares_updates)
-        model, tasks = strategy.build(self._template, self._source, self._loss, seed, len(plan.models))
         functions = {"loss": self._loss, "optimizer": config.optimizer, "scheduler": config.scheduler}
         callers_copy = CallersCopy(model, strategy.models_in(model), functions, plan)
         if saved and folder:
@@ -166,6 +168,7 @@ class Training:
                 optimizer=optimizers.description if optimizers else None,
                 members=len(tasks),
                 computed_order=computed_order,
+                settings=self._settings,
             ),
             seed=seed,
             model=model,
@@ -211,9 +214,11 @@ class Training:
     def _agree_on_seed(self, nodes: cluster.Nodes, saved: Checkpoint | None) -> int:
         """Also refuses a call that differs from the checkpoint's, or from another node's."""
         config = self._config
-        call = {"mode": config.mode, "data": self._data, "members": config.members}
+        call: dict[str, object] = {"mode": config.mode, "data": self._data, "members": config.members}
         for name, value in [*call.items(), ("seed", config.seed)]:
             resuming.refuse_change(saved, name, value, config.run_dir)
+        resuming.refuse_other_settings(saved, self._settings, config.run_dir)
+        call["settings"] = self._settings
         calls = nodes.gather(
             call
             | {
@@ -284,13 +289,3 @@ class Training:
     def _check_step(self) -> None:
         """Ends the caller's wait for a step that a strategy's own processes compute."""
         self._supervisor.check_step() if self._supervisor else self._interrupts.check()
-
-
-def _result_of(run: Run, stopped: str) -> Result:
-    history = run.reporter.history
-    best = run.best.evaluation
-    if run.nodes.count > 1:
-        history = [Evaluation(**fields) for fields in run.nodes.from_leader(list(map(asdict, history)))]
-        best_fields = run.nodes.from_leader(asdict(best) if best else None)
-        best = Evaluation(**best_fields) if best_fields else None
-    return Result(run.model, run.progress.steps, run.progress.samples, run.clock.seconds, history, stopped, best)

@@ -1,61 +1,78 @@
 """`accuracy`, a ready-made `evaluate` function."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
-from torch import nn
-from torch.utils.data import DataLoader, IterableDataset
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
-from hogwild.data import batches
-from hogwild.data.sources import IndexedSource, source_of
-
-_BATCH_SIZE = 256
+from hogwild.evaluation.held_out import batches_of, held_out
 
 
 def accuracy(data: Any) -> Callable[[nn.Module], dict[str, float]]:
-    """An `evaluate` function for a classifier: `{"accuracy": the share of labels that score highest}`.
+    """An `evaluate` function for a classifier: `{"accuracy": the share of labels that it gets right}`.
 
-    `data` holds (inputs, labels): a tuple of tensors or arrays, a dataset, a list or a DataLoader.
+    `data` holds (inputs, labels), in any form that `train` takes. The model gives a score for each class, or for two
+    classes one logit or the probability of the second.
     """
     return Accuracy(data)
 
 
 class Accuracy:
     def __init__(self, data: Any) -> None:
-        self._source: Any = data
-        if isinstance(data, IterableDataset):
-            self._source = DataLoader(data, _BATCH_SIZE)
-        elif callable(data) and not hasattr(data, "__getitem__"):
-            raise TypeError("accuracy() takes tensors, a dataset, a list or a DataLoader, not a function.")
-        elif not isinstance(data, DataLoader):
-            self._source = source_of(data, _BATCH_SIZE, shuffle=False, collate=None)
+        self._source = held_out(data)
 
     def __call__(self, model: nn.Module) -> dict[str, float]:
-        device = next((parameter.device for parameter in model.parameters()), torch.device("cpu"))
-        correct = total = 0
-        if isinstance(self._source, IndexedSource):
-            self._source.use_type_of(model, is_supervised=True)
-        for batch in self._batches():
+        hits: list[Tensor] = []
+        single_scores: list[Tensor] = []
+        single_labels: list[Tensor] = []
+        for batch, _ in batches_of(self._source, model, is_supervised=True):
             if not isinstance(batch, tuple | list) or len(batch) != 2:
                 raise TypeError("accuracy() needs samples of (input, label). For others write evaluate(model).")
-            inputs, labels = batches.move(batch, device)
+            inputs, labels = batch
             with torch.no_grad():
                 scores = model(inputs)
-            if scores.dim() < 2 or scores.shape[1] < 2 or labels.numel() * scores.shape[1] != scores.numel():
+            if scores.numel() == labels.numel() == len(labels):
+                single_scores.append(scores.flatten())
+                single_labels.append(labels.flatten())
+            elif scores.dim() >= 2 and labels.numel() * scores.shape[1] == scores.numel():
+                hits.append(scores.argmax(1).flatten() == labels.flatten())
+            else:
                 raise ValueError(
                     f"accuracy() needs a score for each class and a class number for each sample, but got "
                     f"shapes {tuple(scores.shape)} and {tuple(labels.shape)}. For others write evaluate(model)."
                 )
-            correct += int((scores.argmax(1).flatten() == labels.flatten()).sum())
-            total += labels.numel()
+        if single_scores:
+            hits.append(_binary_hits(torch.cat(single_scores), torch.cat(single_labels), model, inputs))
+        total = sum(map(len, hits))
         if not total:
             raise ValueError("the data of accuracy() is empty.")
-        return {"accuracy": correct / total}
+        return {"accuracy": sum(int(own.sum()) for own in hits) / total}
 
-    def _batches(self) -> Iterator[Any]:
-        source = self._source
-        if not isinstance(source, IndexedSource):
-            return iter(source)
-        return map(source.load, np.split(np.arange(source.size), range(_BATCH_SIZE, source.size, _BATCH_SIZE)))
+
+def _binary_hits(scores: Tensor, labels: Tensor, model: nn.Module, inputs: Any) -> Tensor:
+    found = set(labels.unique().tolist())
+    if not (found <= {0, 1} or found <= {-1, 1}):
+        raise ValueError(
+            f"the model gives one score, so accuracy() needs labels of 0 and 1, not {max(found, key=abs)}. "
+            "For more classes, give the model a score for each."
+        )
+    threshold = 0.0
+    if scores.min() >= 0 and scores.max() <= 1:
+        watch = _SigmoidWatch()
+        with torch.no_grad(), watch:
+            model(inputs)
+        threshold = 0.5 if watch.has_seen_one else 0.0
+    return (scores > threshold) == (labels > 0)
+
+
+class _SigmoidWatch(TorchFunctionMode):
+    """Tells probabilities from logits that happen to lie between 0 and 1."""
+
+    has_seen_one = False
+
+    def __torch_function__(self, function: Callable, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+        name = getattr(function, "__name__", "").removeprefix("special_").rstrip("_")
+        self.has_seen_one |= name in ("sigmoid", "hardsigmoid", "expit", "softmax", "exp")
+        return function(*args, **(kwargs or {}))

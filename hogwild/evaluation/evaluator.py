@@ -2,7 +2,7 @@
 
 import numbers
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,9 +17,10 @@ from hogwild.evaluation.accuracy import Accuracy
 from hogwild.model.attributes import Changes, set_attributes
 from hogwild.model.bindings import Bindings
 from hogwild.model.outside import OutsideChanges, set_outside_tensors
-from hogwild.reporting.metrics import is_members
+from hogwild.results import is_members
 from hogwild.runtime.process.service import Service
 from hogwild.runtime.randomness import PrivateRNG
+from hogwild.sweeps import Settings
 
 Evaluate = Callable[[Any], Mapping[str, Any]]
 
@@ -36,6 +37,7 @@ class Moment:
     channels_last: bool = False
     diverged: frozenset[int] = frozenset()
     """Members that are left out."""
+    settings: Sequence[Settings] = ()
 
 
 class EvaluatorService(Service):
@@ -82,7 +84,8 @@ def _channels_last() -> AbstractContextManager:
 
 def score(model: nn.Module, evaluate: Evaluate, with_members: bool, moment: Moment) -> dict[str, float]:
     def scores(module: nn.Module, member: int | None) -> dict[str, float]:
-        with torch.no_grad(), Context(Worker(0, 1, member), moment.step, moment.progress).active():
+        settings = moment.settings[member] if moment.settings and member is not None else {}
+        with torch.no_grad(), Context(Worker(0, 1, member, 0, 0, settings), moment.step, moment.progress).active():
             return _numbers(evaluate(module.eval()))
 
     if not (with_members and isinstance(model, Ensemble)):

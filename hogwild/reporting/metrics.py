@@ -91,12 +91,6 @@ def _parse(text: str) -> dict[str, Any]:
     return {**line, "step": int(line["step"])}
 
 
-def is_members(metric: str) -> bool:
-    """Whether it is one member's, as `member2/accuracy` is."""
-    owner, slash, _ = metric.partition("/")
-    return bool(slash) and owner.startswith("member") and owner[6:].isdecimal()
-
-
 def _strict(value: Any) -> Any:
     """JSON has no NaN or infinity; they become null."""
     if isinstance(value, dict):

@@ -8,7 +8,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from hogwild.reporting.metrics import is_members
+from hogwild.results import is_members
 from hogwild.runtime.console import STREAM_ERRORS, printable, tell
 
 _NOTEBOOK_COLUMNS = 100

@@ -6,11 +6,11 @@ import numpy as np
 
 from hogwild.checkpoint.format import BestState, SpeedUpState
 from hogwild.config import TrainConfig
-from hogwild.reporting.metrics import is_members
-from hogwild.results import Result
+from hogwild.results import Result, is_members
 from hogwild.runtime.console import printable
 from hogwild.scheduling.counters import Counter, Ending
 from hogwild.scheduling.scheduler import RunProgress
+from hogwild.sweeps import shown
 
 _MOST_ROWS = 40
 _NAMES = {"stacking": "stacked"}
@@ -22,6 +22,7 @@ class Summary:
     config: TrainConfig
     progress: RunProgress
     processes: int
+    choice: str | None
     is_ensemble: bool
     has_staleness: bool
     speed_ups: list[dict[str, SpeedUpState]]
@@ -42,6 +43,8 @@ class Summary:
         ]
         if totals[Counter.STEPS] and seconds > 0:
             lines += self._how_it_ran(totals, seconds, loss)
+        if self.choice:
+            lines.append(self.choice)
         if self.avoidable_start_up:
             lines.append(f"Starting took {self.avoidable_start_up:.1f} s. keep_warm=True spares that in the next call.")
         if self.is_ensemble:
@@ -91,7 +94,8 @@ class Summary:
             score = self.metrics.get(f"member{member}/{key}", np.nan)
             return np.inf if np.isnan(score) else score if less_is_better else -score
 
-        rows = [["member", *map(printable, names), "steps", "ran"]]
+        settings = list(dict.fromkeys(name for own in self.config.settings for name in own))
+        rows = [["member", *map(printable, settings), *map(printable, names), "steps", "ran"]]
         members = sorted(range(len(self.speed_ups)), key=rank)
         for member in members[:_MOST_ROWS]:
             scheduler = self.progress.schedulers[member]
@@ -104,7 +108,9 @@ class Summary:
             how += {Ending.PATIENCE: ["stopped by patience"], Ending.DIVERGED: ["diverged"]}.get(scheduler.ending, [])  # type: ignore[arg-type]
             how += [f"best at step {self.restored[member]['step']:,}"] if member in self.restored else []
             cells = [_number(self.metrics[name]) if name in self.metrics else "-" for name in scores]
-            rows.append([str(member), *cells, f"{scheduler.total(Counter.STEPS):,}", ", ".join(how)])
+            own = self.config.settings_of(member)
+            values = [printable(shown(own[name])) if name in own else "-" for name in settings]
+            rows.append([str(member), *values, *cells, f"{scheduler.total(Counter.STEPS):,}", ", ".join(how)])
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ["  ".join([*map(str.rjust, row[:-1], widths), row[-1]]) for row in rows]
         lines += [f"and {len(members) - _MOST_ROWS:,} more"] * (len(members) > _MOST_ROWS)

@@ -1,6 +1,8 @@
 """Which learner runs in which worker, on which node."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+from hogwild.sweeps import Settings
 
 
 @dataclass(frozen=True)
@@ -19,10 +21,18 @@ class Placement:
     """How many learners its worker has."""
     members: int = 1
     """How many models the run has."""
+    settings: Settings = field(default_factory=dict, compare=False)
 
     @classmethod
-    def alone(cls, name: str = "worker 0", slot: int = 0, in_worker: int = 1, members: int = 1) -> "Placement":
-        return cls(name, slot, slot, range(slot, slot + 1), range(slot, slot + 1), in_worker, members)
+    def alone(
+        cls,
+        name: str = "worker 0",
+        slot: int = 0,
+        in_worker: int = 1,
+        members: int = 1,
+        settings: Settings | None = None,
+    ) -> "Placement":
+        return cls(name, slot, slot, range(slot, slot + 1), range(slot, slot + 1), in_worker, members, settings or {})
 
     @property
     def rank(self) -> int:
@@ -46,6 +56,8 @@ class PlacementPlan:
     """How many worker processes this node has; 0 if the caller does the work."""
     all_processes: int
     learners_in_caller: bool
+    choice: str | None = None
+    """For the summary, if the user has left the number of workers open."""
 
     @property
     def outlives_a_worker(self) -> bool:

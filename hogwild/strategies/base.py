@@ -12,7 +12,7 @@ from hogwild.checkpoint.format import Setup
 from hogwild.config import TrainConfig
 from hogwild.context import Context, Worker
 from hogwild.data.sources import Source
-from hogwild.distributed.averaging import Averager, Merger
+from hogwild.distributed.averaging import Gatherer, Merger
 from hogwild.distributed.cluster import Nodes
 from hogwild.errors import WorkerError
 from hogwild.model.losses import Loss, Supervised
@@ -42,7 +42,7 @@ class Strategy(ABC):
         """Raises ValueError for options that have no meaning in this mode."""
         self.config = config
         if config.members is not None and not self.trains_ensemble:
-            raise ValueError("`members` is the size of an ensemble, so it needs mode='independent' (--ensemble).")
+            raise ValueError("`members` are those of an ensemble, so it needs mode='independent' (--ensemble).")
         if config.subsets is not None and not self.trains_ensemble:
             raise ValueError("`subsets` has the samples of each member of an ensemble, so it needs mode='independent'.")
 
@@ -60,12 +60,15 @@ class Strategy(ABC):
         """Those of the tasks, in the model that `train` returns or in a copy of it."""
         return [model]
 
+    def count_models(self, nodes: Nodes, saved_members: int | None) -> int:
+        return 1
+
     @abstractmethod
-    def place(self, nodes: Nodes, saved_members: int | None) -> PlacementPlan:
+    def place(self, nodes: Nodes, tasks: list[Task]) -> PlacementPlan:
         """Decide which learners there are, and where each runs."""
 
     def build(self, template: Any, source: Source, loss: Loss, seed: int, count: int) -> tuple[nn.Module, list[Task]]:
-        """The model that `train` returns, and a task for each of the plan's `count` models."""
+        """The model that `train` returns, and a task for each of `count` models."""
         model = self.instantiate(template, seed, 0)
         source.use_type_of(model, isinstance(loss, Supervised))
         return model, [Task(model, source, loss, self.config.optimizer, self.config.scheduler)]
@@ -75,8 +78,8 @@ class Strategy(ABC):
         return build_step
 
     def merger(self, nodes: Nodes, tasks: list[Task], plan: PlacementPlan) -> Merger:
-        """What brings the models of several nodes together."""
-        return Averager(nodes, tasks[0].model, tasks[0].touched)
+        """What brings the models of several nodes together. By default each is trained on one node."""
+        return Gatherer(nodes, [task.model for task in tasks], [plan.owners[slots.start] for slots in plan.models])
 
     def choose_order(self, tasks: list[Task], saved: Setup | None) -> bool:
         """Whether the tasks compute each place of an epoch's order by itself, which it also tells their sources."""
@@ -93,12 +96,19 @@ class Strategy(ABC):
         cpus = max(1, nodes.cpus() // self.config.threads)
         return cpus if self.config.workers is None else self.config.workers
 
+    def describe_choice(self, workers: int, cpus: int, reason: str) -> str | None:
+        if self.config.workers is not None:
+            return None
+        room = cpus * self.config.threads
+        return f"Chose {workers} worker{'s' * (workers != 1)} for {room} CPU{'s' * (room != 1)}, since {reason}."
+
     def instantiate(self, template: Any, seed: int, member: int) -> nn.Module:
         """The module itself, or a new one from a factory, once it is known to be trainable."""
         model = template
         if not isinstance(template, nn.Module):
             own_seed = derive_seed(seed, "weights", member)
-            with PrivateRNG(own_seed).active(), Context(Worker(0, 1, member, seed=own_seed)).active():
+            worker = Worker(0, 1, member, 0, own_seed, self.config.settings_of(member))
+            with PrivateRNG(own_seed).active(), Context(worker).active():
                 model = template()
         if not isinstance(model, nn.Module):
             raise TypeError(f"the function given as `model` must return an nn.Module, not {type(model).__name__}.")

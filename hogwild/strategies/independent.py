@@ -9,7 +9,6 @@ from torch import nn
 from hogwild.checkpoint.format import Setup
 from hogwild.config import TrainConfig
 from hogwild.data.sources import IndexedSource, Source
-from hogwild.distributed.averaging import Gatherer, Merger
 from hogwild.distributed.cluster import Nodes
 from hogwild.ensemble import Ensemble
 from hogwild.model.fingerprint import has_values
@@ -65,17 +64,26 @@ class Independent(Strategy):
         assert isinstance(model, Ensemble)
         return list(model)
 
-    def place(self, nodes: Nodes, saved_members: int | None) -> PlacementPlan:
+    def count_models(self, nodes: Nodes, saved_members: int | None) -> int:
+        workers = nodes.gather(max(1, self.wanted_workers(nodes)))
+        return self.config.members or saved_members or sum(workers)
+
+    def place(self, nodes: Nodes, tasks: list[Task]) -> PlacementPlan:
         wanted = self.wanted_workers(nodes)
         counts = nodes.gather(max(1, wanted))
-        members = self.config.members or saved_members or sum(counts)
+        cpus = sum(counts)
+        members = len(tasks)
+        reason = "each member trains in one worker, by itself"
         if self.config.workers is None and self.config.device.type == "cuda":
-            counts = [1] * nodes.count  # processes only take turns on a GPU; a stack fills it
+            counts = [1] * nodes.count
+            reason = "processes only take turns on a GPU"
         # Across the nodes first, so that a small ensemble still uses all of them.
         hosts = [node for turn in range(max(counts)) for node, count in enumerate(counts) if turn < count][:members]
         workers = {
             rank: [
-                Placement.alone(f"member {member}", member, -(-members // len(hosts)), members)
+                Placement.alone(
+                    f"member {member}", member, -(-members // len(hosts)), members, self.config.settings_of(member)
+                )
                 for member in range(rank, members, len(hosts))
             ]
             for rank, node in enumerate(hosts)
@@ -89,6 +97,7 @@ class Independent(Strategy):
             processes=processes,
             all_processes=sum(nodes.gather(processes)),
             learners_in_caller=not processes,
+            choice=self.describe_choice(len(hosts), cpus, reason),
         )
 
     def build(self, template: Any, source: Source, loss: Loss, seed: int, count: int) -> tuple[nn.Module, list[Task]]:
@@ -116,9 +125,6 @@ class Independent(Strategy):
         ensemble = Ensemble(task.model for task in tasks)
         ensemble.training = tasks[0].model.training
         return ensemble, tasks
-
-    def merger(self, nodes: Nodes, tasks: list[Task], plan: PlacementPlan) -> Merger:
-        return Gatherer(nodes, [task.model for task in tasks], plan.owners)
 
     def choose_order(self, tasks: list[Task], saved: Setup | None) -> bool:
         if saved and not saved.get("computed_order"):  # its epoch must go on in the order in which it began

@@ -36,9 +36,12 @@ class Sync(Strategy):
                 "mode='sync' works on one node only. Under torchrun use mode='shared', or DistributedDataParallel."
             )
 
-    def place(self, nodes: cluster.Nodes, saved_members: int | None) -> PlacementPlan:
+    def place(self, nodes: cluster.Nodes, tasks: list[Task]) -> PlacementPlan:
         workers = self.wanted_workers(nodes)
-        return PlacementPlan([range(1)], [0], {0: [Placement.alone()]}, workers, workers, learners_in_caller=True)
+        choice = self.describe_choice(workers, workers, "their number does not change the updates")
+        return PlacementPlan(
+            [range(1)], [0], {0: [Placement.alone()]}, workers, workers, learners_in_caller=True, choice=choice
+        )
 
     def start(self, tasks: list[Task], plan: PlacementPlan, supervision: Supervision) -> StepFactory:
         if not plan.processes:

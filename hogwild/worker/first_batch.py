@@ -1,4 +1,4 @@
-"""Checks on the first batch, for mistakes in `data` that torch lets pass or words in its own terms."""
+"""Checks, mostly on the first batch, for mistakes in `data` that torch lets pass or words in its own terms."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -58,6 +58,19 @@ def checked(batch: Any) -> Iterator[None]:
         raise TypeError(
             f"the columns of `data` are {types}, and the model or loss needs another type: {error}. "
             "Convert the column, as with .float() or .astype('float32')."
+        ) from error
+
+
+@contextmanager
+def naming_batches_of_one() -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        if "more than 1 value per channel" not in str(error):
+            raise
+        raise ValueError(
+            f"BatchNorm cannot train on a batch of one sample ({error}). "
+            "If that is the last batch of an epoch, pass drop_last=True. Otherwise use larger batches."
         ) from error
 
 

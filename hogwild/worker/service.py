@@ -16,6 +16,7 @@ from hogwild.scheduling.counters import SharedCounters
 from hogwild.scheduling.placement import Placement
 from hogwild.scheduling.scheduler import Assignment
 from hogwild.worker.divergence import Diverged, FiniteWeights
+from hogwild.worker.first_batch import naming_batches_of_one
 from hogwild.worker.learner import Learner, StepFactory
 from hogwild.worker.optimizers import ResumeError, StateLayout
 from hogwild.worker.private_state import PrivateChanges
@@ -109,7 +110,8 @@ class WorkerService(Service):
             for turn in self._turns.next(busy):
                 # Turns shorten towards the deadline, so that every member gets its part of the time.
                 length = min(_TURN_SECONDS, max(_SHORTEST_TURN_SECONDS, (deadline - clock()) / (2 * len(busy))))
-                turn.run(origin, min(deadline, clock() + length))
+                with naming_batches_of_one():
+                    turn.run(origin, min(deadline, clock() + length))
                 yield from self._news_of(turn.learners)
         for learner in self._learners:  # a model at rest is saved or scored
             learner.optimizers.set_training(False)
