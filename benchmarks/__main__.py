@@ -13,7 +13,20 @@ from hogwild.worker import WORKER_MODULES
 
 PARTS = [
     *("first_run", "replayed", "compiled", "compiling", "command", "throughput", "release", "ensemble", "loading"),
-    *("word2vec", "text", "ranking", "sparse", "trees", "pool", "a3c", "nodes", "hosts", "many_workers"),
+    *(
+        "estimators",
+        "policy",
+        "word2vec",
+        "races",
+        "ranking",
+        "sparse",
+        "trees",
+        "pool",
+        "a3c",
+        "nodes",
+        "hosts",
+        "many_workers",
+    ),
 ]
 
 if __name__ == "__main__":

@@ -31,7 +31,7 @@ def with_torch_compile(name, steps, threads):
 
 def cold(*arguments):
     with tempfile.TemporaryDirectory() as cache:
-        seconds, output = python(*arguments, env={"TORCHINDUCTOR_CACHE_DIR": cache, "NUMBA_CACHE_DIR": cache})
+        seconds, output = python(*arguments, env={"TORCHINDUCTOR_CACHE_DIR": cache})
     return {"seconds": seconds, "accuracy": float(output or "nan")}
 
 

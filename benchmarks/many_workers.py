@@ -31,9 +31,9 @@ def emulated(job, build, step_seconds=0.0005, **options):
         EagerStep.finish = lambda *arguments: time.sleep(delay) or finish(*arguments)
         return build(params)
 
-    with mock.patch("hogwild.distributed.cluster.available_cpus", lambda: CORES):
-        with mock.patch.object(Run, "summarize", autospec=True) as summarize:
-            result = workloads.train(job, optimizer=optimizer, **{"workers": None, **options})
+    big_machine = mock.patch("hogwild.distributed.cluster.available_cpus", lambda: CORES)
+    with big_machine, mock.patch.object(Run, "summarize", autospec=True) as summarize:
+        result = workloads.train(job, optimizer=optimizer, **{"workers": None, **options})
     return result.model, summarize.call_args.args[0].plan.processes
 
 

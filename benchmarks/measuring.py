@@ -76,10 +76,3 @@ def fresh(function, *arguments, nodes=0):
     torchrun = ["benchmarks/loopback_torchrun.py", "--nproc-per-node", nodes] if nodes else []
     call = [function.__module__, function.__name__, json.dumps(arguments, default=str)]
     return json.loads(python(*torchrun, "-m", "benchmarks.call", *call)[1].splitlines()[-1])
-
-
-def fresh_seconds(function, *arguments):
-    """What that takes as a whole process."""
-    started = time.monotonic()
-    fresh(function, *arguments)
-    return time.monotonic() - started

@@ -79,7 +79,7 @@ def large_table(data, workers, seed):
 
 def word_vectors(workers, path, seed):
     result = workloads.train(word2vec.job(path), workers=workers, compile=True, epochs=word2vec.EPOCHS, seed=seed)
-    return {"seconds": result.seconds, "score": word2vec.score(result.model)}
+    return {"seconds": result.seconds, "score": word2vec.score(result.model)["WordSim-353"]}
 
 
 def sparse_models(data, repeats):

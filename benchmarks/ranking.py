@@ -1,23 +1,20 @@
-"""Bayesian personalised ranking (BPR) on MovieLens: against implicit, and trained again from a warm start."""
+"""Bayesian personalised ranking (BPR) on MovieLens, trained again from a warm start."""
 
 import functools
 import tempfile
-import time
 from pathlib import Path
 from statistics import mean, median
 
 import numpy as np
 import torch
-from scipy import sparse
 from torch import nn
 from torch.nn import functional as F
 
 import hogwild
 from benchmarks import workloads
-from benchmarks.measuring import column, fresh_seconds, heading, in_turns, peer_table, row
+from benchmarks.measuring import column, heading, row
 
 FACTORS = 64
-IMPLICIT = {"learning_rate": 0.005, "regularization": 0.01, "iterations": 100}
 OURS = {"lr": 0.12, "decay": 0.01, "epochs": 20, "batch_size": 1024}
 
 
@@ -43,18 +40,6 @@ def recall(scores, train, test):
     scores, liked = scores.clone(), torch.zeros_like(scores)
     scores[train[0], train[1]], liked[test[0], test[1]] = -torch.inf, 1
     return (liked.gather(1, scores.topk(10).indices).sum() / liked.sum(1).clamp(max=10).sum()).item()
-
-
-def with_implicit(data, seed, **settings):
-    from implicit.cpu.bpr import BayesianPersonalizedRanking
-
-    train, test, sizes = split(data)
-    matrix = sparse.csr_matrix((np.ones(train.shape[1], np.float32), train.numpy()), sizes)
-    model = BayesianPersonalizedRanking(FACTORS, num_threads=2, random_state=seed, **IMPLICIT | settings)
-    started = time.monotonic()
-    model.fit(matrix, show_progress=False)
-    seconds, scores = time.monotonic() - started, torch.from_numpy(model.user_factors @ model.item_factors.T)
-    return {"seconds": seconds, "score": recall(scores, train, test)}
 
 
 class Ranker(nn.Module):
@@ -84,13 +69,7 @@ def fit(train, sizes, seed, settings, **options):
         "optimizer": lambda params: hogwild.optim.RowAdagrad(params, own["lr"]),
         "schedule": lambda progress: 1 - progress,
     }
-    return workloads.train(job, compile=True, seed=seed, epochs=own["epochs"], batch_size=own["batch_size"], **options)
-
-
-def with_hogwild(data, seed, **settings):
-    train, test, sizes = split(data)
-    result = fit(train, sizes, seed, settings)
-    return {"seconds": result.seconds, "score": recall(result.model.scores(), train, test)}
+    return workloads.train(job, seed=seed, epochs=own["epochs"], batch_size=own["batch_size"], **options)
 
 
 def retraining(data, seed, epochs=30, warm_epochs=3):
@@ -116,10 +95,6 @@ def retraining(data, seed, epochs=30, warm_epochs=3):
 
 
 def run(data, repeats):
-    contenders = {"implicit": lambda turn: with_implicit(data, turn), "hogwild": lambda turn: with_hogwild(data, turn)}
-    peer_table(in_turns(contenders, 2 * repeats - 1), "BPR", "recall at 10")
-    ours, theirs = (fresh_seconds(each, data, 0) for each in (with_hogwild, with_implicit))
-    print(f"\nWhole processes: hogwild {ours:.1f} s, implicit {theirs:.1f} s.")
     rounds = [retraining(data, seed) for seed in range(repeats)]
     heading("", "seconds", "recall on yesterday's ratings", "recall on all")
     for name in rounds[0]:

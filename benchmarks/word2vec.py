@@ -2,6 +2,7 @@
 
 import functools
 import gzip
+import json
 import re
 import tempfile
 import time
@@ -15,16 +16,16 @@ from benchmarks.measuring import column, heading, in_turns, python, ratio, row
 
 DICTIONARY = Path("/usr/share/dictd/gcide.dict.dz")
 EPOCHS = 5
-RATES = (0.05, 0.075, 0.1)
-"""What `search` tries for both."""
-GENSIM_RATE = 0.075
+GENSIM_SEARCH = [{"alpha": rate} for rate in (0.05, 0.075, 0.1, 0.125)] + [{"alpha": 0.075, "negative": 10}]
+OUR_SEARCH = [{"lr": rate, "draws": 16} for rate in (0.05, 0.075, 0.1)] + [{"draws": 48}, {"group": 4, "draws": 12}]
+GENSIM_BEST = {"alpha": 0.1}
 SETS = {"WordSim-353": "wordsim353.tsv", "SimLex-999": "simlex999.txt", "analogies": "questions-words.txt"}
 CHOOSING, REPORTED = range(2)
 """The even lines of each set choose the settings, and the odd ones are reported."""
 GENSIM = """
-import sys
+import json, sys
 from gensim.models import Word2Vec
-model = Word2Vec(corpus_file=sys.argv[1], sg=1, alpha=float(sys.argv[3]), workers=2, seed=int(sys.argv[4]))
+model = Word2Vec(corpus_file=sys.argv[1], sg=1, workers=2, **json.loads(sys.argv[3]))
 model.wv.save_word2vec_format(sys.argv[2])
 """
 
@@ -93,17 +94,22 @@ def whole_process(*arguments, half=REPORTED):
     return {"seconds": seconds, **scores(KeyedVectors.load_word2vec_format(out), half)}
 
 
+def with_gensim(settings, half=REPORTED):
+    return whole_process("-c", GENSIM, text(), None, json.dumps(settings), half=half)
+
+
 def search():
-    for rate in RATES:
-        print("gensim", rate, whole_process("-c", GENSIM, text(), None, rate, 0, half=CHOOSING), flush=True)
-        model = workloads.train(job(text(), lr=rate), epochs=EPOCHS, seed=0).model
-        print("hogwild", rate, score(model, CHOOSING), flush=True)
+    for settings in GENSIM_SEARCH:
+        print("gensim", settings, with_gensim(settings, CHOOSING), flush=True)
+    for flags in OUR_SEARCH:
+        model = workloads.train(job(text(), **flags), epochs=EPOCHS, seed=0).model
+        print("hogwild", flags, score(model, CHOOSING), flush=True)
 
 
 def gensims_epoch(seed):
     from gensim.models import Word2Vec
 
-    model = Word2Vec(sg=1, alpha=GENSIM_RATE, workers=2, seed=seed)
+    model = Word2Vec(sg=1, workers=2, seed=seed)
     model.build_vocab(corpus_file=str(text()))
     started = time.monotonic()
     model.train(corpus_file=str(text()), total_words=model.corpus_total_words, epochs=1)
@@ -119,7 +125,7 @@ def epoch_with_negatives_for_each_pair(seed):
 
 def run(data, repeats):
     contenders = {
-        "gensim": lambda turn: whole_process("-c", GENSIM, text(), None, GENSIM_RATE, turn),
+        "gensim": lambda turn: with_gensim({**GENSIM_BEST, "seed": turn}),
         "hogwild": lambda turn: whole_process("examples/word2vec/job.py", text(), None),
     }
     results = in_turns(contenders, repeats)

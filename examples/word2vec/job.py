@@ -80,7 +80,7 @@ def job(
     lr: float = 0.075,
     batch_size: int = 512,
     group: int = 16,
-    draws: int = 16,
+    draws: int = 48,
 ) -> dict[str, Any]:
     """Skip-gram word vectors.
 

@@ -24,7 +24,7 @@ class Setup(TypedDict):
     optimizer: str | None
     members: int
     computed_order: NotRequired[bool]
-    """Whether each place in an epoch's order is computed by itself, as for an ensemble on much data."""
+    """Whether each place in an epoch's order is computed by itself, as for several learners on much data."""
     settings: NotRequired[list[object]]
     """Each member's, in the form that `run.json` has."""
 

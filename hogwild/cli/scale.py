@@ -15,6 +15,7 @@ import torch
 from hogwild import trainer
 from hogwild.cli import jobs
 from hogwild.cli.invocation import Invocation
+from hogwild.context import Context, Worker
 from hogwild.data.cursors import cursor_of
 from hogwild.data.sources import source_of
 from hogwild.driver.training import Training
@@ -159,16 +160,19 @@ class _PlainStep(Step):
 
 def _plain_loop(arguments: dict[str, Any], threads: int, seconds: float) -> Trial:
     config = trainer.config_of(arguments)
+    first_member = Context(Worker(0, 1, 0, 0, 0, config.settings_of(0)))
     model = arguments["model"][0] if isinstance(arguments["model"], list | tuple) else arguments["model"]
     if not isinstance(model, torch.nn.Module):
-        model = model()
+        with first_member.active():
+            model = model()
     data = arguments["data"]
     source = source_of(data, config.batch_size, config.shuffle, config.collate, config.drop_last, config.given)
     loss = config.step or losses.loss_of(arguments["loss"])
     source.use_type_of(model, isinstance(loss, losses.Supervised))
-    step = _PlainStep(Task(model, source, loss, config.optimizer), config.step)
+    with first_member.active():
+        step = _PlainStep(Task(model, source, loss, config.optimizer), config.step)
     counters = SharedCounters(bytearray(SharedCounters.size(1)))
-    placement = Placement.alone()
+    placement = Placement.alone(settings=config.settings_of(0))
     view = counters.view(placement)
     threads_before = torch.get_num_threads()
     cursor = cursor_of(source, placement, 0, None, view.row)

@@ -23,7 +23,7 @@ from hogwild.scheduling.scheduler import Assignment
 END = object()
 _NOT_REPLAYABLE: Iterator = iter(())
 _ORDER_ENTRIES = 1 << 24
-_COMPUTED_ENTRIES = 1 << 14
+_COMPUTED_ENTRIES = 1 << 11
 
 
 class Cursor(Protocol):

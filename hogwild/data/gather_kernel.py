@@ -18,13 +18,14 @@ def row_copier(source: np.ndarray, target: np.ndarray) -> Callable[[np.ndarray],
     if row_bytes < _SHORTEST_ROW_BYTES or row_bytes % INT.itemsize:
         return lambda rows: source.take(rows, 0, target, "clip")  # any other mode goes through a copy
     gather = _gather(row_bytes)
-    return lambda rows: gather(source.ctypes.data, target.ctypes.data, np.ascontiguousarray(rows, LONG))
+    words = [array.reshape(-1).view(INT) for array in (source, target)]
+    return lambda rows: gather(*words, np.ascontiguousarray(rows, LONG))
 
 
 @kernel
 def _gather(code: Code, row_bytes: int) -> None:
-    source = code.pointer(INT)
-    target = code.pointer(INT)
+    source, _ = code.array(INT)
+    target, _ = code.array(INT)
     rows, count = code.array(LONG)
     width = code.constant(row_bytes // INT.itemsize)
     ahead = max(2, _BYTES_AHEAD // row_bytes)

@@ -128,7 +128,7 @@ class Training:
             load_weights(model, saved["model"], folder.file(CHECKPOINT))
         if saved:
             callers_copy.update(resuming.learner_states(saved, plan))
-        computed_order = strategy.choose_order(tasks, saved["setup"] if saved else None)
+        computed_order = strategy.choose_order(tasks, plan, saved["setup"] if saved else None)
         if earlier:
             earlier = warm_start.load(earlier, model, strategy.models_in(model), config, nodes)
         if folder:

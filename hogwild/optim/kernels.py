@@ -8,9 +8,10 @@ from hogwild.optim import rule_kernels
 from hogwild.runtime.jit.arrays import Array, Matrix, Variable
 from hogwild.runtime.jit.code import Code
 from hogwild.runtime.jit.engine import kernel
-from hogwild.runtime.jit.values import DOUBLE, INT, LONG, Value, at_least, at_most, sqrt, where
+from hogwild.runtime.jit.hashing import HashTable, table_size
+from hogwild.runtime.jit.values import DOUBLE, INT, LONG, Value, at_most, sqrt, where
 
-_AHEAD = 6
+_SHORT_ROW = 32
 _LONGEST_FETCH = 1024
 _CACHE_LINE = 64
 _NONE = -1
@@ -51,7 +52,7 @@ class _Chain:
 
 
 def chain_length(entries: int) -> int:
-    return 1 + 2 * entries + (2 << entries.bit_length())
+    return 1 + 2 * entries + table_size(entries)
 
 
 @kernel
@@ -60,35 +61,22 @@ def link_repeats(code: Code) -> None:
     rows, entries = code.array(LONG)
     height = code.integer()
     chain = _Chain(code, entries)
-    for span in code.spans(entries + chain.bucket_count, INT):
-        chain.later[span] = _NONE
+    table = HashTable(code, chain.buckets, chain.bucket_count, rows)
     count = Variable(code.constant(0))
     for entry in code.range(entries):
         row = rows[entry]
         with code.when(~row.is_index_in(height)):
             code.finish(1)
-        bucket = _bucket_of(code, chain, rows, row)
+        bucket = table.bucket_of(row)
         latest = chain.buckets[bucket].to(LONG)
         # Without a branch, which the processor could not predict.
         is_first = latest < 0
-        chain.later[where(is_first, entry, latest)] = where(is_first, _NONE, entry)
+        chain.later[where(is_first, entry, latest)] = entry
+        chain.later[entry] = _NONE
         chain.firsts[count.value] = entry
         count.value += is_first.to(LONG)
         chain.buckets[bucket] = entry
     chain.head[0] = count.value
-
-
-def _bucket_of(code: Code, chain: _Chain, rows: Array, row: Value) -> Value:
-    last = chain.bucket_count - 1
-    bucket = Variable((row * 2654435761 >> 12) & last)
-
-    def holds_another_row() -> Value:
-        entry = chain.buckets[bucket.value].to(LONG)
-        return (entry >= 0) & rows[at_least(entry, 0)].differs(row)
-
-    with code.repeat(holds_another_row):
-        bucket.value = (bucket.value + 1) & last
-    return bucket.value
 
 
 @kernel
@@ -112,8 +100,9 @@ def over_named_rows(code: Code, rule: str, dtype: np.dtype, state_count: int) ->
     weights = code.matrix(dtype)
     states = [code.matrix(dtype) for _ in range(state_count)]
     count = chain.count
+    ahead = _rows_ahead(weights)
     for turn in code.range(count):
-        coming = rows[chain.firsts[at_most(turn + _AHEAD, count - 1)]]
+        coming = rows[chain.firsts[at_most(turn + ahead, count - 1)]]
         for table in (weights, *states):
             _fetch(code, table, coming)
         first = chain.firsts[turn].to(LONG)
@@ -132,10 +121,16 @@ def sgd_over_entries(code: Code, dtype: np.dtype) -> None:
     for entry in code.range(entries):
         with code.when(~rows[entry].is_index_in(weights.height)):
             code.finish(1)
+    ahead = _rows_ahead(weights)
     for entry in code.range(entries):
-        _fetch(code, weights, rows[at_most(entry + _AHEAD, entries - 1)])
+        _fetch(code, weights, rows[at_most(entry + ahead, entries - 1)])
         run = rule_kernels.Run(code, weights.width, weights[rows[entry]], gradients[entry], settings)
         rule_kernels.apply("sgd", run, [])
+
+
+def _rows_ahead(weights: Matrix) -> Value:
+    """Enough to cover the time that memory takes to answer."""
+    return where(weights.width < _SHORT_ROW, 32, at_most(weights.width, 10))
 
 
 def _fetch(code: Code, table: Matrix, row: Value) -> None:
@@ -143,8 +138,10 @@ def _fetch(code: Code, table: Matrix, row: Value) -> None:
     itemsize = table.entries.dtype.itemsize
     line = _CACHE_LINE // itemsize
     entries = table[row]
-    for start in code.range(at_most(table.width, _LONGEST_FETCH // itemsize) + (line - 1), line):
+    length = at_most(table.width, _LONGEST_FETCH // itemsize)
+    for start in code.range(length, line):
         entries.prefetch(start, for_writing=True)
+    entries.prefetch(length - 1, for_writing=True)
 
 
 @kernel

@@ -11,7 +11,7 @@ from torch import nn
 from hogwild.checkpoint.format import Setup
 from hogwild.config import TrainConfig
 from hogwild.context import Context, Worker
-from hogwild.data.sources import Source
+from hogwild.data.sources import IndexedSource, Source
 from hogwild.distributed.averaging import Gatherer, Merger
 from hogwild.distributed.cluster import Nodes
 from hogwild.errors import WorkerError
@@ -22,6 +22,8 @@ from hogwild.scheduling.placement import PlacementPlan
 from hogwild.speedups.build import build_step
 from hogwild.worker.learner import StepFactory
 from hogwild.worker.task import Task
+
+_LARGEST_STORED_ORDER = 1 << 17
 
 
 @dataclass(frozen=True)
@@ -81,9 +83,16 @@ class Strategy(ABC):
         """What brings the models of several nodes together. By default each is trained on one node."""
         return Gatherer(nodes, [task.model for task in tasks], [plan.owners[slots.start] for slots in plan.models])
 
-    def choose_order(self, tasks: list[Task], saved: Setup | None) -> bool:
-        """Whether the tasks compute each place of an epoch's order by itself, which it also tells their sources."""
-        return False
+    def choose_order(self, tasks: list[Task], plan: PlacementPlan, saved: Setup | None) -> bool:
+        """Whether the tasks compute each place of an epoch's order by itself, which it also tells their sources.
+
+        Otherwise each learner shuffles all samples, however few of them it trains. A resumed run keeps its order.
+        """
+        is_computed = saved.get("computed_order", False) if saved else self.trains_ensemble or len(plan.owners) > 1
+        for task in tasks:
+            if isinstance(task.source, IndexedSource):
+                task.source.computes_order = is_computed and task.source.size > _LARGEST_STORED_ORDER
+        return is_computed
 
     def pids(self) -> list[int]:
         """The processes that `start` started."""

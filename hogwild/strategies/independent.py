@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from hogwild.checkpoint.format import Setup
 from hogwild.config import TrainConfig
 from hogwild.data.sources import IndexedSource, Source
 from hogwild.distributed.cluster import Nodes
@@ -18,8 +17,6 @@ from hogwild.scheduling.placement import Placement, PlacementPlan
 from hogwild.strategies import limits
 from hogwild.strategies.base import Strategy
 from hogwild.worker.task import Task
-
-_LARGEST_STORED_ORDER = 1 << 17
 
 
 class Independent(Strategy):
@@ -125,14 +122,6 @@ class Independent(Strategy):
         ensemble = Ensemble(task.model for task in tasks)
         ensemble.training = tasks[0].model.training
         return ensemble, tasks
-
-    def choose_order(self, tasks: list[Task], saved: Setup | None) -> bool:
-        if saved and not saved.get("computed_order"):  # its epoch must go on in the order in which it began
-            return False
-        for task in tasks:
-            if isinstance(task.source, IndexedSource):
-                task.source.computes_order = task.source.size > _LARGEST_STORED_ORDER
-        return True
 
     def _expect(self, count: int, name: str) -> None:
         if not count:

@@ -15,6 +15,8 @@ _UNDAMPED = HARMLESS_STALENESS + 1
 _STEPS_FOR_UNDAMPED = 900
 _STEPS_FOR_ONE = 700
 """A run needs this times workers^1.5 steps. Each worker's share must grow, since its steps get shorter."""
+_SPARSE_STEPS_FOR_EACH = 16
+_HARMLESS_USES_OF_A_ROW = 8
 _WORKERS_FOR_A_NODE = 4
 """What one more node costs a dense model, in workers."""
 
@@ -27,9 +29,9 @@ class Choice(NamedTuple):
 
 def choose(config: TrainConfig, model: nn.Module, source: Source, cpus: Sequence[int]) -> Choice:
     """`cpus` has the most workers for each node."""
-    if _is_mostly_sparse(model):
-        return Choice(list(cpus), "sparse updates seldom collide")
     steps = _planned_steps(config, source)
+    if _is_mostly_sparse(model):
+        return _for_sparse_model(model, source, steps, cpus)
     if steps is None and config.epochs is None:
         return Choice(list(cpus), "the run's limit is its time")
     most = _UNDAMPED if steps is None else _most_workers(steps)
@@ -41,6 +43,16 @@ def choose(config: TrainConfig, model: nn.Module, source: Source, cpus: Sequence
     if steps is None:
         return Choice(workers, "a dense model may learn less with more, and the length of the data is not known")
     return Choice(workers, f"in {steps:,} steps a dense model would learn less with more")
+
+
+def _for_sparse_model(model: nn.Module, source: Source, steps: int | None, cpus: Sequence[int]) -> Choice:
+    """In a run of a few steps each, most gradients would come from the first weights."""
+    rows = max(map(len, sparse_tables(model)))
+    in_flight = sum(cpus) * source.batch_size if isinstance(source, IndexedSource) else 0
+    most = max(_UNDAMPED, (steps or 0) // _SPARSE_STEPS_FOR_EACH)
+    if steps is None or most >= sum(cpus) or in_flight < _HARMLESS_USES_OF_A_ROW * rows:
+        return Choice(list(cpus), "the model's gradients are sparse")
+    return Choice(_spread(most, cpus), f"the batches share many rows, and there are only {steps:,} of them")
 
 
 def _most_workers(steps: int) -> int:

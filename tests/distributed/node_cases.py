@@ -6,6 +6,7 @@ import signal
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import torch
@@ -228,6 +229,14 @@ def unsafe_message():
             nodes.gather(Path("anything"))
         except TypeError as error:
             return str(error)
+
+
+def chosen():
+    (FOLDER / f"short-{RANK}.txt").touch()
+    options = {"workers": None, "batch_size": 8}
+    short = train(mlp(nn.BatchNorm1d(16)), numbered(400), noting("short"), **options)
+    with mock.patch("hogwild.strategies.worker_count._STEPS_FOR_ONE", 1):
+        return short, train(mlp(), numbered(400), noting("long", 0.002), **options)
 
 
 def survivor():

@@ -10,7 +10,7 @@ from hogwild.runtime.process.cpus import available_cpus
 
 pytestmark = pytest.mark.timeout(240)
 CASES = "shared slow uneven stopped divided timed rows mixing independent"
-CASES += " own_loop compiled sharded refused unfrozen own_data unsafe_message survivor own_group"
+CASES += " own_loop compiled sharded refused unfrozen own_data unsafe_message chosen survivor own_group"
 
 
 def torchrun(folder, cases, *flags):
@@ -139,3 +139,11 @@ def test_no_part_of_a_nodes_own_data_is_left_out(folder):
 
 def test_nodes_unpickle_no_object(folder):
     assert all("more than tensors and plain values" in error for error in outcomes(folder, "unsafe_message"))
+
+
+def test_a_short_dense_run_is_left_to_one_node_and_a_longer_one_gets_both(folder):
+    short, long = zip(*outcomes(folder, "chosen"), strict=True)
+    for first, second in (short, long):
+        assert_same(first.model, second.model, 0)
+    assert samples(folder, "short")[1] == [] and sorted(samples(folder, "short")[0]) == list(range(400))
+    assert short[0].model[1].num_batches_tracked > 10 and all(samples(folder, "long"))

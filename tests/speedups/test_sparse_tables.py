@@ -99,3 +99,19 @@ def test_a_large_dense_table_is_named_once(capsys):
         model = nn.Sequential(nn.Embedding(400_000, 3, sparse=sparse))
         train(model, (torch.arange(9), torch.arange(9) % 3), batch_size=3, progress=True)
         assert capsys.readouterr().err.count("all rows of `0`. With sparse=True") == (not sparse)
+
+
+def test_bags_whose_ids_never_have_the_same_length_are_replayed_by_default(ran):
+    batches = [(torch.randint(50, (20 + step,)), torch.tensor([0, 3, 3, 9])) for step in range(60)]
+
+    def loss(bag, batch):
+        return bag(*batch).sin().sum()
+
+    def optimizer(params):
+        return torch.optim.SGD(params, 0.1)
+
+    bag = nn.EmbeddingBag(50, 20, sparse=True)
+    expected = serial(bag, batches, optimizer, loss)
+    train(bag, lambda worker: batches, loss, optimizer=optimizer, workers=0)
+    assert_same(bag, expected, 1e-4)
+    assert ran["replayed step"] > 20

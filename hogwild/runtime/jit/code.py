@@ -13,6 +13,9 @@ from hogwild.runtime.jit.arrays import Array, Matrix, Span, Variable
 from hogwild.runtime.jit.values import DOUBLE, INT, LONG, Operand, Text, Value, at_most, constant
 
 _BLOCK = 1 << 14
+_DATA = 0
+_SHAPE = 2
+"""Places in PyArrayObject, which NumPy's binary interface fixes."""
 
 
 class Parameter(NamedTuple):
@@ -22,7 +25,7 @@ class Parameter(NamedTuple):
 
 
 class Code:
-    """Each parameter takes the next 64-bit words of one list. An array has its address there, and then its shape."""
+    """Each parameter takes the next 64-bit word of one list. An array comes as the address of NumPy's object."""
 
     def __init__(self, vector_bytes: int) -> None:
         self.text = Text()
@@ -44,12 +47,12 @@ class Code:
 
     def array(self, dtype: np.dtype) -> tuple[Array, Value]:
         """With its length."""
-        self.parameters.append(Parameter(dtype, 1))
-        return Array.at(self._next_word(), dtype), self._next_word()
+        entries, shape = self._numpy_array(dtype, 1)
+        return entries, shape[0]
 
     def matrix(self, dtype: np.dtype) -> Matrix:
-        self.parameters.append(Parameter(dtype, 2))
-        return Matrix(Array.at(self._next_word(), dtype), self._next_word(), self._next_word())
+        entries, shape = self._numpy_array(dtype, 2)
+        return Matrix(entries, shape[0], shape[1])
 
     def lanes(self, dtype: np.dtype) -> int:
         return self._vector_bytes // dtype.itemsize
@@ -131,6 +134,12 @@ class Code:
         self.text.lines += [f"br i1 {condition.name}, label %{inside}, label %{after}", f"{inside}:"]
         yield
         self.text.lines += [f"br label %{then or after}", f"{after}:"]
+
+    def _numpy_array(self, dtype: np.dtype, dimensions: int) -> tuple[Array, Array]:
+        """Its entries and its shape, read as C code reads them. Asking for them in Python would take microseconds."""
+        self.parameters.append(Parameter(dtype, dimensions))
+        fields = Array.at(self._next_word() + object.__basicsize__, LONG)
+        return Array.at(fields[_DATA], dtype), Array.at(fields[_SHAPE], LONG)
 
     def _next_word(self) -> Value:
         self._words += 1

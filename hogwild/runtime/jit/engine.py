@@ -73,8 +73,8 @@ class Kernel:
     def __init__(self, code: Code) -> None:
         self._compiler = compiler()
         self._name = self._compiler.add(code)
-        self._parameters = code.parameters
-        words = ["d" if own == (DOUBLE, 0) else "q" * (1 + own.dimensions) for own in code.parameters]
+        self._arrays = [(place, *own) for place, own in enumerate(code.parameters) if own.dimensions]
+        words = ["d" if own == (DOUBLE, 0) else "q" for own in code.parameters]
         self._pack = struct.Struct("".join(words)).pack
 
     @functools.cached_property
@@ -95,15 +95,13 @@ class Kernel:
         return bound
 
     def words(self, arguments: Sequence[Argument]) -> bytes:
-        words: list = []
-        for argument, (dtype, dimensions) in zip(arguments, self._parameters, strict=True):
-            if not dimensions:
-                words.append(argument)
-                continue
-            assert isinstance(argument, np.ndarray)
-            if argument.dtype != dtype or argument.ndim != dimensions or not argument.flags.c_contiguous:
+        words = list(arguments)
+        for place, dtype, dimensions in self._arrays:
+            array = words[place]
+            assert isinstance(array, np.ndarray)
+            if array.dtype != dtype or array.ndim != dimensions or not array.flags.c_contiguous:
                 raise TypeError(f"a kernel needs a contiguous array of {dtype} with {dimensions} dimensions")
-            words += (argument.ctypes.data, *argument.shape)
+            words[place] = id(array)
         return self._pack(*words)
 
 
@@ -119,7 +117,7 @@ def kernel(write: Callable[Concatenate[Code, P], None]) -> Callable[P, Kernel]:
     return compiled  # type: ignore[return-value]
 
 
-def in_sequence(calls: Sequence[tuple[Kernel, Sequence[Argument]]]) -> Callable[[], float]:
+def in_sequence(calls: Sequence[tuple[Kernel, Sequence[float]]]) -> Callable[[], float]:
     """One call for all. It ends at the first kernel that returns other than 0, and returns that."""
     parts = []
     for called, arguments in calls:

@@ -75,6 +75,8 @@ class StepRecorder:
         if not tensors or len(tensors) > _MOST_PARTS:
             raise Refusal(f"a batch must hold from 1 to {_MOST_PARTS} tensors")
         ragged = self._ragged or ()
+        if self._ragged is None and self.has_bags:  # or no two batches might be of one kind, and none be recorded
+            ragged = frozenset(place for place, tensor in enumerate(tensors) if tensor.dim() == 1)
         return structure, *[
             (tensor.dtype, tensor.dim()) if place in ragged else (tensor.dtype, tensor.shape, tensor.stride())
             for place, tensor in enumerate(tensors)

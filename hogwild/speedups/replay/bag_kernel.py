@@ -5,19 +5,21 @@ import numpy as np
 from hogwild.runtime.jit.arrays import Variable
 from hogwild.runtime.jit.code import Code
 from hogwild.runtime.jit.engine import kernel
-from hogwild.runtime.jit.values import LONG, at_least, at_most, where
+from hogwild.runtime.jit.hashing import HashTable, table_size
+from hogwild.runtime.jit.values import INT, LONG, at_least, at_most, where
 
 
 def spread_bags(
     gradient: np.ndarray, ids: np.ndarray, offsets: np.ndarray, weights: np.ndarray | None, mean: bool, padding: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """From each bag's gradient to that of each row in it."""
+    """From each bag's gradient to that of each distinct row in the bags."""
     named = np.empty(len(ids), np.int64)
     rows = np.empty((len(ids), gradient.shape[1]), gradient.dtype)
+    buckets = np.empty(table_size(len(ids)), np.int32)
     given = [np.ascontiguousarray(ids, np.int64), np.ascontiguousarray(offsets, np.int64)]
     if weights is not None:
         given.append(np.ascontiguousarray(weights))
-    count = int(_spread(gradient.dtype, weights is not None, mean)(gradient, named, rows, padding, *given))
+    count = int(_spread(gradient.dtype, weights is not None, mean)(gradient, named, rows, buckets, padding, *given))
     return named[:count], rows[:count]
 
 
@@ -26,6 +28,7 @@ def _spread(code: Code, dtype: np.dtype, has_weights: bool, mean: bool) -> None:
     gradient = code.matrix(dtype)
     named, _ = code.array(LONG)
     rows = code.matrix(dtype)
+    table = HashTable(code, *code.array(INT), named)
     padding = code.integer()
     ids, entries = code.array(LONG)
     offsets, offset_count = code.array(LONG)
@@ -41,11 +44,17 @@ def _spread(code: Code, dtype: np.dtype, has_weights: bool, mean: bool) -> None:
         share = 1 / size.value.to(dtype)
         source = gradient[bag]
         for entry in code.range(end, start=start):
-            with code.when(ids[entry].differs(padding) & (count.value < entries)):
+            row = ids[entry]
+            with code.when(row.differs(padding)):
                 scale = weights[entry] if weights else share
-                named[count.value] = ids[entry]
-                target = rows[count.value]
+                bucket = table.bucket_of(row)
+                known = table.buckets[bucket].to(LONG)
+                is_new = known < 0
+                place = where(is_new, count.value, known)
+                table.buckets[bucket] = place
+                named[place] = row
+                count.value += is_new.to(LONG)
+                target = rows[place]
                 for span in code.spans(gradient.width, dtype):
-                    target[span] = scale * source[span]
-                count.value += 1
+                    target[span] = where(is_new, 0, target[span]) + scale * source[span]
     code.finish(count.value)

@@ -1,0 +1,35 @@
+"""A hash table for the distinct numbers of one batch."""
+
+from hogwild.runtime.jit.arrays import Array, Variable
+from hogwild.runtime.jit.code import Code
+from hogwild.runtime.jit.values import INT, LONG, Value, at_least
+
+EMPTY = -1
+
+
+def table_size(entries: int) -> int:
+    return 2 << entries.bit_length()
+
+
+class HashTable:
+    """Each bucket is EMPTY, or holds a place in `keys`. `size` is a power of two, above the number of keys."""
+
+    def __init__(self, code: Code, buckets: Array, size: Value, keys: Array) -> None:
+        self._code = code
+        self.buckets = buckets
+        self._last = size - 1
+        self._keys = keys
+        for span in code.spans(size, INT):
+            buckets[span] = EMPTY
+
+    def bucket_of(self, key: Value) -> Value:
+        """The one that has this key, or else the one where it belongs."""
+        bucket = Variable((key * 2654435761 >> 12) & self._last)
+
+        def holds_another_key() -> Value:
+            place = self.buckets[bucket.value].to(LONG)
+            return (place >= 0) & self._keys[at_least(place, 0)].differs(key)
+
+        with self._code.repeat(holds_another_key):
+            bucket.value = (bucket.value + 1) & self._last
+        return bucket.value
