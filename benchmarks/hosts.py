@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 
 from benchmarks import hosts_job, network, nodes, soak_job
-from benchmarks.measuring import heading, row
+from benchmarks.measuring import fresh, heading, row
 from benchmarks.soak import trained_samples, wait_until
 
 FAULTS = ("a link that is cut for 3 s", "a cut link", "a killed node", "a frozen node")
@@ -21,8 +21,8 @@ def _start(hosts, count, folder, *arguments):
     ], logs
 
 
-def mnist(data, count, delay):
-    call = ["-m", "benchmarks.call", nodes.__name__, "with_hogwild", json.dumps([str(data), 1, False, 0])]
+def mnist(data, count, delay, workers):
+    call = ["-m", "benchmarks.call", nodes.__name__, "with_hogwild", json.dumps([str(data), workers, False, 0])]
     with tempfile.TemporaryDirectory() as folder, network.Network(count, delay) as hosts:
         launchers, logs = _start(hosts, count, Path(folder), *call)
         if any(each.wait(10 * PATIENCE) for each in launchers):
@@ -52,16 +52,19 @@ def survive(fault, folder):
     return seconds or None, [counts[sample] for sample in range(soak_job.SAMPLES)]
 
 
+def accuracies(data):
+    heading("hosts", "delay, ms", "accuracy by default", "with `workers=1` on each")
+    row(1, "", f"{fresh(nodes.with_hogwild, data, None, False, 0)['accuracy']:.1%}", "")
+    for count, delay in ((2, 20), (4, 0), (4, 2), (4, 20)):
+        row(count, delay, *(f"{mnist(data, count, delay, workers)['accuracy']:.1%}" for workers in (None, 1)))
+
+
 def run(data, repeats):
     """One run each."""
     if not network.is_possible():
         print("Network namespaces cannot be made here, which needs root and iproute2.")
         return
-    heading("hosts", "delay, ms", "samples/s", "test accuracy")
-    for count in (2, 4):
-        for delay in (0, 2, 20):
-            result = mnist(data, count, delay)
-            row(count, delay, f"{result['rate']:,.0f}", f"{result['accuracy']:.1%}")
+    accuracies(data)
     heading("fault", f"error after, if silence counts from {hosts_job.SILENCE_SECONDS:.0f} s", "samples skipped")
     for fault in FAULTS:
         with tempfile.TemporaryDirectory() as folder:

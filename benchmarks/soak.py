@@ -3,6 +3,7 @@
 import argparse
 import collections
 import contextlib
+import functools
 import os
 import random
 import resource
@@ -11,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import get_args
 
@@ -27,6 +29,24 @@ EXIT_CODES = {"kill a worker": 1, "kill the evaluator": 1, "kill the caller": -9
 STEPS = soak_job.EPOCHS * soak_job.SAMPLES // soak_job.BATCH_SIZE
 KINDS = get_args(soak_job.Kind)
 PATIENCE = 60
+
+
+def outcome_of(folder):
+    """What a run with one worker must repeat: its weights, and its history without the seconds."""
+    checkpoint = read(folder / "run" / "checkpoint.pt")
+    history = [
+        (own["step"], own["samples"], own["metrics"], round(own["train"]["loss"], 9)) for own in checkpoint["history"]
+    ]
+    return {name: weight.tolist() for name, weight in checkpoint["model"].items()}, history
+
+
+@functools.cache
+def unbroken():
+    with tempfile.TemporaryDirectory() as name:
+        problems = []
+        output = finish(start(Path(name), "one-worker"), Path(name), problems)
+        assert not problems and "replayed step" in output, output
+        return outcome_of(Path(name))
 
 
 def start(folder, kind):
@@ -98,7 +118,7 @@ def finish(caller, folder, problems):
 
 def one_run(fault, kind, draw):
     """What went wrong, the seconds from the fault to the exit, and the share of samples trained again."""
-    problems, shared_before = [], set(os.listdir("/dev/shm"))
+    problems = []
     members = len(soak_job.RATES) if kind == "sweep" else 1
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -116,7 +136,14 @@ def one_run(fault, kind, draw):
             return [*problems, f"failed to resume: {output[-600:]}"], seconds, 0
         if len(counts) < members * soak_job.SAMPLES or min(counts.values()) < soak_job.EPOCHS:
             problems.append("skipped samples")
-        if kind == "compiled" and torch.load(folder / "run/model.pt")["counts.weight"].min() < soak_job.EPOCHS:
+        if kind == "one-worker":
+            for what, own, right in zip(("weights", "history"), outcome_of(folder), unbroken(), strict=True):
+                if own != right:
+                    problems.append(f"not the {what} of an unbroken run")
+        if (
+            kind in ("compiled", "replayed")
+            and torch.load(folder / "run/model.pt")["counts.weight"].min() < soak_job.EPOCHS
+        ):
             problems.append("an update is missing from the weights")
         job = soak_job.job(folder, kind)
         model = hogwild.Ensemble([job["model"]() for _ in range(members)]) if members > 1 else job["model"]()
@@ -124,8 +151,6 @@ def one_run(fault, kind, draw):
         model.load_state_dict(torch.load(folder / "run" / "best.pt"))
         if job["evaluate"](model)["accuracy"] != max(scores):
             problems.append("best.pt is not the best that was recorded")
-    if set(os.listdir("/dev/shm")) - shared_before:
-        problems.append("leftover shared memory")
     return problems, seconds, counts.total() / (members * STEPS * soak_job.BATCH_SIZE) - 1
 
 
@@ -133,19 +158,28 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--jobs", type=int, default=1, help="runs at once")
     options = parser.parse_args()
     signal.signal(signal.SIGINT, signal.default_int_handler)  # in a background job the runs would ignore Ctrl-C
     torch.set_num_threads(1)
+    shared_before = set(os.listdir("/dev/shm"))
+    unbroken()
     outcomes = collections.defaultdict(list)
-    for number in range(options.runs):
-        # Five faults and four kinds have no common factor, so twenty runs try every pair.
-        fault, kind = list(EXIT_CODES)[number % len(EXIT_CODES)], KINDS[number % len(KINDS)]
-        outcomes[fault].append(one_run(fault, kind, random.Random(f"{options.seed} {number}")))
-        print(
-            f"run {number}, {kind}, {fault}: {'; '.join(outcomes[fault][-1][0]) or 'ok'}", file=sys.stderr, flush=True
-        )
+
+    def numbered_run(number):
+        # Five faults and six kinds have no common factor, so thirty runs try every pair.
+        fault = list(EXIT_CODES)[number % len(EXIT_CODES)]
+        kind = KINDS[number % len(KINDS)]
+        outcome = one_run(fault, kind, random.Random(f"{options.seed} {number}"))
+        outcomes[fault].append(outcome)
+        print(f"run {number}, {kind}, {fault}: {'; '.join(outcome[0]) or 'ok'}", file=sys.stderr, flush=True)
+
+    with ThreadPoolExecutor(options.jobs) as pool:
+        list(pool.map(numbered_run, range(options.runs)))
+    leftovers = set(os.listdir("/dev/shm")) - shared_before
     heading("fault", "runs", "with a problem", "slowest exit", "most samples trained again")
     for fault, runs in outcomes.items():
         problems, seconds, repeated = zip(*runs, strict=True)
         row(fault, len(runs), sum(map(bool, problems)), f"{max(seconds):.1f} s", f"{max(repeated):.0%}")
-    sys.exit(any(problems for runs in outcomes.values() for problems, _, _ in runs))
+    print(f"\nLeftovers in shared memory: {len(leftovers)}.")
+    sys.exit(bool(leftovers) or any(problems for runs in outcomes.values() for problems, _, _ in runs))

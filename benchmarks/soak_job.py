@@ -13,7 +13,7 @@ from hogwild.driver import saving
 
 SAMPLES, EPOCHS, BATCH_SIZE = 1200, 2, 8
 RATES = 0.01, 0.003, 0.001
-Kind = Literal["eager", "compiled", "own-step", "sweep"]
+Kind = Literal["eager", "compiled", "own-step", "sweep", "replayed", "one-worker"]
 
 
 def note(notes, samples):
@@ -31,7 +31,7 @@ class Network(nn.Module):
 
 
 class CountingNetwork(Network):
-    """A compiled step cannot write notes. So each update adds 1 to its samples' rows of `counts`."""
+    """A compiled or replayed step cannot write notes. So each update adds 1 to its samples' rows of `counts`."""
 
     def __init__(self):
         super().__init__()
@@ -84,8 +84,8 @@ def job(notes: Path, kind: Kind = "eager") -> dict:
         "sweep": {
             "loss": loss,
             "mode": "independent",
-            "members": len(RATES),
-            "optimizer": lambda params: torch.optim.Adam(params, RATES[hogwild.current_worker().member]),
+            "members": [{"lr": rate} for rate in RATES],
+            "optimizer": lambda params: torch.optim.Adam(params, hogwild.current_worker().settings["lr"]),
         },
         "compiled": {
             "model": CountingNetwork,
@@ -95,6 +95,16 @@ def job(notes: Path, kind: Kind = "eager") -> dict:
             "stabilize": False,
             "compile": True,
         },
+    }
+    kinds["replayed"] = kinds["compiled"] | {"compile": "replay"}
+    kinds["one-worker"] = {
+        "model": lambda: nn.Sequential(nn.Dropout(0.1), Network()),
+        "data": NotedReads(notes, columns),
+        "loss": classify,
+        "schedule": lambda progress: 1 - progress,
+        "workers": 1,
+        "seed": 0,
+        "eval_every": "10 steps",
     }
     common = {"model": Network, "data": columns, "batch_size": BATCH_SIZE, "epochs": EPOCHS, "workers": 2}
     return common | {"evaluate": evaluate, "eval_every": 0.05, "maximize": "accuracy"} | kinds[kind]

@@ -50,7 +50,7 @@ def test_mnist_learns_with_the_old_examples_flags(tmp_path, monkeypatch, capsys)
     (run_dir,) = (tmp_path / "runs").iterdir()
     last = metrics_lines(run_dir)[-1]
     assert last["step"] == 160 and last["metrics"]["accuracy"] > 0.7
-    assert re.search("3 workers.*, channels-last", capsys.readouterr().out)
+    assert re.search("3 workers.*, replayed step", capsys.readouterr().out)
     assert torch.cuda.is_available() or train_example("mnist", tmp_path, "--cuda") == 2
 
 

@@ -15,7 +15,12 @@ SEARCH = {
     "bpr_peer": [{"learning_rate": rate, "iterations": epochs} for rate in (0.01, 0.05) for epochs in (10, 20, 100)],
     "bpr_ours": [{"lr": rate, "epochs": epochs} for rate in (0.05, 0.1, 0.3) for epochs in (5, 20)],
 }
-BEST = {name: settings[0] for name, settings in SEARCH.items()}
+BEST = {
+    "text_peer": {"lr": 0.5},
+    "text_ours": {"lr": 0.25},
+    "bpr_peer": {"learning_rate": 0.01, "iterations": 20},
+    "bpr_ours": {"lr": 0.05, "epochs": 20},
+}
 
 
 def whole_process(name, folder, settings):

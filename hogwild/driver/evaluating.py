@@ -35,6 +35,7 @@ class Evaluating:
         self.points = EvalPoints(span, run.progress.schedulers, is_scored) if span else None
         self._scored_steps = self._all_steps if is_scored else -1
         self._steps: list[int] = []
+        self._first_steps = run.progress.counters.table[:, Counter.STEPS].copy()
         self._moment = Moment()
         self._counts = True
 
@@ -50,6 +51,11 @@ class Evaluating:
     @property
     def all_out_of_patience(self) -> bool:
         return all(map(self._run.best.is_out_of_patience, range(len(self._progress.schedulers))))
+
+    @property
+    def workers_have_told_of_state(self) -> bool:
+        """A learner whose steps change more than shared memory says so before its second step."""
+        return bool((self._progress.counters.table[:, Counter.STEPS] >= self._first_steps + 2).any())
 
     @property
     def is_due(self) -> bool:

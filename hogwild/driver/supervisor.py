@@ -173,10 +173,11 @@ class Supervisor:
                 self._pause_patience *= 2
 
     def _watch(self) -> None:
+        has_told = self._evaluating.workers_have_told_of_state  # read first, so that the poll brings their notice
         self._poll(self._seconds_to_wait(), awaits_steps=True)
         self._collect()
         is_training = not self._counters.halted and (self._workers.busy or self._run.merger is not None)
-        if is_training and not self._run.scores_at_rest and self._evaluating.is_due:
+        if is_training and has_told and not self._run.scores_at_rest and self._evaluating.is_due:
             self._evaluating.start(at_rest=False)
         self._run.reporter.tick(self._clock.seconds)
 

@@ -71,7 +71,7 @@ class Labels:
 class Amounts:
     def losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
         _refuse_other_width(outputs, targets.shape[1])
-        return (outputs - targets).square().mean(1) / 2
+        return (outputs - targets).square().sum(1) / 2
 
     def score(self, outputs: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
         errors = _mean((outputs - targets).square(), weights)

@@ -56,7 +56,7 @@ def _binary_hits(scores: Tensor, labels: Tensor, model: nn.Module, inputs: Any) 
     if not (found <= {0, 1} or found <= {-1, 1}):
         raise ValueError(
             f"the model gives one score, so accuracy() needs labels of 0 and 1, not {max(found, key=abs)}. "
-            "For more classes, give the model a score for each."
+            "For more classes, give the model a score for each class."
         )
     threshold = 0.0
     if scores.min() >= 0 and scores.max() <= 1:

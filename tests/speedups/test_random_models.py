@@ -89,8 +89,10 @@ def random_model(draw, convolutional):
 
 
 @pytest.mark.parametrize("seed", range(80))
-def test_a_tuned_run_equals_the_plain_loop(seed, ran, monkeypatch):
+def test_a_tuned_run_equals_the_plain_loop(seed, ran, monkeypatch, request):
     monkeypatch.setattr("hogwild.speedups.build.FIRST_REPLAY", 0)
+    if seed % 4 == 0:
+        request.getfixturevalue("stacks")
     draw, convolutional = random.Random(seed), seed % 2
     torch.manual_seed(seed)
     dtype, batch_size = draw.choice([torch.float32, torch.float64]), draw.choice([1, 4] if convolutional else [6])

@@ -173,7 +173,8 @@ def test_the_commands_know_the_settings(tmp_path):
         from hogwild.cli import main
         job = {str(script(tmp_path, job))!r}
         commands = [["train", job, "--run-dir", "run"], ["evaluate", "run"], ["train", job, "--members", "3"]]
-        assert list(map(main, [*commands, ["scale", job, "--seconds", "1", "--workers", "1", "--no-compile"]])) == [0, 0, 2, 0]
+        commands.append(["scale", job, "--seconds", "1", "--workers", "1", "--no-compile"])
+        assert list(map(main, commands)) == [0, 0, 2, 0]
     """
     output = Program("-c", code, cwd=tmp_path).finish()
     assert "member 1: width 5.0000" in output and "Leave --members out" in output

@@ -146,7 +146,8 @@ def test_checks_leave_batch_norm_and_draws_alone(workers, capsys):
         return train(build, pictures(50), workers=workers, steps=40, tune=tune, **IN_ORDER).model
 
     tuned = run(True)
-    assert "channels-last." in capsys.readouterr().out and 38 <= tuned[1].num_batches_tracked <= 40
+    assert ("replayed step." if workers == 1 else "channels-last.") in capsys.readouterr().out
+    assert 38 <= tuned[1].num_batches_tracked <= 40
     if workers == 1:
         assert_same(tuned, run(False), 1e-4)
 
@@ -189,7 +190,7 @@ def with_a_list_of_weights():
     ],
 )
 def test_members_are_stacked_only_if_all_else_that_they_hold_is_equal(build, reason, capsys, stacks):
-    train(build, mode="independent", members=3, workers=1, **IN_ORDER)
+    train(build, mode="independent", members=3, workers=0, **IN_ORDER)
     assert (f"No stacking: {reason}" if reason else "3 members stacked") in capsys.readouterr().out
 
 

@@ -85,8 +85,8 @@ def test_only_a_passing_refusal_is_tried_again(final, trusted):
 
 DROPPED = """
 import torch, toys
-del torch.utils._python_dispatch.TorchDispatchMode
-model = toys.mlp()
+del torch._C._ExcludeDispatchKeyGuard
+model = toys.mlp(torch.nn.ELU())
 expected = toys.serial(model, toys.in_order(toys.blobs(), 8, 4))
 toys.train(model, workers=0, optimizer=toys.sgd, batch_size=8, shuffle=False, epochs=4, progress=True)
 toys.assert_same(model, expected)
