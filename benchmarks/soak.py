@@ -149,7 +149,7 @@ def one_run(fault, kind, draw):
         model = hogwild.Ensemble([job["model"]() for _ in range(members)]) if members > 1 else job["model"]()
         scores = [line["metrics"]["accuracy"] for line in read_metrics(folder / "run") if "metrics" in line]
         model.load_state_dict(torch.load(folder / "run" / "best.pt"))
-        if job["evaluate"](model)["accuracy"] != max(scores):
+        if job["evaluate"](model.eval())["accuracy"] != max(scores):
             problems.append("best.pt is not the best that was recorded")
     return problems, seconds, counts.total() / (members * STEPS * soak_job.BATCH_SIZE) - 1
 

@@ -14,7 +14,8 @@ from hogwild.data import batches
 from hogwild.data.columns import Columns
 from hogwild.runtime.process.child import tell_caller
 from hogwild.scheduling.counters import Counter
-from hogwild.verify.gate import Candidate, Gate, choose
+from hogwild.verify.choice import choose
+from hogwild.verify.gate import Candidate, Gate
 from hogwild.verify.observation import Observation
 from hogwild.verify.refusal import Refusal
 from hogwild.verify.steps import Compute, Results, Subject, compare_steps

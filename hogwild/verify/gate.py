@@ -2,13 +2,12 @@
 
 import math
 import time
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any, Generic, Protocol, TypeVar
 
 from hogwild.checkpoint.format import SpeedUpState
-from hogwild.verify.observation import Observation
 from hogwild.verify.refusal import Refusal
 
 Seen = TypeVar("Seen", contravariant=True)
@@ -110,6 +109,7 @@ class Gate(Generic[Seen]):
         self._next_check = 0
         self._backoff = 0
         self._has_run = False
+        self._is_resumed = False
         self.reason: str | None = None
         self.candidate: Candidate | None = None
         """That of the last source that it gave out."""
@@ -158,6 +158,8 @@ class Gate(Generic[Seen]):
         except Exception as error:
             self.refuse(error, steps)
             return None
+        if self._is_resumed and kind is not None and repr(kind) not in self._admitted:
+            kind = self._kind_as_before(self._speed_up, batch, steps, observe())
         state = self.state(kind)
         if state is State.WAITING and not self._is_worth_preparing(kind, steps):
             return None
@@ -213,15 +215,29 @@ class Gate(Generic[Seen]):
         self._next_check = state["next_check"]
         self._admitted = list(state["shapes"])
         self._counts = dict(state["counts"])
+        self._is_resumed = bool(self._admitted)
         if not self._policy.required:
             self.reason = state["reason"]
             self.closed_until = state["closed_until"]
+
+    def _kind_as_before(self, speed_up: SpeedUp[Seen], batch: Any, steps: int, seen: Seen | None) -> Hashable:
+        """A resumed speed-up must prepare once, to learn again which lengths do not matter to a batch's kind."""
+        if seen is None:
+            return None
+        self._is_resumed = False
+        try:
+            speed_up.prepare(seen).close()
+            return speed_up.kind_of(batch)
+        except Exception as error:
+            self.refuse(error, steps)
+            return None
 
     def _advance(self, speed_up: SpeedUp[Seen], seen: Seen, steps: int, version: int, batch: Any) -> None:
         """From waiting to preparing, and from there to trusted."""
         entry = self._entries.get(speed_up.kind_of(batch))
         if entry is None:
             entry = _Entry(speed_up.prepare(seen), steps, version)
+            self._is_resumed = False
             kind = speed_up.kind_of(batch)  # preparing may have shown that some length does not matter
             self._entries[kind] = entry
             if repr(kind) not in self._admitted:
@@ -278,36 +294,6 @@ class Gate(Generic[Seen]):
         is_common = count >= policy.least_share * steps and count * outlook >= policy.least_batches
         affordable = _FIRST_KINDS + steps * max(1.0, outlook) // _STEPS_FOR_A_KIND
         return is_common and len(self._admitted) < min(policy.most_kinds, affordable)
-
-
-@dataclass
-class Choice:
-    gate: Gate | None = None
-    source: Callable | None = None
-    seen: Observation | None = None
-    """An eager step that was begun for a check. It is undone if there is a `source`, and else must be finished."""
-
-
-def choose(
-    gates: Sequence[Gate[Observation]], batch: Any, steps: int, version: int, observe: Callable[[], Observation] | None
-) -> Choice:
-    """The first of these speed-ups that is trusted for this batch. Without `observe`, checks wait for another."""
-    choice = Choice()
-
-    def observe_once() -> Observation | None:
-        if observe is None:
-            return None
-        choice.seen = choice.seen or observe()
-        return choice.seen if choice.seen.has_loss else None
-
-    for gate in gates:
-        source = gate.source_for(batch, steps, version, observe_once)
-        # Undone, so that the result is the same wherever the checks fall, as they do elsewhere after a resume.
-        if source and (choice.seen is None or choice.seen.undo()):
-            return Choice(gate, source, choice.seen)
-        if source:
-            break
-    return choice
 
 
 def _check_after(steps: int) -> int:

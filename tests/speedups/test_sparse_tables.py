@@ -115,3 +115,23 @@ def test_bags_whose_ids_never_have_the_same_length_are_replayed_by_default(ran):
     train(bag, lambda worker: batches, loss, optimizer=optimizer, workers=0)
     assert_same(bag, expected, 1e-4)
     assert ran["replayed step"] > 20
+
+
+@pytest.mark.parametrize("with_bags", [False, True])
+def test_a_resumed_run_replays_at_once_though_some_length_does_not_matter(with_bags, ran, tmp_path):
+    batches = [(torch.randn(4, 5), torch.randint(50, (9 + with_bags * step,))) for step in range(50)]
+
+    def model():
+        return nn.ModuleList([nn.Linear(5, 20), *[nn.EmbeddingBag(50, 20, sparse=True)] * with_bags])
+
+    def loss(model, batch):
+        added = model[1](batch[1], torch.tensor([0, 2, 4, 6])) if with_bags else 0
+        return (model[0](batch[0]) + added).tanh().mean()
+
+    options = {"data": lambda worker: batches, "loss": loss, "workers": 0}
+    whole = train(model, **options).model
+    replays = ran.pop("replayed step")
+    for steps in (40, 50):
+        resumed = train(model, steps=steps, run_dir=tmp_path, resume=True, **options).model
+    assert ran["replayed step"] == replays > 10
+    assert_same(resumed, whole, 0)

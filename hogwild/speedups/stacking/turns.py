@@ -13,7 +13,8 @@ from hogwild.speedups.names import STACKING
 from hogwild.speedups.stacking import likeness
 from hogwild.speedups.stacking.batches import NOT_TENSORS, Batches, loader_of, take_batches
 from hogwild.speedups.step import GatedStep, SourceError
-from hogwild.verify.gate import Choice, Gate, Policy, SpeedUp, choose
+from hogwild.verify.choice import Choice, choose
+from hogwild.verify.gate import Gate, Policy, SpeedUp
 from hogwild.verify.observation import Observation
 from hogwild.verify.refusal import Refusal
 from hogwild.worker.gradients import Gradients
