@@ -23,7 +23,7 @@ WITHIN = 0.005
 
 
 def dense():
-    return {**workloads.small_mlp(), "batch_size": 64, "compile": True}
+    return {**workloads.small_mlp(), "batch_size": 64}
 
 
 class Liking(nn.Module):
@@ -49,7 +49,6 @@ def sparse():
         "optimizer": lambda params: hogwild.optim.RowAdagrad(params, 0.3),
         "evaluate": hogwild.accuracy((pairs[:20_000], labels[:20_000])),
         "batch_size": 512,
-        "compile": True,
     }
 
 

@@ -71,7 +71,7 @@ def family(folder):
 def wait_until(condition, seconds):
     deadline = time.monotonic() + seconds
     while not (met := condition()) and time.monotonic() < deadline:
-        time.sleep(0.005)
+        time.sleep(0.015)
     return met
 
 

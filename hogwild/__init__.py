@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from hogwild.results import Evaluation, Result
     from hogwild.trainer import train
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "Ensemble",
     "Evaluation",

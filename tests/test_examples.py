@@ -222,3 +222,20 @@ def test_ratings_that_would_be_misread_are_refused(rows, message, tmp_path, monk
     (tmp_path / "ratings.csv").write_text("user,item,rating,review\n" + rows)
     with pytest.raises(ValueError, match=message):
         example_module("ratings", "ratings_file", monkeypatch).read_ratings(tmp_path)
+
+
+def test_mnist_classifies_a_new_image_whatever_its_size_and_colours(tmp_path, monkeypatch, capsys):
+    from PIL import Image, ImageOps
+
+    monkeypatch.delitem(sys.modules, "job", raising=False)
+    classify = example_module("mnist", "classify", monkeypatch)
+    monkeypatch.delitem(sys.modules, "job")
+    pixels = torch.zeros(2, 28, 28, dtype=torch.uint8)
+    pixels[0, 4:24, 12:16] = pixels[1, 4:8, 6:22] = 255
+    data = classify.normalised(pixels.numpy()).repeat(32, 1, 1, 1), torch.tensor([1, 7]).repeat(32)
+    options = {"mode": "independent", "members": 2, "workers": 0, "steps": 25, "progress": False, "run_dir": tmp_path}
+    hogwild.train(classify.Net, data, torch.nn.NLLLoss(), **options)
+    Image.fromarray(pixels[0].numpy()).save(tmp_path / "one.png")
+    ImageOps.invert(Image.fromarray(pixels[1].numpy())).resize((200, 200)).convert("RGB").save(tmp_path / "seven.jpg")
+    classify.main(tmp_path / "model.pt", [tmp_path / "one.png", tmp_path / "seven.jpg"])
+    assert re.findall(r": (\d) \(", capsys.readouterr().out) == ["1", "7"]

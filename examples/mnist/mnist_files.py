@@ -60,10 +60,15 @@ def read_set(images_path: Path, labels_path: Path) -> tuple[Tensor, Tensor]:
         )
     if labels.max(initial=0) > 9:
         raise ValueError(f"{labels_path} is damaged: it has labels above 9. Delete it, and it is downloaded again.")
+    return normalised(images), torch.from_numpy(labels.astype(np.int64))
+
+
+def normalised(images: np.ndarray) -> Tensor:
+    """From images with values from 0 to 255 to what the network takes."""
     pixels = images.astype(np.float32)
     pixels -= 255 * MEAN
     pixels /= 255 * DEVIATION
-    return torch.from_numpy(pixels).unsqueeze(1), torch.from_numpy(labels.astype(np.int64))
+    return torch.from_numpy(pixels).unsqueeze(1)
 
 
 def read_idx(path: Path, item_shape: tuple[int, ...]) -> np.ndarray:
