@@ -61,6 +61,7 @@ def compare(name, job, steps, repeats):
         "loop 1": lambda turn: baselines.job_loop(job, steps, 1)[0],
         "loop 2": lambda turn: baselines.job_loop(job, steps, 2)[0],
         "ours": lambda turn: workloads.rate(job, compile=True, seconds=2),
+        "default": lambda turn: workloads.rate(job, seconds=2),
         "expert 1": lambda turn: expert(1),
         "expert 2": lambda turn: expert(2),
     }
@@ -77,12 +78,21 @@ def compare(name, job, steps, repeats):
         ratio(ours, faster(rates["loop 1"], rates["loop 2"])),
         ratio(ours, faster(rates["expert 1"], rates["expert 2"])),
         ratio(ours, rates["JAX"]) if "JAX" in rates else "",
+        ratio(rates["default"], rates["JAX"]) if "JAX" in rates else "",
         ", ".join(accuracies),
     )
 
 
 def run(data, repeats):
-    heading("model", "samples/s", "times a plain loop", "times `torch.compile`", "times JAX", "accuracy, and eager")
+    heading(
+        "model",
+        "samples/s",
+        "times a plain loop",
+        "times `torch.compile`",
+        "times JAX",
+        "default, times JAX",
+        "accuracy, and eager",
+    )
     for name, (job, steps) in MODELS.items():
         torch.compiler.reset()
         compare(name, job(data), steps, repeats)

@@ -19,6 +19,7 @@ EPOCHS = 5
 GENSIM_SEARCH = [{"alpha": rate} for rate in (0.05, 0.075, 0.1, 0.125)] + [{"alpha": 0.075, "negative": 10}]
 OUR_SEARCH = [{"lr": rate, "draws": 16} for rate in (0.05, 0.075, 0.1)] + [{"draws": 48}, {"group": 4, "draws": 12}]
 GENSIM_BEST = {"alpha": 0.1}
+"""Of those with 5 negatives, which are twice as fast."""
 SETS = {"WordSim-353": "wordsim353.tsv", "SimLex-999": "simlex999.txt", "analogies": "questions-words.txt"}
 CHOOSING, REPORTED = range(2)
 """The even lines of each set choose the settings, and the odd ones are reported."""
