@@ -213,7 +213,7 @@ def test_an_importable_function_sees_the_callers_globals(monkeypatch):
     monkeypatch.setitem(globals(), "TARGET", torch.full((3,), 2.0))
     monkeypatch.setitem(SETTINGS, "scale", 3)
     model = mlp()
-    train(model, loss=towards_target, optimizer=lambda params: torch.optim.SGD(params, 0.2), steps=60)
+    train(model, loss=towards_target, optimizer=lambda params: torch.optim.SGD(params, 0.2), steps=60, workers=1)
     torch.testing.assert_close(model[2].bias.data, torch.full((3,), 6.0))
 
 

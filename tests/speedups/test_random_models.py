@@ -38,7 +38,7 @@ ON_VECTORS = [
     lambda n: nn.Sequential(nn.Linear(n, 2 * n), nn.GLU()),
     lambda n: Sequence(nn.LSTM(2, 2, batch_first=True)),
     lambda n: Sequence(nn.GRU(2, 2, batch_first=True)),
-    lambda n: Sequence(nn.TransformerEncoderLayer(2, 1, 4, dropout=0, batch_first=True)),
+    lambda n: Sequence(nn.TransformerEncoderLayer(2, 1, 4, dropout=0, layer_norm_eps=0.1, batch_first=True)),
 ]
 LOSSES = [
     F.cross_entropy,

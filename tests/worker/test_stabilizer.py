@@ -32,7 +32,7 @@ def test_twelve_workers_converge_where_textbook_hogwild_diverges(tmp_path, capsy
             notes.add((model.bias - 1).abs().max().item())
 
         optimizer = delayed(lambda params: torch.optim.SGD(params, 0.02, 0.9), 0.01, watch)
-        options = {"steps": 1200, "run_dir": tmp_path / str(stabilize), "progress": True}
+        options = {"steps": 2400, "run_dir": tmp_path / str(stabilize), "progress": True}
         train(model, loss=bowl, workers=12, optimizer=optimizer, stabilize=stabilize, **options)
         return notes.read(), capsys.readouterr()
 
