@@ -55,7 +55,7 @@ def survive(fault, folder):
 def accuracies(data):
     heading("hosts", "delay, ms", "accuracy by default", "with `workers=1` on each")
     row(1, "", f"{fresh(nodes.with_hogwild, data, None, False, 0)['accuracy']:.1%}", "")
-    for count, delay in ((2, 20), (4, 0), (4, 2), (4, 20)):
+    for count, delay in ((4, 2), (4, 20)):
         row(count, delay, *(f"{mnist(data, count, delay, workers)['accuracy']:.1%}" for workers in (None, 1)))
 
 

@@ -173,7 +173,7 @@ class PoolService(Service):
         chunk: int | None = self._rank
         while chunk is not None:
             # Draws and sums go by chunk, so it does not matter which worker was free to take it.
-            randomness.seed_all(randomness.derive_seed(call.seed, chunk))
+            randomness.seed_started(randomness.derive_seed(call.seed, chunk))
             yield chunk
             chunk = _next_chunk(self._queue)
 

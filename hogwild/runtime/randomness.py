@@ -47,11 +47,14 @@ def draw_seed() -> int:
 def seed_all(seed: int) -> None:
     """CUDA takes the seed when it starts, if it has not yet."""
     torch.cuda.manual_seed_all(seed)
-    _seed_host(seed)
+    seed_started(seed)
 
 
-def _seed_host(seed: int) -> None:
+def seed_started(seed: int) -> None:
+    """Without CUDA if it has not started, since noting a seed for later takes as long as a pool's call."""
     torch.default_generator.manual_seed(seed)
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed(seed)
     np.random.seed(seed % 2**32)
     random.seed(seed)
 
@@ -146,9 +149,7 @@ class PrivateRNG:
         self._seed = seed
         with _lock:
             outer = self._capture()
-            _seed_host(seed)
-            if torch.cuda.is_initialized():
-                torch.cuda.manual_seed(seed)
+            seed_started(seed)
             for place, generator in enumerate(reseeded):
                 reseed(generator, derive_seed(seed, "held", place))
             self.state = self._capture()

@@ -45,16 +45,19 @@ class Compiler:
     def address_of(self, name: str) -> int:
         with _lock:
             if self._waiting:
-                self._compile_waiting()
+                # After a Ctrl-C they go on waiting, since their kernels are cached and will be asked for again.
+                try:
+                    self._compile("\n".join([*self._declarations, *self._waiting]))
+                except RuntimeError:
+                    self._waiting.clear()  # or every later kernel would fail with them
+                    raise
+                self._waiting.clear()
             address = self._engine.get_function_address(name)
         if not address:
             raise RuntimeError("LLVM could not compile a kernel")
         return address
 
-    def _compile_waiting(self) -> None:
-        source = "\n".join([*self._declarations, *self._waiting])
-        self._waiting.clear()
-        self._declarations.clear()
+    def _compile(self, source: str) -> None:
         module = binding.parse_assembly(source)
         passes = binding.create_new_module_pass_manager()
         passes.add_sroa_pass()  # moves variables into registers
