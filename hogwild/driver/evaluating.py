@@ -38,6 +38,7 @@ class Evaluating:
         self._first_steps = run.progress.counters.table[:, Counter.STEPS].copy()
         self._moment = Moment()
         self._counts = True
+        self._unrecorded: dict[str, tuple[float, int]] = {}
 
     @property
     def busy(self) -> bool:
@@ -71,6 +72,7 @@ class Evaluating:
         self._counts = counts
         self._steps = [scheduler.total(Counter.STEPS) for scheduler in self._progress.schedulers]
         if self.scheduler:
+            self._unrecorded = self._run.reporter.since_evaluation.state_dict()
             means = self._run.reporter.since_evaluation.take()
             unscored = Evaluation(self._progress.steps, self._progress.samples, self._run.clock.seconds, {}, means)
             self._moment = self._current_moment()
@@ -93,11 +95,17 @@ class Evaluating:
             return
         if self._counts or not is_interrupted:  # an unbroken run would have none at this step
             self._run.reporter.record(evaluation)
+            self._unrecorded = {}
         snapshot = self.scheduler.snapshot.model if self.scheduler.snapshot else None
         self._run.best.add(evaluation, snapshot, self._steps, self._moment.attributes, self._counts)
         self.has_news = self._follows_scores
         if self._config.callback and not self.callback_stopped and (self._counts or not is_interrupted):
             self._call_back(evaluation)
+
+    def keep_unrecorded_means(self) -> None:
+        """An evaluation that is not in the history must not take its steps' losses from a resumed run's next one."""
+        self._run.reporter.since_evaluation.put_back(self._unrecorded)
+        self._unrecorded = {}
 
     def share_scores(self) -> None:
         """While the workers rest: tell all nodes the scores, and stop the models that are out of patience."""

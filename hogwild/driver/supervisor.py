@@ -311,6 +311,7 @@ class Supervisor:
             self._wait_for_evaluation()
             run.reporter.tick(self._clock.seconds, last=True)
         finally:
+            evaluating.keep_unrecorded_means()
             self._saver.save_last()
 
     def _restore_best(self) -> None:

@@ -58,6 +58,10 @@ class Means:
         self._add_losses()
         return self._sums.take().means()
 
+    def put_back(self, totals: dict[str, tuple[float, int]]) -> None:
+        """What `state_dict` gave before a `take`."""
+        self._sums.merge(Sums(totals))
+
     def state_dict(self) -> dict[str, tuple[float, int]]:
         self._add_losses()
         return dict(self._sums.totals)

@@ -1,11 +1,13 @@
 """Evaluations at fixed steps, and early stopping."""
 
+import os
+import signal
 import time
 
 import pytest
 import torch
 from torch import nn
-from toys import assert_same, blobs, in_order, mlp, serial, sgd, train
+from toys import assert_same, blobs, classify, first_time, in_order, mlp, serial, sgd, train
 
 import hogwild
 
@@ -89,3 +91,25 @@ def test_each_member_stops_and_is_restored_by_its_own_score(workers, capsys):
     for member, steps in zip(result.model, best, strict=True):
         assert_same(member, serial(model, in_order(blobs(), 8, 3)[:steps]), 1e-4)
     assert capsys.readouterr().out.count("stopped by patience, best at step") == 4
+
+
+@pytest.mark.parametrize("fault", ["Ctrl-C between two points", "an evaluation that fails at a point"])
+def test_the_means_of_an_unrecorded_evaluation_go_to_the_next_one(fault, tmp_path):
+    def loss(model, batch):
+        if "Ctrl-C" in fault and hogwild.current_worker().step == 7 and first_time(tmp_path / "struck"):
+            os.kill(caller, signal.SIGINT)
+            time.sleep(0.5)
+        return classify(model, batch)
+
+    def evaluate(model):
+        if "fails" in fault and hogwild.current_worker().step == 10 and first_time(tmp_path / "struck"):
+            raise OSError("the disk is busy")
+        return {"score": 1}
+
+    caller = os.getpid()
+    options = {"workers": 1, "batch_size": 8, "steps": 10, "eval_every": "5 steps", "maximize": "score", "tune": False}
+    with pytest.raises((KeyboardInterrupt, hogwild.WorkerError)):
+        train(mlp, loss=loss, evaluate=evaluate, run_dir=tmp_path / "run", **options)
+    resumed = train(mlp, loss=loss, evaluate=evaluate, run_dir=tmp_path / "run", resume=True, **options)
+    unbroken = train(mlp, loss=loss, evaluate=evaluate, **options)
+    assert [own.train for own in resumed.history] == [pytest.approx(own.train) for own in unbroken.history]
