@@ -85,6 +85,16 @@ class ScoresState(TypedDict):
     best: dict[int, BestState]
 
 
+class UnscoredState(TypedDict):
+    """A snapshot from a fixed point, which had no score yet when the run stopped at a later step."""
+
+    weights: dict[str, Any]
+    evaluation: dict[str, Any]
+    moment: dict[str, Any]
+    steps: list[int]
+    """For each model."""
+
+
 class Checkpoint(TypedDict):
     setup: Setup
     seed: int
@@ -99,6 +109,12 @@ class Checkpoint(TypedDict):
     logged: NotRequired[dict[str, tuple[float, int]]]
     """The sum and number of each value since the last evaluation."""
     scores: NotRequired[ScoresState | None]
+    unscored: NotRequired[UnscoredState | None]
+
+
+def without_weights(content: Checkpoint) -> Checkpoint:
+    """What the leader tells the other nodes."""
+    return {**content, "model": {}, "unscored": None}
 
 
 def is_checkpoint(content: Any) -> bool:

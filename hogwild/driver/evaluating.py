@@ -2,14 +2,31 @@
 
 import math
 from contextlib import nullcontext
-from dataclasses import replace
+from dataclasses import asdict, dataclass, replace
 
+from hogwild.checkpoint.format import UnscoredState
+from hogwild.checkpoint.weights import weights_of
 from hogwild.driver.run import Run
 from hogwild.evaluation.evaluator import Moment
 from hogwild.evaluation.points import EvalPoints
+from hogwild.reporting.logged import Sums
 from hogwild.results import Evaluation
 from hogwild.runtime.process.interrupts import Interrupts
 from hogwild.scheduling.counters import Counter, Ending
+
+
+@dataclass(frozen=True)
+class _Pending:
+    """An evaluation from its snapshot until it is in the history."""
+
+    evaluation: Evaluation
+    moment: Moment
+    steps: list[int]
+    """For each model."""
+    sums: Sums
+    """What its means of training were made from."""
+    counts: bool = True
+    """False for one that ends the run between two points."""
 
 
 class Evaluating:
@@ -34,11 +51,8 @@ class Evaluating:
         span = run.config.eval_span
         self.points = EvalPoints(span, run.progress.schedulers, is_scored) if span else None
         self._scored_steps = self._all_steps if is_scored else -1
-        self._steps: list[int] = []
         self._first_steps = run.progress.counters.table[:, Counter.STEPS].copy()
-        self._moment = Moment()
-        self._counts = True
-        self._unrecorded: dict[str, tuple[float, int]] = {}
+        self._pending: _Pending | None = None
 
     @property
     def busy(self) -> bool:
@@ -69,14 +83,23 @@ class Evaluating:
 
     def start(self, at_rest: bool, counts: bool = True) -> None:
         self._scored_steps = self._all_steps if at_rest else -1
-        self._counts = counts
-        self._steps = [scheduler.total(Counter.STEPS) for scheduler in self._progress.schedulers]
-        if self.scheduler:
-            self._unrecorded = self._run.reporter.since_evaluation.state_dict()
-            means = self._run.reporter.since_evaluation.take()
-            unscored = Evaluation(self._progress.steps, self._progress.samples, self._run.clock.seconds, {}, means)
-            self._moment = self._current_moment()
-            self.scheduler.start(unscored, self._moment, self._all_steps)
+        if self.scheduler is None:
+            return
+        sums = self._run.reporter.since_evaluation.take()
+        unscored = Evaluation(self._progress.steps, self._progress.samples, self._run.clock.seconds, {}, sums.means())
+        moment = self._current_moment()
+        self.scheduler.start(unscored, moment, self._all_steps)
+        self._pending = _Pending(unscored, moment, self._steps_of_models(), sums, counts)
+
+    def start_unscored(self) -> None:
+        """The evaluation that a failure or a signal had cut short, before the run goes on."""
+        saved = self._run.unscored
+        if saved is None or self.scheduler is None:
+            return
+        unscored = Evaluation(**saved["evaluation"])
+        moment = Moment(**saved["moment"], settings=self._config.settings)
+        self.scheduler.start(unscored, moment, sum(saved["steps"]), saved["weights"])
+        self._pending = _Pending(unscored, moment, saved["steps"], Sums())
 
     def start_on_restored_weights(self) -> None:
         """Its result is for `take`, and is no part of the history."""
@@ -91,21 +114,35 @@ class Evaluating:
 
     def collect(self, is_interrupted: bool) -> None:
         evaluation = self.take()
-        if evaluation is None or self.scheduler is None:
+        pending = self._pending
+        if evaluation is None or pending is None or self.scheduler is None:
             return
-        if self._counts or not is_interrupted:  # an unbroken run would have none at this step
+        is_recorded = pending.counts or not is_interrupted  # an unbroken run would have none at this step
+        if is_recorded:
             self._run.reporter.record(evaluation)
-            self._unrecorded = {}
+            self._pending = None
         snapshot = self.scheduler.snapshot.model if self.scheduler.snapshot else None
-        self._run.best.add(evaluation, snapshot, self._steps, self._moment.attributes, self._counts)
+        self._run.best.add(evaluation, snapshot, pending.steps, pending.moment.attributes, pending.counts)
         self.has_news = self._follows_scores
-        if self._config.callback and not self.callback_stopped and (self._counts or not is_interrupted):
+        if self._config.callback and not self.callback_stopped and is_recorded:
             self._call_back(evaluation)
 
-    def keep_unrecorded_means(self) -> None:
-        """An evaluation that is not in the history must not take its steps' losses from a resumed run's next one."""
-        self._run.reporter.since_evaluation.put_back(self._unrecorded)
-        self._unrecorded = {}
+    def unscored_state(self) -> UnscoredState | None:
+        """For a checkpoint. Once training has passed a point, only the snapshot has that point's weights."""
+        pending = self._pending
+        snapshot = self._run.evaluations.snapshot if self._run.evaluations else None
+        if pending is None or snapshot is None or self.points is None or pending.steps == self._steps_of_models():
+            return None
+        return UnscoredState(
+            weights=weights_of(snapshot.model),
+            evaluation=asdict(pending.evaluation),
+            moment=pending.moment.state_dict(),
+            steps=pending.steps,
+        )
+
+    def unrecorded_sums(self) -> Sums:
+        """If a checkpoint lacks the snapshot, the losses since the last recorded evaluation go to the next one."""
+        return self._pending.sums if self._pending else Sums()
 
     def share_scores(self) -> None:
         """While the workers rest: tell all nodes the scores, and stop the models that are out of patience."""
@@ -136,9 +173,12 @@ class Evaluating:
             attributes=self._run.attributes(),
             outside=self._run.callers_copy.outside(states),
             channels_last=bool(self._progress.counters.table[:, Counter.CHANNELS_LAST].any()),
-            diverged=frozenset(member for member, ending in enumerate(endings) if ending is Ending.DIVERGED),
+            diverged=[member for member, ending in enumerate(endings) if ending is Ending.DIVERGED],
             settings=self._config.settings,
         )
+
+    def _steps_of_models(self) -> list[int]:
+        return [scheduler.total(Counter.STEPS) for scheduler in self._progress.schedulers]
 
     @property
     def _all_steps(self) -> int:

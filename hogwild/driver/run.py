@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field
 from torch import nn
 
 from hogwild.checkpoint.folder import RunFolder
-from hogwild.checkpoint.format import Setup
+from hogwild.checkpoint.format import Setup, UnscoredState
 from hogwild.config import TrainConfig
 from hogwild.distributed.averaging import Merger
 from hogwild.distributed.cluster import Nodes
@@ -41,6 +41,8 @@ class Run:
     workers: WorkerGroup
     callers_copy: CallersCopy
     evaluations: EvalScheduler | None
+    unscored: UnscoredState | None
+    """The evaluation that the checkpoint's run has left to this one."""
     best: BestWeights
     merger: Merger | None
     reporter: Reporter

@@ -6,6 +6,7 @@ from dataclasses import asdict
 from hogwild.checkpoint.format import Checkpoint
 from hogwild.checkpoint.weights import weights_of
 from hogwild.driver import resuming
+from hogwild.driver.evaluating import Evaluating
 from hogwild.driver.run import Run
 from hogwild.model.attributes import learned
 from hogwild.model.encoding import storable
@@ -18,8 +19,9 @@ SAVING_SHARE = 0.02
 class Saver:
     """Only the leader's has a folder. Call it while the workers rest."""
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: Run, evaluating: Evaluating) -> None:
         self._run = run
+        self._evaluating = evaluating
         self._due = run.clock.at_start + FIRST_CHECKPOINT_SECONDS
 
     @property
@@ -44,6 +46,10 @@ class Saver:
         run = self._run
         if run.folder is None:
             return
+        unscored = self._evaluating.unscored_state()
+        logged = run.reporter.since_evaluation.so_far()
+        if unscored is None:
+            logged.merge(self._evaluating.unrecorded_sums())
         content: Checkpoint = {
             "setup": run.setup,
             "seed": run.seed,
@@ -54,8 +60,9 @@ class Saver:
             "seconds": run.clock.seconds,
             "history": [asdict(evaluation) for evaluation in run.reporter.history],
             "metrics_bytes": run.reporter.log_size,
-            "logged": run.reporter.since_evaluation.state_dict(),
+            "logged": logged.totals,
             "scores": run.best.state_dict(),
+            "unscored": unscored,
         }
         try:
             run.folder.write_checkpoint(content)

@@ -4,36 +4,24 @@ A run is a series of rounds. Between two the workers rest, so that a checkpoint 
 be assigned again. With several nodes every node runs this loop, and they take each decision together.
 """
 
-import math
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from dataclasses import replace
 from time import monotonic
-
-import numpy as np
 
 from hogwild.distributed.averaging import copy_from
 from hogwild.driver.evaluating import Evaluating
 from hogwild.driver.merging import Merging
+from hogwild.driver.monitor import Monitor
 from hogwild.driver.run import Run
 from hogwild.driver.saving import Saver
-from hogwild.driver.votes import PAUSING, STOPPING, Vote, exchange
-from hogwild.driver.watchdog import watchdog
-from hogwild.errors import WorkerError
-from hogwild.runtime.console import tell
+from hogwild.driver.votes import PAUSING, STOPPING, Vote
 from hogwild.runtime.process.handles import TICK
-from hogwild.runtime.process.interrupts import Interrupted, Interrupts
+from hogwild.runtime.process.interrupts import Interrupts
 from hogwild.scheduling.counters import PAUSE, RUN, STOP, Counter
 from hogwild.scheduling.scheduler import Assignment
 
-GRACE_SECONDS = 15.0
-INTERRUPT_GRACE_SECONDS = 3.0
 PAUSE_PATIENCE_SECONDS = 5.0
-_WORTH_REASSIGNING_SECONDS = 0.02
 _WARM_UP_STEPS = 2
-
-
-class _StepOverdue(Exception):
-    pass
 
 
 class Supervisor:
@@ -45,21 +33,15 @@ class Supervisor:
         self._counters = run.progress.counters
         self._schedulers = run.progress.schedulers
         self._evaluating = Evaluating(run, interrupts)
-        self._saver = Saver(run)
-        self._own_rows = np.array(run.plan.owners) == run.nodes.rank
-        self._failure: BaseException | None = None
-        self._overdue_since = 0.0
-        self._awaits_steps = False
-        self._no_pause_until = 0.0
-        self._pause_patience = PAUSE_PATIENCE_SECONDS
+        self._saver = Saver(run, self._evaluating)
         self._merging = Merging(run.merger, run.config.average_every)
+        self.monitor = Monitor(run, interrupts, self._evaluating, self._saver, self._merging)
+        self._pause_patience = PAUSE_PATIENCE_SECONDS
 
     def run(self) -> str:
         """Train until a limit is reached, and return its name. Saves before it raises, where that is safe."""
         try:
-            plan = self._run.plan
-            is_sync = plan.learners_in_caller and plan.processes > 0
-            with watchdog(self._should_stop, self._check_own_step) if is_sync else nullcontext():
+            with self.monitor.watching_own_steps():
                 stopped = self._train()
             self._score_and_save(stopped)
         except BaseException:
@@ -69,32 +51,17 @@ class Supervisor:
                 self._restore_best()
             raise
         self._end_with_best_weights()
-        if self._failure:
-            raise self._failure
+        if self.monitor.failure:
+            raise self.monitor.failure
         self._interrupts.check()
         if stopped == "interrupted":
             raise ConnectionError("another node was interrupted or failed, so this one has stopped too.")
         return stopped
 
-    def check_step(self) -> None:
-        """For a step that the caller itself waits for: raises once the run should have stopped too long ago."""
-        is_interrupted = bool(self._interrupts.received)
-        if not self._should_stop():
-            return
-        self._overdue_since = self._overdue_since or monotonic()
-        if monotonic() - self._overdue_since > self._grace(is_interrupted):
-            raise Interrupted if is_interrupted else _StepOverdue
-
-    def _should_stop(self) -> bool:
-        return bool(self._interrupts.received) or self._clock.is_out_of_time
-
-    def _check_own_step(self) -> None:
-        if self._awaits_steps:
-            self.check_step()
-
     def _train(self) -> str:
         evaluating = self._evaluating
-        votes = self._vote()
+        evaluating.start_unscored()
+        votes = self.monitor.vote()
         while True:
             stopped = self._reason_to_stop(votes)
             if stopped:
@@ -102,7 +69,7 @@ class Supervisor:
             if evaluating.points and evaluating.points.is_reached:
                 self._evaluate_at_point()
                 evaluating.points.advance()
-                votes = self._vote()
+                votes = self.monitor.vote()
                 continue
             self._forward_callers_changes()
             if Vote.SAVE in votes:
@@ -153,7 +120,7 @@ class Supervisor:
             self._watch()
             if not self._counters.halted and not self._clock.is_out_of_time:
                 self._workers.train(assignments, self._clock.origin)  # a replacement, or after a pause was called off
-            votes = self._vote(monotonic() - assigned_at)
+            votes = self.monitor.vote(monotonic() - assigned_at)
             if Vote.BUSY not in votes:
                 return votes
             if Vote.MERGE in votes:
@@ -163,19 +130,19 @@ class Supervisor:
             if votes & STOPPING:
                 self._counters.halt(STOP)
                 stopped_at = stopped_at or monotonic()
-                if monotonic() - stopped_at > self._grace(Vote.INTERRUPTED in votes):
+                if monotonic() - stopped_at > self.monitor.grace(Vote.INTERRUPTED in votes):
                     self._workers.kill_busy()
                 continue
             self._counters.halt(PAUSE if votes & PAUSING else RUN)
             if self._counters.halted and monotonic() - halted_at > self._pause_patience:
                 # One worker is stuck, or in a very long step. The others must not wait for it for ever.
-                self._no_pause_until = monotonic() + 4 * self._pause_patience
+                self.monitor.no_pause_until = monotonic() + 4 * self._pause_patience
                 self._pause_patience *= 2
 
     def _watch(self) -> None:
         has_told = self._evaluating.workers_have_told_of_state  # read first, so that the poll brings their notice
-        self._poll(self._seconds_to_wait(), awaits_steps=True)
-        self._collect()
+        self.monitor.poll(self._seconds_to_wait(), awaits_steps=True)
+        self.monitor.collect()
         is_training = not self._counters.halted and (self._workers.busy or self._run.merger is not None)
         if is_training and has_told and not self._run.scores_at_rest and self._evaluating.is_due:
             self._evaluating.start(at_rest=False)
@@ -189,87 +156,15 @@ class Supervisor:
             waits.append(self._run.config.average_every or TICK)
         return max(0.005, min(waits))
 
-    def _poll(self, seconds: float, awaits_steps: bool = False) -> None:
-        """Wait for news. A failure that leaves the model whole stops the run as a signal does."""
-        if self._interrupts.received:
-            self._workers.restarts = 0
-        try:
-            with self._interrupts.breakable():
-                try:
-                    self._awaits_steps = awaits_steps
-                    self._workers.poll(seconds)
-                finally:
-                    self._awaits_steps = False
-        except Interrupted:
-            pass
-        except _StepOverdue:
-            tell("\nhogwild: the last step did not end in time, so it is given up.")
-        except Exception as error:
-            killed = isinstance(error, WorkerError) and error.exitcode is not None and error.exitcode < 0
-            in_evaluator = isinstance(error, WorkerError) and error.rank is None
-            if in_evaluator or (self._evaluating.scheduler and self._evaluating.scheduler.has_failed):
-                self._evaluating.scheduler = None
-            elif not (killed and (self._run.plan.outlives_a_worker or self._interrupts.received)):
-                raise  # after an exception the weights may have diverged, and must not replace a good checkpoint
-            if not (self._interrupts.received and killed):  # a scheduler signals every process of a job
-                self._failure = self._failure or error
-        self._workers.read_notices()
-
-    def _collect(self) -> None:
-        try:
-            self._evaluating.collect(is_interrupted=bool(self._interrupts.received))
-        except (Exception, KeyboardInterrupt) as error:  # from the user's callback, mostly
-            self._failure = self._failure or error
-            self._evaluating.scheduler = None
-
-    def _vote(self, elapsed: float = 0.0, busy: bool = False) -> Vote:
-        """`elapsed` is the time since the work was assigned."""
-        run = self._run
-        opinions = {
-            Vote.BUSY: busy or self._workers.busy,
-            Vote.INTERRUPTED: bool(self._interrupts.received or self._failure),
-            Vote.FAILED: bool(self._failure) or len(self._interrupts.received) > 1,
-            Vote.CALLBACK: self._evaluating.callback_stopped,
-            Vote.PATIENCE: self._evaluating.all_out_of_patience,
-            Vote.NEWS: bool(self._workers.news),
-            Vote.SECONDS: self._clock.is_out_of_time,
-        }
-        if run.nodes.rank == 0:
-            may_pause = monotonic() >= self._no_pause_until
-            opinions[Vote.SAVE] = may_pause and self._saver.is_due
-            opinions[Vote.REST] = may_pause and self._needs_rest(elapsed)
-            opinions[Vote.MERGE] = self._merging.is_due
-        votes = exchange(opinions, run.nodes, self._counters, self._own_rows)
-        if Vote.NEWS in votes:
-            run.take_news(self._workers.take_news(run.nodes))
-        return votes
-
-    def _needs_rest(self, elapsed: float) -> bool:
-        if self._evaluating.has_news or self._run.callers_copy.unsent:
-            return True
-        if self._run.scores_at_rest and self._evaluating.is_due:
-            return True
-        return max(scheduler.spare_seconds(elapsed) for scheduler in self._schedulers) > _WORTH_REASSIGNING_SECONDS
-
-    def _grace(self, interrupted: bool) -> float:
-        """How long a worker may take to end its step."""
-        if self._failure:
-            return 1.0
-        if len(self._interrupts.received) > 1:
-            return 0.0
-        table = self._counters.table[self._own_rows]
-        step = table[:, Counter.DATA_SECONDS : Counter.UPDATE_SECONDS + 1].sum() / max(1, table[:, Counter.STEPS].sum())
-        return max(INTERRUPT_GRACE_SECONDS if interrupted else GRACE_SECONDS, 3 * step)
-
     def _seconds_at_last_step(self, stopped: str) -> float:
-        last_step = self._counters.table[self._own_rows, Counter.HEARTBEAT].max(initial=self._clock.started)
+        last_step = self._counters.table[self.monitor.own_rows, Counter.HEARTBEAT].max(initial=self._clock.started)
         least = (self._run.config.seconds or 0) if stopped == "seconds" else self._clock.at_start
         return float(max(last_step - self._clock.origin, least))
 
     def _synchronize(self) -> None:
         """With all workers at rest: one model on all nodes, and every learner's state."""
         self._forward_callers_changes()
-        self._workers.collect_states(self._poll)
+        self._workers.collect_states(self.monitor.poll)
         if self._run.merger:
             self._run.merger.merge(resting=True)
             self._workers.share_states(self._run.nodes)
@@ -277,11 +172,11 @@ class Supervisor:
 
     def _forward_callers_changes(self) -> None:
         if self._evaluating.steers:
-            self._workers.apply(self._run.callers_copy.take_unsent(self._run.nodes), self._poll)
+            self._workers.apply(self._run.callers_copy.take_unsent(self._run.nodes), self.monitor.poll)
 
     def _checkpoint(self) -> None:
-        if self._evaluating.points:  # a resumed run could not make up for an evaluation of earlier weights
-            self._wait_for_evaluation()
+        if self._evaluating.points:  # or the checkpoint would have to hold the snapshot too
+            self.monitor.wait_for_evaluation()
         rested_at = monotonic()
         self._synchronize()
         self._run.reporter.tick(self._clock.seconds)
@@ -289,11 +184,11 @@ class Supervisor:
 
     def _evaluate_at_point(self) -> None:
         """Training goes on beside the evaluation, unless it depends on the score."""
-        if self._wait_for_evaluation():
+        if self.monitor.wait_for_evaluation():
             self._synchronize()
             self._evaluating.start(at_rest=True)
         if self._evaluating.steers:
-            self._wait_for_evaluation()
+            self.monitor.wait_for_evaluation()
             self._evaluating.share_scores()
 
     def _score_and_save(self, stopped: str) -> None:
@@ -306,12 +201,11 @@ class Supervisor:
             if run.nodes.from_leader(wants_score) and not evaluating.is_scored:
                 if run.config.evaluate:  # an evaluation may be slow, or never end
                     self._saver.save_last()
-                if self._wait_for_evaluation():
+                if self.monitor.wait_for_evaluation():
                     evaluating.start(at_rest=True, counts=evaluating.points is None or evaluating.points.is_reached)
-            self._wait_for_evaluation()
+            self.monitor.wait_for_evaluation()
             run.reporter.tick(self._clock.seconds, last=True)
         finally:
-            evaluating.keep_unrecorded_means()
             self._saver.save_last()
 
     def _restore_best(self) -> None:
@@ -326,35 +220,9 @@ class Supervisor:
             return
         self._restore_best()
         copy_from(run.nodes, 0, run.model)  # only the leader has kept the best weights
-        if run.strategy.trains_ensemble and self._wait_for_evaluation():  # no evaluation has seen them together
+        if run.strategy.trains_ensemble and self.monitor.wait_for_evaluation():  # no evaluation has seen them together
             self._evaluating.start_on_restored_weights()
-            self._wait_for_evaluator()
+            self.monitor.wait_for_evaluator()
             evaluation = self._evaluating.take()
             if evaluation and run.best.by_member:
                 run.best.note_scores(run.model, run.attributes(), evaluation.metrics)
-
-    def _wait_for_evaluation(self) -> bool:
-        """False if the run has failed, or was interrupted and the evaluation did not end in time."""
-        has_ended = self._wait_for_evaluator()
-        self._collect()
-        return Vote.FAILED not in self._vote() and has_ended
-
-    def _wait_for_evaluator(self) -> bool:
-        """The other nodes keep voting, or a long wait would count as silence."""
-        deadline = math.inf
-        while True:
-            votes = self._vote(busy=self._evaluating.busy and monotonic() < deadline)
-            if Vote.BUSY not in votes:
-                return self._run.nodes.from_leader(not self._evaluating.busy)
-            if Vote.INTERRUPTED in votes:
-                deadline = min(deadline, monotonic() + self._evaluation_grace(votes))
-            self._poll(TICK)
-
-    def _evaluation_grace(self, votes: Vote) -> float:
-        """One at a fixed point cannot be made up for, and another may find the best weights."""
-        scheduler = self._evaluating.scheduler
-        if Vote.FAILED in votes:
-            return self._grace(interrupted=True) if self._evaluating.points else 0.0
-        if scheduler is None or not (self._evaluating.points or self._run.config.metric):
-            return 0.0
-        return max(INTERRUPT_GRACE_SECONDS, min(GRACE_SECONDS, 3 * scheduler.last_cost))

@@ -9,7 +9,7 @@ from torch import nn
 
 from hogwild.checkpoint.credentials import public_settings
 from hogwild.checkpoint.folder import CHECKPOINT, RunFolder
-from hogwild.checkpoint.format import Checkpoint, Setup
+from hogwild.checkpoint.format import Checkpoint, Setup, without_weights
 from hogwild.checkpoint.record import Command, run_record
 from hogwild.checkpoint.weights import load_weights
 from hogwild.config import Compile, TrainConfig
@@ -151,6 +151,9 @@ class Training:
             if config.evaluates and nodes.rank == 0:
                 evaluations = self._start_evaluations(model, functions, seed, plan, arena)
         optimizers = self._load_learners(workers, plan, saved or earlier, warm=earlier is not None)
+        unscored = saved.get("unscored") if saved else None
+        if unscored and evaluations and evaluations.evaluator:
+            self._manager.wait([evaluations.evaluator])  # it is busy until it has started
         if folder:
             folder.write_record(run_record(config, seed, self.command, self._source.batching()))
         reporter = Reporter(config, progress, folder, display, saved, strategy.trains_ensemble)
@@ -175,6 +178,7 @@ class Training:
             progress=progress,
             workers=workers,
             evaluations=evaluations,
+            unscored=unscored,
             merger=strategy.merger(nodes, tasks, plan) if nodes.count > 1 else None,
             reporter=reporter,
             best=best,
@@ -207,8 +211,7 @@ class Training:
             saved = folder.read_checkpoint() if config.resume else None
             if config.resume and not saved:
                 display.note(f"{config.run_dir} holds no checkpoint yet, so the run starts from the beginning.")
-        without_weights: Checkpoint | None = {**saved, "model": {}} if saved else None
-        told = nodes.from_leader(without_weights)
+        told = nodes.from_leader(without_weights(saved) if saved else None)
         return folder, saved or told
 
     def _agree_on_seed(self, nodes: cluster.Nodes, saved: Checkpoint | None) -> int:
@@ -288,4 +291,7 @@ class Training:
 
     def _check_step(self) -> None:
         """Ends the caller's wait for a step that a strategy's own processes compute."""
-        self._supervisor.check_step() if self._supervisor else self._interrupts.check()
+        if self._supervisor:
+            self._supervisor.monitor.check_step()
+        else:
+            self._interrupts.check()

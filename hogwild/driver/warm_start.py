@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from hogwild.checkpoint import folder
-from hogwild.checkpoint.format import Checkpoint, LearnerState, check_checkpoint, is_checkpoint
+from hogwild.checkpoint.format import Checkpoint, LearnerState, check_checkpoint, is_checkpoint, without_weights
 from hogwild.checkpoint.weights import load_extra_state, refuse_other_model
 from hogwild.config import TrainConfig
 from hogwild.distributed.cluster import Nodes
@@ -38,8 +38,7 @@ def read(config: TrainConfig, nodes: Nodes) -> Checkpoint | None:
                 f"{path} has no optimizer state. Give `warm_start` the run's folder or its {folder.CHECKPOINT}."
             )
         earlier = check_checkpoint(content, path)
-    without_weights: Checkpoint | None = {**earlier, "model": {}, "scores": None} if earlier else None
-    told = nodes.from_leader(without_weights)
+    told = nodes.from_leader(without_weights({**earlier, "scores": None}) if earlier else None)
     return earlier or told
 
 

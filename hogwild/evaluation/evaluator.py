@@ -16,6 +16,7 @@ from hogwild.ensemble import Ensemble
 from hogwild.evaluation.accuracy import Accuracy
 from hogwild.model.attributes import Changes, set_attributes
 from hogwild.model.bindings import Bindings
+from hogwild.model.encoding import storable
 from hogwild.model.outside import OutsideChanges, set_outside_tensors
 from hogwild.results import is_members
 from hogwild.runtime.process.service import Service
@@ -35,9 +36,20 @@ class Moment:
     """For each model."""
     outside: OutsideChanges = field(default_factory=dict)
     channels_last: bool = False
-    diverged: frozenset[int] = frozenset()
+    diverged: list[int] = field(default_factory=list)
     """Members that are left out."""
     settings: Sequence[Settings] = ()
+
+    def state_dict(self) -> dict[str, Any]:
+        """Without the settings, which a run that resumes has itself."""
+        return {
+            "step": self.step,
+            "progress": self.progress,
+            "attributes": storable(self.attributes),
+            "outside": storable(self.outside),
+            "channels_last": self.channels_last,
+            "diverged": self.diverged,
+        }
 
 
 class EvaluatorService(Service):

@@ -1,15 +1,17 @@
 """Decides when to evaluate, takes the snapshot, and has the evaluator score it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from types import FunctionType
+from typing import Any
 
 import torch
 from torch import nn
 
 from hogwild.config import TrainConfig
+from hogwild.ensemble import Ensemble
 from hogwild.evaluation.evaluator import EvaluatorService, Moment
-from hogwild.model.attributes import parts_of
+from hogwild.model.attributes import EXTRA_STATE, Changes, parts_of, set_attributes
 from hogwild.results import Evaluation
 from hogwild.runtime import memory, shared_storages
 from hogwild.runtime.process.handles import Child
@@ -38,6 +40,7 @@ class Snapshot:
         self._live = cloning.storages_of(model)
         needed = functions if _have_state_in_common(config.evaluate, functions, model) else {}
         self.model, (evaluate, needed, self._copies) = cloning.clone(model, [config.evaluate, needed, self._live])
+        self._members = list(self.model) if with_members and isinstance(self.model, Ensemble) else [self.model]
         seed = derive_seed(seed, "evaluate")
         self._constructor = Constructor(
             EvaluatorService, self.model, evaluate, needed, with_members, seed, config.device
@@ -51,10 +54,16 @@ class Snapshot:
         shared_storages.share(self._copies)
         return manager.start("the evaluator", None, self._constructor.pack(arena))
 
-    def update(self) -> None:
+    def update(self, attributes: Sequence[Changes], weights: dict[str, Any] | None) -> None:
+        """From the model that trains, but for the `weights` that are given."""
         for live, copy in zip(self._live, self._copies, strict=True):
             if live.nbytes() == copy.nbytes():
                 memory.copy(live, copy)
+        if weights is not None:
+            self.model.load_state_dict(weights)
+        # Extra state is part of the weights that are saved from this copy, but is not in shared memory.
+        for member, changes in zip(self._members, attributes, strict=True):
+            set_attributes(member, {name: value for name, value in changes.items() if name.endswith(EXTRA_STATE)})
         # The copies are only queued, and the evaluator's stream would not wait for them.
         if self._device.type == "cuda":
             torch.cuda.synchronize(self._device)
@@ -67,7 +76,7 @@ class EvalScheduler:
         self, snapshot: Snapshot | None, evaluator: Child[EvaluatorService] | None, every: float | None, cpus: int
     ) -> None:
         self.snapshot = snapshot
-        self._evaluator = evaluator
+        self.evaluator = evaluator
         self._every = every
         self._cpus = cpus
         self._running: tuple[Evaluation, Future[tuple[dict[str, float], float]]] | None = None
@@ -78,7 +87,7 @@ class EvalScheduler:
 
     @property
     def busy(self) -> bool:
-        return self._evaluator is not None and self._evaluator.busy
+        return self.evaluator is not None and self.evaluator.busy
 
     @property
     def has_failed(self) -> bool:
@@ -92,11 +101,13 @@ class EvalScheduler:
         waits = self.busy or self._running or all_steps == self._last_steps
         return float("inf") if waits else max(0.0, self._due - seconds)
 
-    def start(self, unscored: Evaluation, moment: Moment, all_steps: int) -> None:
+    def start(
+        self, unscored: Evaluation, moment: Moment, all_steps: int, weights: dict[str, Any] | None = None
+    ) -> None:
         future: Future[tuple[dict[str, float], float]] = Future()
-        if self.snapshot and self._evaluator:
-            self.snapshot.update()
-            self._evaluator.call(Request(EvaluatorService.score, moment), future)
+        if self.snapshot and self.evaluator:
+            self.snapshot.update(moment.attributes, weights)
+            self.evaluator.call(Request(EvaluatorService.score, moment), future)
         else:
             future.set(({}, 0.0))
         self._running = (unscored, future)

@@ -54,17 +54,14 @@ class Means:
             if self._of_members:
                 self._sums.merge(sums, f"member{member}/")
 
-    def take(self) -> dict[str, float]:
+    def take(self) -> Sums:
         self._add_losses()
-        return self._sums.take().means()
+        return self._sums.take()
 
-    def put_back(self, totals: dict[str, tuple[float, int]]) -> None:
-        """What `state_dict` gave before a `take`."""
-        self._sums.merge(Sums(totals))
-
-    def state_dict(self) -> dict[str, tuple[float, int]]:
+    def so_far(self) -> Sums:
+        """A copy of what `take` would give."""
         self._add_losses()
-        return dict(self._sums.totals)
+        return Sums(dict(self._sums.totals))
 
     def _add_losses(self) -> None:
         """They come through the counters, which cost a step less than a message would."""

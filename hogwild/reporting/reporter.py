@@ -68,7 +68,7 @@ class Reporter:
         if new[Counter.STEPS] and (last or elapsed >= min(30, max(0.25, seconds / 200))):
             self._line_totals = totals
             self._line_seconds = seconds
-            means = self._since_line.take()
+            means = self._since_line.take().means()
             staleness = float(new[Counter.STALENESS] / new[Counter.STEPS])
             loss = means.pop("loss", None)
             self._loss = self._loss if loss is None else loss

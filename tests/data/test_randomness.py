@@ -84,7 +84,7 @@ def per_worker(dataset):
     ids=["shared", "sync", "independent", "function"],
 )
 def test_a_datasets_generators_differ_between_workers_and_repeat_between_runs(options, tmp_path, monkeypatch):
-    monkeypatch.setattr("hogwild.driver.supervisor._WORTH_REASSIGNING_SECONDS", 1e9)  # each keeps its own batches
+    monkeypatch.setattr("hogwild.driver.monitor._WORTH_REASSIGNING_SECONDS", 1e9)  # each keeps its own batches
     first = draws(tmp_path, **options)
     assert len(set(first)) == len(first) >= 96 and sorted(first) == sorted(draws(tmp_path, **options))
 

@@ -12,7 +12,7 @@ import torch
 from toys import Notes, blobs, first_time, mlp, train
 
 import hogwild
-from hogwild.driver import saving, supervisor
+from hogwild.driver import monitor, saving, supervisor
 from hogwild.runtime.process import handles
 
 
@@ -123,7 +123,7 @@ def stuck_data(worker):
 
 def test_a_stuck_worker_is_named_with_its_stack_and_holds_up_nobody(monkeypatch, capsys, tmp_path):
     monkeypatch.setattr(handles, "STALL_SECONDS", 0.5)
-    monkeypatch.setattr(supervisor, "GRACE_SECONDS", 0.3)
+    monkeypatch.setattr(monitor, "GRACE_SECONDS", 0.3)
     monkeypatch.setattr(saving, "FIRST_CHECKPOINT_SECONDS", 0.2)
     monkeypatch.setattr(supervisor, "PAUSE_PATIENCE_SECONDS", 0.4)
     result = train(mlp(), stuck_data, seconds=2, run_dir=tmp_path, evaluate=lambda model: {"one": 1}, eval_every=0.1)

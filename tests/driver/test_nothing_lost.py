@@ -15,7 +15,7 @@ from torch.utils.data import IterableDataset
 from toys import Notes, assert_same, blobs, classify, in_order, mlp, serial, sgd, train
 
 import hogwild
-from hogwild.driver import supervisor
+from hogwild.driver import monitor
 from hogwild.reporting.metrics import MetricsLog
 
 
@@ -86,7 +86,7 @@ def test_a_hangup_saves_unless_it_is_ignored(ignored, tmp_path):
 
 
 def test_seconds_end_a_sync_run_whose_loss_hangs(monkeypatch):
-    monkeypatch.setattr(supervisor, "GRACE_SECONDS", 0.3)
+    monkeypatch.setattr(monitor, "GRACE_SECONDS", 0.3)
     calls = []
 
     def loss(model, batch):

@@ -7,7 +7,7 @@ import time
 import pytest
 import torch
 from torch import nn
-from toys import assert_same, blobs, classify, first_time, in_order, mlp, serial, sgd, train
+from toys import assert_same, blobs, classify, first_time, in_order, mlp, serial, sgd, train, wait_until
 
 import hogwild
 
@@ -113,3 +113,75 @@ def test_the_means_of_an_unrecorded_evaluation_go_to_the_next_one(fault, tmp_pat
     resumed = train(mlp, loss=loss, evaluate=evaluate, run_dir=tmp_path / "run", resume=True, **options)
     unbroken = train(mlp, loss=loss, evaluate=evaluate, **options)
     assert [own.train for own in resumed.history] == [pytest.approx(own.train) for own in unbroken.history]
+
+
+class Clocked(nn.Sequential):
+    """It knows the step of its weights, as an attribute and as extra state."""
+
+    seen = 0
+
+    def forward(self, inputs):
+        if self.training:
+            self.seen = hogwild.current_worker().step
+        return super().forward(inputs)
+
+    def get_extra_state(self):
+        return {"seen": self.seen}
+
+    def set_extra_state(self, state):
+        self.seen = state["seen"]
+
+
+@pytest.mark.parametrize("mode", ["shared", "independent"])
+@pytest.mark.parametrize("fault", ["kill", "exception", "Ctrl-C"])
+def test_a_resumed_run_scores_a_snapshot_that_training_had_passed(fault, mode, monkeypatch, tmp_path):
+    def loss(model, batch):
+        if hogwild.current_worker().step == 12:
+            (tmp_path / "passed").touch()
+        return classify(model, batch)
+
+    def evaluate(model):
+        if hogwild.current_worker().step == 10 and first_time(tmp_path / "struck"):
+            assert wait_until((tmp_path / "passed").exists, 30)
+            if fault == "exception":
+                raise OSError("the disk is busy")
+            os.kill(*((os.getpid(), signal.SIGKILL) if fault == "kill" else (caller, signal.SIGINT)))
+            time.sleep(60)
+        seen = max(module.seen for module in model.modules() if isinstance(module, Clocked))
+        return {"score": -abs(seen - 9), "loss": classify(model, blobs())}
+
+    def run(folder, **more):
+        options = {
+            "workers": 1,
+            "batch_size": 8,
+            "steps": 20,
+            "eval_every": "5 steps",
+            "maximize": "score",
+            "tune": False,
+        }
+        options |= {"mode": mode, "members": 2} if mode == "independent" else {}
+        return train(
+            lambda: Clocked(*mlp()), loss=loss, evaluate=evaluate, run_dir=tmp_path / folder, **options, **more
+        )
+
+    caller = os.getpid()
+    monkeypatch.setattr("hogwild.driver.monitor.INTERRUPT_GRACE_SECONDS", 0.5)
+    with pytest.raises((KeyboardInterrupt, hogwild.WorkerError)):
+        run("broken")
+    assert torch.load(tmp_path / "broken/checkpoint.pt")["unscored"]["evaluation"]["step"] == 10
+    resumed = run("broken", resume=True)
+    unbroken = run("unbroken")
+    assert [(own.step, own.metrics) for own in resumed.history] == [(own.step, own.metrics) for own in unbroken.history]
+    assert [own.train for own in resumed.history] == [pytest.approx(own.train) for own in unbroken.history]
+    torch.testing.assert_close(*(torch.load(tmp_path / folder / "best.pt") for folder in ("broken", "unbroken")))
+    assert torch.load(tmp_path / "broken/checkpoint.pt")["unscored"] is None
+
+
+@pytest.mark.parametrize("patience", [None, 1])
+@pytest.mark.parametrize("workers", [0, 1])
+def test_the_best_weights_have_the_extra_state_of_their_step(workers, patience, tmp_path):
+    options = {"batch_size": 8, "steps": 20, "eval_every": "5 steps", "maximize": "score", "patience": patience}
+    model = Clocked(*mlp())
+    train(model, workers=workers, evaluate=lambda own: {"score": -abs(own.seen - 9)}, run_dir=tmp_path, **options)
+    assert torch.load(tmp_path / "best.pt")["_extra_state"] == {"seen": 9}
+    assert model.seen == (9 if patience else 19)
