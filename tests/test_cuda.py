@@ -42,6 +42,18 @@ def test_an_ensemble_is_stacked_and_equals_the_cpus(capsys):
 
 
 @needs_gpu
+@pytest.mark.parametrize("inplace", [False, True])
+def test_stacked_members_draw_the_masks_that_they_would_alone(inplace, capsys):
+    def model():
+        return nn.Sequential(nn.Linear(6, 16), nn.Dropout(0.3, inplace), nn.Tanh(), nn.Linear(16, 3))
+
+    options = {"mode": "independent", "members": 4, "optimizer": sgd, "batch_size": 8, "epochs": 3, "workers": 1}
+    stacked = train(model, device="cuda", progress=True, **options)
+    assert "4 members stacked" in capsys.readouterr().out
+    assert_same(stacked.model, train(model, device="cuda", tune=False, **options).model, 1e-3)
+
+
+@needs_gpu
 def test_a_tensor_hook_reaches_the_worker():
     model = mlp().cuda()
     before = model[0].weight.clone()

@@ -78,6 +78,13 @@ def set_state(state: State) -> None:
     random.setstate(state["python"])
 
 
+def generator_on(device: torch.device) -> torch.Generator:
+    """Torch's global generator for a device that has started."""
+    if device.type != "cuda":
+        return torch.default_generator
+    return torch.cuda.default_generators[torch.cuda.current_device() if device.index is None else device.index]
+
+
 def drawn_from(before: State, after: State) -> list[str]:
     """The libraries whose global generators differ between two states."""
 
@@ -167,6 +174,18 @@ class PrivateRNG:
             finally:
                 self.state = self._capture()
                 self._apply(outer)
+
+    def state_on(self, device: torch.device) -> Tensor:
+        """That of `generator_on`."""
+        state = self.state["cuda"] if device.type == "cuda" else self.state["torch"]
+        assert state is not None
+        return state
+
+    def set_state_on(self, device: torch.device, state: Tensor) -> None:
+        if device.type == "cuda":
+            self.state["cuda"] = state
+        else:
+            self.state["torch"] = state
 
     def _capture(self) -> State:
         return {**get_state(), "held": [(type(generator).__name__, state_of(generator)) for generator in self._held]}

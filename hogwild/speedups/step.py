@@ -1,7 +1,7 @@
 """The step that takes its gradient from the fastest source that the gate trusts, and is eager otherwise."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -52,8 +52,8 @@ class GatedStep(EagerStep):
         self.gates: list[Gate[Observation]] = []
         """The best first."""
         self.update_gate: Gate[Gradients] | None = None
-        self.shared_gates: Sequence[Gate] = ()
-        """Those of its stack, whose records it saves too."""
+        self.stack_gate: Gate | None = None
+        """Its record is saved with this step's."""
         self.version = 0
         """Grows whenever the user's code may have run, and so may have changed something."""
         self._loads_elsewhere = loads_elsewhere
@@ -176,7 +176,7 @@ class GatedStep(EagerStep):
             gate.close()
 
     def _all_gates(self) -> list[Gate]:
-        return [*filter(None, [self.update_gate]), *self.gates, *self.shared_gates]
+        return [gate for gate in (self.update_gate, *self.gates, self.stack_gate) if gate]
 
     def _through_gates(self, batch: Any) -> Gradients | None:
         steps = self.steps

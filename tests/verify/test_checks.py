@@ -67,14 +67,14 @@ def test_a_wrong_update_never_reaches_the_weights(sparse, monkeypatch, capsys):
 
 
 def test_a_stack_that_is_wrong_for_one_member_only_from_a_later_step_is_dropped(monkeypatch, capsys, stacks):
-    step, options = Stack.outputs, {"mode": "independent", "members": 3, "workers": 0, "steps": 40, **IN_ORDER}
+    step, options = Stack.__call__, {"mode": "independent", "members": 3, "workers": 0, "steps": 40, **IN_ORDER}
 
-    def wrong_for_short_batches(self, batch, *rest):
-        outputs = step(self, batch, *rest)
-        outputs[-1][2] += 0.01 * (batch[0].shape[1] < 8)
-        return outputs
+    def wrong_for_short_batches(self, batch):
+        result = step(self, batch)
+        result.gradients[2].dense[-1].add_(0.01 * (batch[0].shape[1] < 8))
+        return result
 
-    monkeypatch.setattr(Stack, "outputs", wrong_for_short_batches)
+    monkeypatch.setattr(Stack, "__call__", wrong_for_short_batches)
     assert_same(train(mlp, blobs(100), **options).model, train(mlp, blobs(100), tune=False, **options).model, 1e-4)
     assert "No stacking: the gradient of `2.bias` of member 2 differs" in capsys.readouterr().out
 

@@ -1,6 +1,6 @@
 """The forms that some of torch's functions need inside a stack, where `vmap` would change their meaning."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,19 +8,19 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from hogwild.runtime import functorch
+from hogwild.runtime import functorch, randomness
 from hogwild.speedups import checked_forms
 from hogwild.verify.refusal import Refusal
 
 
 class StackedForms(TorchFunctionMode):
-    def __init__(self, generators: Sequence[torch.Generator]) -> None:
-        """Each member draws its dropout masks from its own generator, exactly as it would alone."""
+    def __init__(self, random_states: list[Tensor]) -> None:
+        """Each member draws its dropout masks from its own state, exactly as it would alone. The list follows that."""
         super().__init__()
-        self._generators = generators
+        self._random_states = random_states
 
     def __torch_function__(self, function: Callable, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
-        if function is functional.dropout and self._generators:
+        if function is functional.dropout and self._random_states:
             function = self._dropout
         elif function is functional.embedding:
             function = _embedding
@@ -33,14 +33,22 @@ class StackedForms(TorchFunctionMode):
     def _dropout(self, values: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
         if not (training and 0 < p < 1 and values.numel()):
             return functional.dropout(values, p, training, inplace)
-        mask = _Masks.apply(values.detach(), lambda like: self._draw(like, 1 - p))
+        mask = _Masks.apply(values.detach(), lambda like: self._draw(like, p, inplace))
         return values.mul_(mask) if inplace else values * mask
 
-    def _draw(self, like: Tensor, keep: float) -> Tensor:
-        masks = torch.empty(like.shape, dtype=like.dtype, device="cpu")
-        for mask, generator in zip(masks, self._generators, strict=True):
-            mask.bernoulli_(keep, generator=generator)
-        return masks.div_(keep).to(like.device)
+    def _draw(self, like: Tensor, p: float, inplace: bool) -> Tensor:
+        """By dropout itself, which on a GPU draws in a way of its own and takes no generator."""
+        generator = randomness.generator_on(like.device)
+        outer = generator.get_state()
+        masks = []
+        try:
+            for place, values in enumerate(like):
+                generator.set_state(self._random_states[place])
+                masks.append(functional.dropout(torch.ones_like(values), p, True, inplace))
+                self._random_states[place] = generator.get_state()
+        finally:
+            generator.set_state(outer)
+        return torch.stack(masks)
 
 
 def _embedding(ids: Tensor, table: Tensor, padding_idx: int | None = None, **options: Any) -> Tensor:

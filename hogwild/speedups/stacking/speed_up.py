@@ -3,9 +3,8 @@
 from collections.abc import Callable, Hashable
 from typing import Any, Protocol
 
-import torch
-
 from hogwild.data import batches
+from hogwild.runtime import randomness
 from hogwild.runtime.operations import VmapCheck
 from hogwild.speedups.graph.guards import Guards
 from hogwild.speedups.stacking import likeness
@@ -35,8 +34,7 @@ class Stacked(Candidate):
         self._learners = members.learners
         nodes = [node for learner in members.learners[1:] for node in nodes_of(learner.task)]
         self._guards = Guards([*seen.nodes, *nodes], seen.calls.globals)
-        self.generators = [torch.Generator() for _ in members.learners] if seen.draws else []
-        self.stack = Stack(members.learners, list(seen.written), self.generators)
+        self._stack = Stack(members.learners, list(seen.written), bool(seen.draws))
 
     def change(self, thorough: bool) -> str | None:
         if self._members.learners != self._learners:
@@ -45,17 +43,12 @@ class Stacked(Candidate):
 
     def bind(self) -> Callable[[Any], StackResult]:
         def source(batch: Any) -> StackResult:
-            self.load_generators()
             try:
-                return self.stack.result(self.stack.outputs(batch))
+                return self._stack(batch)
             except Exception as error:
                 raise SourceError from error
 
         return source
-
-    def load_generators(self) -> None:
-        for generator, learner in zip(self.generators, self._learners, strict=False):
-            generator.set_state(learner.random.state["torch"])
 
 
 class Stacking:
@@ -73,19 +66,21 @@ class Stacking:
         seen.refuse_what_needs_python()
         members = self._members
         given = members.given
+        device = members.learners[0].config.device
+        generator = randomness.generator_on(device)
 
         def alone(place: int) -> tuple[Gradients | None, Results]:
-            torch.set_rng_state(members.learners[place].random.state["torch"])
+            generator.set_state(members.learners[place].random.state_on(device))
             batch = seen.batch() if place == 0 else batches.deep_copy(given.batch_of(place))
             gradients = members.steps[place].gradients(batch)
-            return gradients, {"the random state": torch.get_rng_state()} if candidate.generators else {}
+            return gradients, {"the random state": generator.get_state()} if seen.draws else {}
 
         def together() -> Compute:
             try:
                 result = candidate.bind()(batches.deep_copy(given.stacked))
             except SourceError as error:
                 raise error.__cause__ or error from None
-            states = [{"the random state": generator.get_state()} for generator in candidate.generators]
+            states = [{"the random state": state} for state in result.random_states]
             return lambda place: (result.take(place), states[place] if states else {})
 
         subjects = [step.subject(f" of {step.placement.name}") for step in members.steps]

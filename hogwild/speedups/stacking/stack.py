@@ -18,12 +18,14 @@ from hogwild.worker.learner import Learner
 @dataclass
 class StackResult:
     gradients: list[Gradients]
-    buffers: list[tuple[list[Tensor], list[Tensor]]]
+    buffers: list[dict[Tensor, Tensor]]
     """For each member: the buffers that a step changes, and their new values."""
+    random_states: list[Tensor]
+    """For each member, after its draws. Empty if the step draws nothing."""
 
     def take(self, place: int) -> Gradients:
         """For a member that has had its own batch in the stack."""
-        for buffer, value in zip(*self.buffers[place], strict=True):
+        for buffer, value in self.buffers[place].items():
             buffer.copy_(value)
         return self.gradients[place]
 
@@ -41,41 +43,37 @@ class _LossModule(nn.Module):
 
 
 class Stack:
-    def __init__(
-        self, learners: Sequence[Learner], written: Sequence[str], generators: Sequence[torch.Generator]
-    ) -> None:
-        """`written` names the buffers that a step changes. `generators` are for dropout, one for each member."""
+    def __init__(self, learners: Sequence[Learner], written: Sequence[str], draws: bool) -> None:
+        """`written` names the buffers that a step changes. `draws` says whether it draws random numbers."""
         modules = [_LossModule(learner.task.model, learner.task.loss) for learner in learners]
         self._module = modules[0]
         self._members = [{**dict(own.named_parameters()), **dict(own.named_buffers())} for own in modules]
         self._written = [f"model.{name}" for name in written]
-        self._generators = generators
-        self._reached: list[str] = []
+        self._drawing = learners if draws else ()
 
-    def outputs(self, batch: Any) -> list[Tensor]:
-        """The losses, the gradients and the changed buffers, each with a row for each member."""
+    def __call__(self, batch: Any) -> StackResult:
+        """It changes nothing in the members."""
         with torch.no_grad():
             stacked = {name: torch.stack([member[name] for member in self._members]) for name in self._members[0]}
         learned = {name: stacked[name].requires_grad_() for name, own in self._members[0].items() if own.requires_grad}
-        with StackedForms(self._generators), warnings.catch_warnings():
+        random_states = [learner.random.state_on(learner.config.device) for learner in self._drawing]
+        with StackedForms(random_states):
+            losses = self._losses(stacked, batch)
+        found = torch.autograd.grad(losses.sum(), list(learned.values()), allow_unused=True)
+        rows = {name: own.contiguous().unbind() for name, own in zip(learned, found, strict=True) if own is not None}
+        buffer_rows = {name: stacked[name].unbind() for name in self._written}
+        result = StackResult([], [], random_states)
+        for place, (member, loss) in enumerate(zip(self._members, losses.tolist(), strict=True)):
+            parameters = [member[name] for name in rows]
+            result.gradients.append(Gradients(loss, parameters, [own[place] for own in rows.values()]))
+            result.buffers.append({member[name]: own[place] for name, own in buffer_rows.items()})
+        return result
+
+    def _losses(self, stacked: dict[str, Tensor], batch: Any) -> Tensor:
+        with warnings.catch_warnings():
             warnings.filterwarnings("error", "There is a performance drop")  # vmap would loop over the members
             try:
-                losses = vmap(lambda own, part: functional_call(self._module, own, (part,)))(stacked, batch)
+                return vmap(lambda own, part: functional_call(self._module, own, (part,)))(stacked, batch)
             except UserWarning as warning:
                 kernel = str(warning).partition("aten::")[2].partition(".")[0]
                 raise Refusal(f"vmap cannot run {kernel or 'one of its kernels'} for all members at once") from None
-        found = torch.autograd.grad(losses.sum(), list(learned.values()), allow_unused=True)
-        gradients = {name: own.contiguous() for name, own in zip(learned, found, strict=True) if own is not None}
-        self._reached = list(gradients)
-        return [losses.detach(), *gradients.values(), *(stacked[name] for name in self._written)]
-
-    def result(self, outputs: Sequence[Tensor]) -> StackResult:
-        count = len(self._reached)
-        rows = [output.unbind() for output in outputs[1:]]
-        gradients = []
-        buffers = []
-        for place, (member, loss) in enumerate(zip(self._members, outputs[0].tolist(), strict=True)):
-            own = [by_member[place] for by_member in rows]
-            gradients.append(Gradients(loss, [member[name] for name in self._reached], own[:count]))
-            buffers.append(([member[name] for name in self._written], own[count:]))
-        return StackResult(gradients, buffers)

@@ -58,7 +58,7 @@ class _Group:
         if reason:
             self.gate.refuse(reason, 0)
         for learner in learners:
-            _gated(learner).shared_gates = [self.gate]
+            _gated(learner).stack_gate = self.gate
         self._load = loader_of(_gated(learners[0]).columns, learners[0].config.device)
 
     def run(self, work: Mapping[Learner, Assignment], origin: float, until: float) -> None:
@@ -109,7 +109,6 @@ class _Group:
             return choose([self.gate], self.given, steps, self._version, None if self.given.odd else observe)
 
     def _step_together(self, gate: Gate, source: Callable, scales: list[float], steps: int) -> None:
-        generators = getattr(gate.candidate, "generators", [])
         try:
             result = source(self.given.stacked)
         except SourceError as error:
@@ -119,8 +118,9 @@ class _Group:
             return
         for place, scale in enumerate(scales):
             if place not in self.given.odd:
-                if generators:
-                    self.learners[place].random.state["torch"] = generators[place].get_state()
+                if result.random_states:
+                    learner = self.learners[place]
+                    learner.random.set_state_on(learner.config.device, result.random_states[place])
                 self._finish(place, result.take(place), scale)
         for place in self.given.odd:
             self._step_alone(place, scales[place])
