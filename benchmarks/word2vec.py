@@ -3,6 +3,7 @@
 import functools
 import gzip
 import json
+import random
 import re
 import tempfile
 import time
@@ -16,10 +17,17 @@ from benchmarks.measuring import column, heading, in_turns, python, ratio, row
 
 DICTIONARY = Path("/usr/share/dictd/gcide.dict.dz")
 EPOCHS = 5
-GENSIM_SEARCH = [{"alpha": rate} for rate in (0.05, 0.075, 0.1, 0.125)] + [{"alpha": 0.075, "negative": 10}]
-OUR_SEARCH = [{"lr": rate, "draws": 16} for rate in (0.05, 0.075, 0.1)] + [{"draws": 48}, {"group": 4, "draws": 12}]
-GENSIM_BEST = {"alpha": 0.1}
-"""Of those with 5 negatives, which are twice as fast."""
+GENSIM_SEARCH = [
+    *({"alpha": rate, "shuffled": shuffled} for rate in (0.05, 0.075, 0.1, 0.125, 0.15) for shuffled in (False, True)),
+    *({"alpha": 0.1, "min_alpha": 0.005, "shuffled": shuffled} for shuffled in (False, True)),
+]
+OUR_SEARCH = [
+    {"lr": rate, "longest_step": step, "decay": decay}
+    for rate in (0.1, 0.125)
+    for step in (2, 6)
+    for decay in (0, 0.03, 0.06)
+]
+GENSIM_BEST = {"alpha": 0.1, "shuffled": True}
 SETS = {"WordSim-353": "wordsim353.tsv", "SimLex-999": "simlex999.txt", "analogies": "questions-words.txt"}
 CHOOSING, REPORTED = range(2)
 """The even lines of each set choose the settings, and the odd ones are reported."""
@@ -43,6 +51,16 @@ def text():
     paragraphs = re.sub(r"\[[^\]]*\]|\\[^\\\n]*\\", " ", entries).split("\n\n")
     path = Path(_folder().name, "gcide.txt")
     path.write_text("\n".join(" ".join(re.findall("[a-z]{2,}", paragraph)) for paragraph in paragraphs))
+    return path
+
+
+@functools.cache
+def shuffled_text():
+    """The example shuffles its lines itself. For gensim that is done beforehand, and is not timed."""
+    lines = text().read_text().splitlines()
+    random.Random(0).shuffle(lines)
+    path = Path(_folder().name, "shuffled.txt")
+    path.write_text("\n".join(lines))
     return path
 
 
@@ -96,7 +114,9 @@ def whole_process(*arguments, half=REPORTED):
 
 
 def with_gensim(settings, half=REPORTED):
-    return whole_process("-c", GENSIM, text(), None, json.dumps(settings), half=half)
+    options = dict(settings)
+    path = shuffled_text() if options.pop("shuffled") else text()
+    return whole_process("-c", GENSIM, path, None, json.dumps(options), half=half)
 
 
 def search():
@@ -118,9 +138,9 @@ def gensims_epoch(seed):
 
 
 def epoch_with_negatives_for_each_pair(seed):
-    """The original program's work: plain SGD, and each word has negatives of its own, for its 6 pairs on average."""
-    own = job(text(), batch_size=256, group=1, draws=30)
-    optimizer = functools.partial(torch.optim.SGD, lr=0.025 * 256)
+    """The original program's work: plain SGD, and each word has 5 negatives of its own for each of its 4.8 pairs."""
+    own = job(text(), batch_size=128, group=1, draws=24)
+    optimizer = functools.partial(torch.optim.SGD, lr=0.025 * 128)
     return workloads.train(own, optimizer=optimizer, epochs=1, seed=seed).seconds
 
 

@@ -170,7 +170,8 @@ def test_word2vec_workers_read_each_word_once(count, tmp_path, monkeypatch):
         each for rank in range(count) for each in corpus.Batches(whole, 32, 2, (4, 3), hogwild.Worker(rank, count))
     ]
     read = [whole.words[word].decode() for reach, _, words, _ in batches for word in words[2:-2][reach > 0]]
-    assert read == two_topics()[1:].split()
+    in_text = two_topics()[1:].split()
+    assert sorted(read) == sorted(in_text) and read != in_text
 
 
 @pytest.mark.parametrize(("space", "line_end"), [(" ", "\r"), ("\u00a0", "\n"), ("\u3000", "\r\n"), ("\t", "\n\n")])
@@ -179,8 +180,9 @@ def test_word2vec_reads_other_spaces_and_line_ends(space, line_end, tmp_path, mo
     (path := tmp_path / "text").write_bytes(f"a{space}b{line_end}c{space}a{line_end}".encode())
     whole = corpus.Corpus(path, 1, 0)
     [(words, lines)] = whole.numbered(hogwild.Worker(0, 1), corpus.np.random.default_rng(0))
-    assert [whole.words[word] for word in words] == [b"a", b"b", b"c", b"a"]
-    assert lines[0] == lines[1] < lines[2] == lines[3]
+    read = [whole.words[word] for word in words]
+    assert sorted([read[:2], read[2:]]) == [[b"a", b"b"], [b"c", b"a"]]
+    assert lines[0] == lines[1] != lines[2] == lines[3]
 
 
 def test_word2vec_writes_vectors_that_tell_topics_apart(tmp_path, monkeypatch):

@@ -2,13 +2,13 @@
 
 import codecs
 import itertools
+import math
 import os
 import re
 import tempfile
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO
 
 import numpy as np
 import torch
@@ -86,35 +86,46 @@ class Corpus:
         # Each word fills a share of this table that is its count to the power of 3/4.
         shares = np.cumsum(frequencies**0.75) / (frequencies**0.75).sum()
         self.noise = np.searchsorted(shares, np.linspace(0, 1, 20 * len(common), endpoint=False)).astype(np.int32)
-
-        self._files: dict[tuple[int, int], tuple[BinaryIO, list[int]]] = {}
+        self._numbered: NumberedPieces | None = None
 
     def __getstate__(self) -> dict:
-        return {**vars(self), "_files": {}}
+        return {**vars(self), "_numbered": None}
 
     def numbered(self, worker: hogwild.Worker, draws: np.random.Generator) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """For each piece of the worker's part: the words that subsampling keeps, and the line of each."""
-        for words in self._numbers(worker.rank, worker.count):
-            kept = np.flatnonzero((words >= 0) & (draws.random(len(words), np.float32) < self.keep[words]))
-            yield words[kept].astype(np.int64), np.cumsum(words == LINE_END)[kept]
+        """For each of the worker's pieces: the words that subsampling keeps, and the line of each.
 
-    def _numbers(self, rank: int, count: int) -> Iterator[np.ndarray]:
-        """Looking words up costs a third of an epoch, so later epochs read the numbers from a temporary file."""
-        if (rank, count) in self._files:
-            file, sizes = self._files[rank, count]
-            for start, end in itertools.pairwise(itertools.accumulate(sizes, initial=0)):
-                yield np.frombuffer(os.pread(file.fileno(), end - start, start), np.int32)
-            return
-        file = tempfile.TemporaryFile()  # noqa: SIM115 (it has no name, and goes with the process)
-        sizes = []
-        numbers = dict(zip(self.words, itertools.count())) | {LINE_MARK: LINE_END}
-        for piece in pieces(self.path, rank, count):
-            tokens = piece.replace(b"\n", b" %s " % LINE_MARK).split()
-            words = np.fromiter(map(numbers.get, tokens, itertools.repeat(UNKNOWN)), np.int32, len(tokens))
-            sizes.append(file.write(words))
-            yield words
-        file.flush()
-        self._files[rank, count] = file, sizes
+        Pieces and lines are shuffled, since neighbouring lines share rare words, whose steps would add up in a batch.
+        """
+        self._numbered = self._numbered or NumberedPieces(self.path, self.words)
+        count = worker.count * math.ceil(self.path.stat().st_size / PIECE_BYTES / worker.count)
+        own = np.arange(worker.rank, count, worker.count)
+        for piece in draws.permutation(own).tolist():
+            words = self._numbered.read(piece, count)
+            lines = np.cumsum(words == LINE_END)
+            kept = np.flatnonzero((words >= 0) & (draws.random(len(words), np.float32) < self.keep[words]))
+            places = draws.integers(1 << 16, size=lines.max(initial=0) + 1, dtype=np.uint16)  # these sort fastest
+            kept = kept[np.argsort(places[lines[kept]], kind="stable")]
+            yield words[kept].astype(np.int64), lines[kept]
+
+
+class NumberedPieces:
+    """Looking words up costs a third of an epoch, so later epochs read the numbers from a temporary file."""
+
+    def __init__(self, path: Path, words: list[bytes]) -> None:
+        self._path = path
+        self._numbers = dict(zip(words, itertools.count())) | {LINE_MARK: LINE_END}
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115 (it has no name, and goes with the process)
+        self._places: dict[tuple[int, int], tuple[int, int]] = {}
+
+    def read(self, piece: int, count: int) -> np.ndarray:
+        if (piece, count) in self._places:
+            start, size = self._places[piece, count]
+            return np.frombuffer(os.pread(self._file.fileno(), size, start), np.int32)
+        tokens = b"".join(pieces(self._path, piece, count)).replace(b"\n", b" %s " % LINE_MARK).split()
+        words = np.fromiter(map(self._numbers.get, tokens, itertools.repeat(UNKNOWN)), np.int32, len(tokens))
+        self._places[piece, count] = self._file.tell(), self._file.write(words)
+        self._file.flush()
+        return words
 
 
 class Batches:

@@ -77,10 +77,12 @@ def job(
     negatives: int = 5,
     min_count: int = 5,
     subsample: float = 1e-3,
-    lr: float = 0.075,
+    lr: float = 0.125,
     batch_size: int = 512,
     group: int = 16,
     draws: int = 48,
+    decay: float = 0.03,
+    longest_step: float = 6.0,
 ) -> dict[str, Any]:
     """Skip-gram word vectors.
 
@@ -95,18 +97,25 @@ def job(
         batch_size: Words in a batch.
         group: Neighbouring words that share their negatives. It is cut down to a divisor of the batch size.
         draws: Negatives that are drawn for a group. They are weighted to count as `negatives` for each pair.
+        decay: Weight decay for the vectors that a batch uses. It helps most on a small text.
+        longest_step: Adagrad's own rate. With a lower one, frequent words slow down sooner.
     """
-    if min(size, window, negatives, batch_size, group, draws, lr) <= 0:
-        raise ValueError("--size, --window, --negatives, --batch-size, --group, --draws and --lr must be above 0.")
+    if min(size, window, negatives, batch_size, group, draws, lr, longest_step) <= 0:
+        raise ValueError(
+            "--size, --window, --negatives, --batch-size, --group, --draws, --lr and --longest-step must be above 0."
+        )
     corpus = Corpus(text, min_count, subsample)
-    # With this sum a row starts with the steps of plain SGD at `lr`, and slows down once its gradients have added up.
-    first_sum = (0.6 / (lr * batch_size)) ** 2
+
+    def optimizer(params: list[nn.Parameter]) -> hogwild.optim.RowAdagrad:
+        """With this `eps` a row starts with the steps of plain SGD at `lr`, and slows down as its gradients add up."""
+        eps = longest_step / (lr * batch_size)
+        return hogwild.optim.RowAdagrad(params, longest_step, weight_decay=decay / batch_size, eps=eps)
 
     return {
         "model": partial(SkipGram, b"\n".join(corpus.words).decode(), size),
         "data": partial(Batches, corpus, batch_size, window, (batch_size // math.gcd(batch_size, group), draws)),
         "loss": partial(skip_gram_loss, negatives),
-        "optimizer": lambda params: hogwild.optim.RowAdagrad(params, 0.6, initial_accumulator_value=first_sum),
+        "optimizer": optimizer,
         "schedule": lambda progress: max(1 - progress, 1e-4),
         "epochs": 5,
     }
