@@ -8,18 +8,19 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from statistics import median
 
 import torch
 from torch import nn
 
 import hogwild
 from benchmarks import baselines, ensemble, trees, workloads
-from benchmarks.measuring import REPOSITORY, fresh, heading, row
+from benchmarks.measuring import REPOSITORY, fresh, heading, in_turns, ratio, row
 from hogwild.runtime.process.cpus import available_cpus
 from hogwild.runtime.process.launcher import fork_server
 from hogwild.worker import WORKER_MODULES
 
-WITHIN = 0.005
+SECONDS = 2
 
 
 def dense():
@@ -84,42 +85,48 @@ def with_data_parallel(name, count):
     """Each rank takes whole batches, and all together take as many as the serial loop."""
     job, steps = MODELS[name][0](), MODELS[name][1]
     rate, model = baselines.data_parallel(job, functools.partial(batches_of, job), max(6, steps // count))
-    return f"{rate:,.0f}, {workloads.score(job, model)['accuracy']:.1%}"
+    return rate, workloads.score(job, model)["accuracy"]
 
 
-def compare(name, counts):
+def compare(name, counts, repeats):
     job, steps = MODELS[name][0](), MODELS[name][1]
-    model = job["model"]()
-    rate = baselines.plain_loop(
-        model, job["optimizer"](list(model.parameters())), job["loss"], batches_of(job), steps, 1
-    )
-    goal = workloads.score(job, model)["accuracy"]
-    titles = "samples/s", "times the loop", "accuracy", "seconds to the loop's accuracy", "DistributedDataParallel"
-    heading(f"{name} model, workers", *titles)
-    row("plain loop", f"{rate:,.0f}", "", f"{goal:.1%}", f"{steps * job['batch_size'] / rate:.2f}", "")
+    goals = []
+
+    def loop(turn):
+        model = job["model"]()
+        optimizer = job["optimizer"](list(model.parameters()))
+        rate = baselines.plain_loop(model, optimizer, job["loss"], batches_of(job), steps, 1)
+        goals.append(workloads.score(job, model)["accuracy"])
+        return rate
+
+    ours = {count: lambda turn, count=count: workloads.rate(job, workers=count, seconds=SECONDS) for count in counts}
+    rates = in_turns({"loop": loop, **ours}, repeats)
+    heading(f"{name} model, workers", "samples/s", "times the loop", "accuracy")
+    row("plain loop", f"{median(rates['loop']):,.0f}", "", f"{median(goals):.1%}")
     for count in counts:
-        ours = workloads.rate(job, workers=count, seconds=2)
-        watched = {"evaluate": job["evaluate"], "eval_every": f"{steps // 4} steps"}
-        history = workloads.train(job, workers=count, steps=2 * steps, seed=0, **watched).history
-        reached = (each.samples / ours for each in history if each.metrics["accuracy"] >= goal - WITHIN)
-        seconds = next((f"{each:.2f}" for each in reached), "not reached")
-        peer = fresh(with_data_parallel, name, count, nodes=count) if count > 1 and count in (2, 8, counts[-1]) else ""
-        row(count, f"{ours:,.0f}", f"{ours / rate:.1f}", f"{history[3].metrics['accuracy']:.1%}", seconds, peer)
+        accuracy = workloads.score(job, workloads.train(job, workers=count, steps=steps, seed=0).model)["accuracy"]
+        row(count, f"{median(rates[count]):,.0f}", ratio(rates[count], rates["loop"]), f"{accuracy:.1%}")
+    if counts[-1] > 1:
+        rate, accuracy = fresh(with_data_parallel, name, counts[-1], nodes=counts[-1])
+        title = f"DistributedDataParallel, {counts[-1]} processes"
+        row(title, f"{rate:,.0f}", f"{rate / median(rates['loop']):.2f}", f"{accuracy:.1%}")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser("python -m benchmarks.machine", description=__doc__)
     parser.add_argument("--workers", type=int, default=available_cpus(), help="the most to try (default: all cores)")
-    most = parser.parse_args().workers
+    parser.add_argument("--repeats", type=int, default=3, help="runs behind each median (default: 3)")
+    options = parser.parse_args()
+    counts = sorted({options.workers, *(2**power for power in range(options.workers.bit_length()))})
     print(f"torch {torch.__version__}, Python {platform.python_version()}, {available_cpus()} CPUs")
-    print("Accuracy is after as many samples as the plain loop took. Seconds are the samples needed over the rate.")
+    print("Accuracy is after as many samples as the plain loop took.")
     from benchmarks import machine  # by name, so that fresh processes find its functions
 
     with fork_server(1, WORKER_MODULES):
         for kind in MODELS:
-            machine.compare(kind, sorted({most, *(2**power for power in range(most.bit_length()))}))
+            machine.compare(kind, counts, options.repeats)
         if torch.cuda.is_available():
-            ensemble.on_gpu(workloads.small_mlp(), 3)
+            ensemble.on_gpu(workloads.small_mlp(), options.repeats)
     if torch.cuda.is_available():
         sys.exit(
             subprocess.run([sys.executable, "-m", "pytest", "-q", "tests/test_cuda.py"], cwd=REPOSITORY).returncode
