@@ -24,7 +24,7 @@ class HashTable:
 
     def bucket_of(self, key: Value) -> Value:
         """The one that has this key, or else the one where it belongs."""
-        bucket = Variable((key * 2654435761 >> 12) & self._last)
+        bucket = Variable(self._first_bucket(key))
 
         def holds_another_key() -> Value:
             place = self.buckets[bucket.value].to(LONG)
@@ -33,3 +33,10 @@ class HashTable:
         with self._code.repeat(holds_another_key):
             bucket.value = (bucket.value + 1) & self._last
         return bucket.value
+
+    def prefetch(self, key: Value) -> None:
+        """For a key that will soon be asked for. The table of a large batch does not fit into the nearest cache."""
+        self.buckets.prefetch(self._first_bucket(key), for_writing=True)
+
+    def _first_bucket(self, key: Value) -> Value:
+        return (key * 2654435761 >> 12) & self._last

@@ -8,6 +8,8 @@ from hogwild.runtime.jit.engine import kernel
 from hogwild.runtime.jit.hashing import HashTable, table_size
 from hogwild.runtime.jit.values import INT, LONG, at_least, at_most, where
 
+_IDS_AHEAD = 16
+
 
 def spread_bags(
     gradient: np.ndarray, ids: np.ndarray, offsets: np.ndarray, weights: np.ndarray | None, mean: bool, padding: int
@@ -44,6 +46,7 @@ def _spread(code: Code, dtype: np.dtype, has_weights: bool, mean: bool) -> None:
         share = 1 / size.value.to(dtype)
         source = gradient[bag]
         for entry in code.range(end, start=start):
+            table.prefetch(ids[at_most(entry + _IDS_AHEAD, entries - 1)])
             row = ids[entry]
             with code.when(row.differs(padding)):
                 scale = weights[entry] if weights else share
