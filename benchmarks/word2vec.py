@@ -27,7 +27,7 @@ OUR_SEARCH = [
     for step in (2, 6)
     for decay in (0, 0.03, 0.06)
 ]
-GENSIM_BEST = {"alpha": 0.1, "shuffled": True}
+GENSIM_BEST = {"alpha": 0.1, "min_alpha": 0.005, "shuffled": True}
 SETS = {"WordSim-353": "wordsim353.tsv", "SimLex-999": "simlex999.txt", "analogies": "questions-words.txt"}
 CHOOSING, REPORTED = range(2)
 """The even lines of each set choose the settings, and the odd ones are reported."""

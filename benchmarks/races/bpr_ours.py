@@ -1,4 +1,4 @@
-"""bpr_ours.py FOLDER SETTINGS: Bayesian personalised ranking, in PyTorch."""
+"""bpr_ours.py FOLDER SETTINGS PART: Bayesian personalised ranking, in PyTorch."""
 
 import json
 import sys
@@ -11,6 +11,9 @@ from torch.nn import functional as F
 
 import hogwild
 
+BATCH_SIZE = 1024
+GROUP = 32
+
 pairs = np.load(f"{sys.argv[1]}/pairs.npz")
 settings = json.loads(sys.argv[2])
 tables = {
@@ -19,25 +22,30 @@ tables = {
 }
 model = nn.ModuleDict(tables)
 for weight in model.parameters():
-    nn.init.normal_(weight, std=0.01)
+    nn.init.normal_(weight, std=0.001)
+train = pairs["train"]
+# Each word fills a share of this table that is a power of its count.
+shares = np.cumsum(np.bincount(train[1]) ** settings["power"])
+noise = torch.from_numpy(np.searchsorted(shares, np.linspace(0, shares[-1], 20 * len(shares), endpoint=False)))
 
 
 def loss(model, batch):
-    users = model.files(batch[0])
-    liked = model.words(batch[1])
-    others = model.words(torch.randint_like(batch[1], model.words.num_embeddings))
-    penalty = (users.square() + liked.square() + others.square()).sum(1)
-    return (F.softplus((users * (others - liked)).sum(1)) + 0.005 * penalty).mean()
+    """A group of pairs shares one draw of other words."""
+    users = model.files(batch[0]).unflatten(0, (-1, GROUP))
+    liked = model.words(batch[1]).unflatten(0, (-1, GROUP))
+    others = model.words(noise[torch.randint(len(noise), (len(users), settings["draws"]))])
+    return F.softplus(users @ others.mT - (users * liked).sum(2, keepdim=True)).mean()
 
 
 hogwild.train(
     model,
-    tuple(pairs["train"]),
+    tuple(train),
     loss,
-    optimizer=lambda params: hogwild.optim.RowAdagrad(params, settings["lr"]),
+    optimizer=lambda params: hogwild.optim.RowAdagrad(params, 0.2, weight_decay=0.005 / BATCH_SIZE),
     schedule=lambda progress: 1 - progress,
     epochs=settings["epochs"],
-    batch_size=1024,
+    batch_size=BATCH_SIZE,
+    drop_last=True,
     progress=False,
 )
-print(recall(model.files.weight.detach().numpy(), model.words.weight.detach().numpy(), pairs))
+print(recall(model.files.weight.detach().numpy(), model.words.weight.detach().numpy(), pairs, sys.argv[3]))

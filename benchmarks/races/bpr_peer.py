@@ -1,4 +1,4 @@
-"""bpr_peer.py FOLDER SETTINGS: implicit's Bayesian personalised ranking."""
+"""bpr_peer.py FOLDER SETTINGS PART: implicit's Bayesian personalised ranking."""
 
 import json
 import sys
@@ -12,4 +12,4 @@ pairs = np.load(f"{sys.argv[1]}/pairs.npz")
 train = pairs["train"]
 model = BayesianPersonalizedRanking(64, num_threads=2, **json.loads(sys.argv[2]))
 model.fit(sparse.csr_matrix((np.ones(train.shape[1], np.float32), train), pairs["sizes"]), show_progress=False)
-print(recall(model.user_factors, model.item_factors, pairs))
+print(recall(model.user_factors, model.item_factors, pairs, sys.argv[3]))

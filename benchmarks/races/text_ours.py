@@ -1,9 +1,9 @@
-"""text_ours.py FOLDER SETTINGS: fastText's model, in PyTorch. It hashes words as well as word pairs."""
+"""text_ours.py FOLDER SETTINGS PART: fastText's model, in PyTorch. It hashes words as well as word pairs."""
 
 import functools
+import itertools
 import json
 import sys
-import zlib
 from pathlib import Path
 
 import numpy as np
@@ -16,25 +16,40 @@ import hogwild
 BUCKETS = 1 << 21
 CLASSES = 10
 LINES = 1024
-LABELS = np.array([zlib.crc32(b"__label__%d" % label) for label in range(CLASSES)])
+BASE = 0x9E3779B97F4A7C15
+
+
+@functools.cache
+def powers(base, count):
+    return np.full(count, base, np.uint64).cumprod()
+
+
+def hashes_of(text, starts):
+    """A polynomial of each word's bytes, modulo 2 ** 64, for all words at once."""
+    count = 1 << len(text).bit_length()
+    sums = np.add.reduceat(np.maximum(text, ord(" ")) * powers(BASE, count)[: len(text)], starts)
+    polynomials = sums * powers(pow(BASE, -1, 1 << 64), count)[starts]
+    return (polynomials * np.uint64(BASE) >> 32).astype(np.int64)
 
 
 def batch_of(lines):
     """Ids, offsets and labels. A line's label becomes a word that all lines have, as fastText's end of line is."""
-    tokens = b"".join(lines).split()
-    hashes = np.fromiter(map(zlib.crc32, tokens), np.int64, len(tokens))
-    starts = np.cumsum([0, *(line.count(b" ") + 1 for line in lines[:-1])])
-    labels = (hashes[starts, None] == LABELS).argmax(1)
-    hashes[starts] = 0
+    text = np.frombuffer(b"".join(lines), np.uint8)
+    starts = np.concatenate([[0], np.flatnonzero(text[:-1] <= ord(" ")) + 1])
+    hashes = hashes_of(text, starts)
+    firsts = np.flatnonzero(text[starts] == ord("_"))
+    labels = text[starts[firsts] + len("__label__")].astype(np.int64) - ord("0")
+    hashes[firsts] = 0
     pairs = hashes * 116049371 + np.roll(hashes, -1)
-    ids = np.stack([hashes, pairs], 1).ravel() % BUCKETS
-    return torch.from_numpy(ids), torch.from_numpy(2 * starts), torch.from_numpy(labels)
+    ids = np.stack([hashes, pairs], 1).ravel() & (BUCKETS - 1)
+    return torch.from_numpy(ids).int(), torch.from_numpy(2 * firsts).int(), torch.from_numpy(labels)
 
 
 @functools.cache
 def batches(path, rank=0, count=1):
-    lines = path.read_bytes().splitlines(keepends=True)
-    return [batch_of(lines[start : start + LINES]) for start in range(0, len(lines), LINES)[rank::count]]
+    with path.open("rb") as file:
+        groups = iter(lambda: list(itertools.islice(file, LINES)), [])
+        return [batch_of(lines) for lines in itertools.islice(groups, rank, None, count)]
 
 
 class Classifier(nn.Module):
@@ -59,5 +74,6 @@ model = hogwild.train(
     progress=False,
 ).model
 with torch.no_grad():
-    hits = [model(ids, offsets).argmax(1) == labels for ids, offsets, labels in batches(folder / "test.txt")]
+    held_out = batches(folder / f"{sys.argv[3]}.txt")
+    hits = [model(ids, offsets).argmax(1) == labels for ids, offsets, labels in held_out]
 print(torch.cat(hits).float().mean().item())
