@@ -67,7 +67,7 @@ def large_table(data, workers, seed):
             sent[-1] += tensor.nbytes
         return all_reduce(tensor, **options)
 
-    large = type(small)(spread, spread, 100, small.mean.item())
+    large = workloads.larger_factorisation(job, spread)
     rows = [torch.cat([ids * step, ids * step + step // 2]) for ids, step in zip((users, items), steps, strict=True)]
     own = {"model": large, "data": (*rows, stars.repeat(2)), "batch_size": 256}
     merging = patch.object(Averager, "merge", lambda *args, **options: sent.append(0) or merge(*args, **options))
@@ -78,7 +78,7 @@ def large_table(data, workers, seed):
 
 
 def word_vectors(workers, path, seed):
-    result = workloads.train(word2vec.job(path), workers=workers, compile=True, epochs=word2vec.EPOCHS, seed=seed)
+    result = workloads.train(word2vec.job(path), workers=workers, epochs=word2vec.EPOCHS, seed=seed)
     return {"seconds": result.seconds, "score": word2vec.score(result.model)["WordSim-353"]}
 
 

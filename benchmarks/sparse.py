@@ -57,9 +57,8 @@ def surprise_time_to_target(job, seed):
 
 def generated(job, rows):
     """Both tables have half of the rows, and a batch names rows from all over them."""
-    factorisation = type(job["model"]())
     data = torch.randint(rows // 2, (2_000_000,)), torch.randint(rows // 2, (2_000_000,)), torch.rand(2_000_000) * 5
-    return {**job, "data": data, "model": factorisation(rows // 2, rows // 2, 100, 2.5)}
+    return {**job, "data": data, "model": workloads.larger_factorisation(job, rows // 2)}
 
 
 def peak_memory(data, workers, evaluated):
@@ -115,7 +114,7 @@ def run(data, repeats):
             faster * ("SVD" in name),
         )
     command = ["-m", "hogwild", "train", "examples/ratings", "--data-dir", data / "ml-latest-small", "--workers", 2]
-    runs = [python(*command, "--seed", turn) for turn in range(repeats)]
+    runs = [python(*command, "--no-run-dir", "--seed", turn) for turn in range(repeats)]
     errors = [float(output.split()[-1]) for _, output in runs]
     print(f"\nThe whole command, 10 epochs: {median(seconds for seconds, _ in runs):.1f} s, RMSE {median(errors):.3f}.")
 

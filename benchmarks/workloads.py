@@ -31,6 +31,13 @@ def job_of(name):
     return module.job
 
 
+def larger_factorisation(job, rows):
+    """The ratings example's model, with this many users and as many items."""
+    small = job["model"]()
+    ids = list(map(str, range(rows)))
+    return type(small)(ids, ids, small.user_factors.embedding_dim, small.mean.item(), small.scale)
+
+
 def cnn(data):
     return example("mnist", data)
 
