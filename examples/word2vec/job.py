@@ -97,7 +97,7 @@ def job(
         batch_size: Words in a batch.
         group: Neighbouring words that share their negatives. It is cut down to a divisor of the batch size.
         draws: Negatives that are drawn for a group. They are weighted to count as `negatives` for each pair.
-        decay: Weight decay for the vectors that a batch uses. It helps most on a small text.
+        decay: Weight decay for the vectors that a batch uses.
         longest_step: Adagrad's own rate. With a lower one, frequent words slow down sooner.
     """
     if min(size, window, negatives, batch_size, group, draws, lr, longest_step) <= 0:
