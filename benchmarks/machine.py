@@ -90,19 +90,19 @@ def with_data_parallel(name, count):
 
 def compare(name, counts, repeats):
     job, steps = MODELS[name][0](), MODELS[name][1]
-    goals = []
+    accuracies = []
 
     def loop(turn):
         model = job["model"]()
         optimizer = job["optimizer"](list(model.parameters()))
         rate = baselines.plain_loop(model, optimizer, job["loss"], batches_of(job), steps, 1)
-        goals.append(workloads.score(job, model)["accuracy"])
+        accuracies.append(workloads.score(job, model)["accuracy"])
         return rate
 
     ours = {count: lambda turn, count=count: workloads.rate(job, workers=count, seconds=SECONDS) for count in counts}
     rates = in_turns({"loop": loop, **ours}, repeats)
     heading(f"{name} model, workers", "samples/s", "times the loop", "accuracy")
-    row("plain loop", f"{median(rates['loop']):,.0f}", "", f"{median(goals):.1%}")
+    row("plain loop", f"{median(rates['loop']):,.0f}", "", f"{median(accuracies):.1%}")
     for count in counts:
         accuracy = workloads.score(job, workloads.train(job, workers=count, steps=steps, seed=0).model)["accuracy"]
         row(count, f"{median(rates[count]):,.0f}", ratio(rates[count], rates["loop"]), f"{accuracy:.1%}")
