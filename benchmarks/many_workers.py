@@ -1,5 +1,7 @@
-"""Accuracy on a big machine. A sleep before each update gives real processes the staleness of as many cores."""
+"""Quality on big machines. A sleep before each update gives real processes the staleness of as many cores."""
 
+import functools
+import math
 import time
 from statistics import mean
 from unittest import mock
@@ -7,89 +9,82 @@ from unittest import mock
 import torch
 
 import hogwild
-from benchmarks import workloads
+from benchmarks import staleness_jobs, workloads
 from benchmarks.measuring import heading, row
-from hogwild.driver.run import Run
 from hogwild.worker.step import EagerStep
 
-CORES = 64
-EPOCHS = (1, 4, 20)
-COUNTS = (16, 64)
-OPTIMIZERS = {
-    "SGD 0.02, momentum 0.9": lambda params: torch.optim.SGD(params, 0.02, 0.9),
-    "Adam": torch.optim.Adam,
-    "`hogwild.optim.Adam`": hogwild.optim.Adam,
-}
+CORES = (2, 4, 8, 16, 64)
+GIVEN = (16, 64)
+SLEEP_SECONDS = 0.001
 
 
-def emulated(job, build, step_seconds=0.0005, **options):
-    """The trained model, and how many workers it had. `step_seconds` must be more than a step really takes."""
+def emulated(job, build, cores, **options):
+    """The speed-ups change no result, and are off because all workers would have to generate code on the real cores."""
 
     def optimizer(params):
         finish = EagerStep.finish
-        delay = step_seconds * hogwild.current_worker().count
-        EagerStep.finish = lambda *arguments: time.sleep(delay) or finish(*arguments)
+        EagerStep.finish = lambda *arguments: time.sleep(SLEEP_SECONDS) or finish(*arguments)
         return build(params)
 
-    big_machine = mock.patch("hogwild.distributed.cluster.available_cpus", lambda: CORES)
-    with big_machine, mock.patch.object(Run, "summarize", autospec=True) as summarize:
-        result = workloads.train(job, optimizer=optimizer, **{"workers": None, **options})
-    return result.model, summarize.call_args.args[0].plan.processes
+    options = {"workers": None, "epochs": job["epochs"], "tune": False, **options}
+    with mock.patch("hogwild.distributed.cluster.available_cpus", lambda: cores):
+        return workloads.train(job, optimizer=optimizer, **options)
 
 
-def accuracy(job, model):
-    return 100 * workloads.score(job, model)["accuracy"]
+def plain(job, build, **options):
+    return workloads.train(job, optimizer=build, **{"workers": 0, "epochs": job["epochs"], **options})
 
 
-def serial(job, build, **options):
-    return workloads.train(job, optimizer=build, workers=0, **options).model
+def means(job, train, repeats):
+    """The score and the number of workers. A run that diverges makes the score NaN."""
+    scores, workers = [], []
+    for seed in range(repeats):
+        try:
+            result = train(seed=seed)
+        except (FloatingPointError, hogwild.WorkerError) as error:
+            if "was not applied" not in str(error):
+                raise
+            return math.nan, math.nan
+        [score] = [value for name, value in workloads.score(job, result.model).items() if name != "loss"]
+        scores.append(score)
+        workers.append(result.workers)
+    return mean(scores), mean(workers)
 
 
-def by_default(name, job, build, epochs, seeds, step_seconds=0.0005):
-    alone = [accuracy(job, serial(job, build, epochs=epochs, seed=seed)) for seed in seeds]
-    runs = [emulated(job, build, step_seconds, epochs=epochs, seed=seed) for seed in seeds]
-    together = [accuracy(job, model) for model, _ in runs]
-    row(name, epochs, runs[0][1], f"{mean(alone):.1f}", f"{mean(together):.1f}", f"{min(together):.1f}")
+def compare(name, job, build, repeats, cores=CORES):
+    alone, _ = means(job, functools.partial(plain, job, build), repeats)
+    cells = [means(job, functools.partial(emulated, job, build, count), repeats) for count in cores]
+    row(name, f"{alone:.4f}", *(f"{score:.4f} ({workers:.1f})" for score, workers in cells))
 
 
-def defaults(data, repeats):
-    heading("", "epochs", "workers chosen", "serial", "hogwild", "worst seed")
-    for name, build in OPTIMIZERS.items():
-        for epochs in EPOCHS:
-            by_default(f"MLP, {name}", workloads.mlp(data), build, epochs, range(repeats if epochs < 20 else 1))
-    cnn = workloads.cnn(data)
-    for epochs in EPOCHS:
-        by_default("the example's CNN", cnn, cnn["optimizer"], epochs, [0], 0.001)
+def by_default(data, repeats, cores=CORES, jobs=tuple(staleness_jobs.RATES)):
+    heading("error or accuracy (mean workers)", "plain loop", *(f"{count} cores" for count in cores))
+    for make in jobs:
+        job = make(data)
+        for name, rates in staleness_jobs.RATES[make].items():
+            for rate in rates:
+                build = functools.partial(staleness_jobs.optimizer, make, name, rate)
+                compare(f"{make.__name__}, {name} {rate}", job, build, repeats, cores)
+        if make is staleness_jobs.ratings:
+            compare("ratings, its own optimizer", job, job["optimizer"], repeats, cores)
 
 
-def ratings(data):
-    job = workloads.example("ratings", data)
-    model, workers = emulated(job, job["optimizer"], 0.002, epochs=job["epochs"], seed=0)
-    alone, together = (
-        workloads.score(job, own)["rmse"]
-        for own in (serial(job, job["optimizer"], epochs=job["epochs"], seed=0), model)
-    )
-    print(f"\nThe ratings example has an RMSE of {together:.3f} with {workers} workers, and {alone:.3f} with one.")
-
-
-def with_count(job, build, workers, stabilize):
-    try:
-        return accuracy(job, emulated(job, build, workers=workers, stabilize=stabilize, epochs=4, seed=0)[0])
-    except hogwild.WorkerError as error:
-        if "FloatingPointError" not in str(error):
-            raise
-        return 10.0  # it diverged to NaN, which is no better than chance
+def long_run(data, repeats):
+    heading("accuracy (mean workers)", "plain loop", "16 cores")
+    compare("MNIST, Adam, 20 epochs", {**workloads.mlp(data), "epochs": 20}, torch.optim.Adam, repeats, [16])
 
 
 def given_counts(data):
-    heading("4 epochs", "workers", "`stabilize=False`", "with the correction")
-    for name in list(OPTIMIZERS)[:2]:
-        for workers in COUNTS:
-            scores = (with_count(workloads.mlp(data), OPTIMIZERS[name], workers, on) for on in (False, True))
-            row(f"MLP, {name}", workers, *(f"{score:.1f}" for score in scores))
+    job = {**workloads.mlp(data), "epochs": 4}
+    heading("4 epochs of MNIST", "workers", "`stabilize=False`", "with the correction")
+    for name, rate in (("momentum", 0.02), ("Adam", 0.001)):
+        build = functools.partial(staleness_jobs.optimizer, staleness_jobs.mnist, name, rate)
+        for workers in GIVEN:
+            runs = [functools.partial(emulated, job, build, workers, workers=workers, stabilize=on) for on in (False, True)]
+            row(f"{name} {rate}", workers, *(f"{means(job, train, 1)[0]:.3f}" for train in runs))
 
 
 def run(data, repeats):
-    defaults(data, repeats)
-    ratings(data)
+    by_default(data, repeats)
+    long_run(data, repeats)
     given_counts(data)

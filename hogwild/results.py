@@ -45,6 +45,8 @@ class Result:
     """The member of `model` that scores best by that metric."""
     settings: Sequence[Mapping[str, object]] = ()
     """A dict for each member of an ensemble."""
+    workers: float | None = None
+    """The mean number of workers that trained at once in this call. None in a pickle of release 0.3.0 or earlier."""
 
     def records(self) -> list[dict[str, object]]:
         """The history as flat dicts, for `pandas.DataFrame`. An ensemble has one for each member and evaluation."""

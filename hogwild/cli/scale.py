@@ -176,7 +176,7 @@ def _plain_loop(arguments: dict[str, Any], threads: int, seconds: float) -> Tria
     view = counters.view(placement)
     threads_before = torch.get_num_threads()
     cursor = cursor_of(source, placement, 0, None, view.row)
-    loop = TrainingLoop(cursor, view, LearnerContext(placement, WorkerConfig(), view, cursor))
+    loop = TrainingLoop(cursor, view, LearnerContext(WorkerConfig(), view, cursor))
     torch.set_num_threads(threads)
     loop.run(step, Assignment(0, 1), 0, math.inf)  # the first step loads libraries
     first = counters.table[0].copy()

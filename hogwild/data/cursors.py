@@ -33,6 +33,8 @@ class Cursor(Protocol):
     """The counters in which a stream keeps its position."""
     reopened_at: int = 0
     """The batch at which an endless stream was opened anew, with another seed."""
+    placement: Placement
+    """Whose share of the data the last item was."""
 
     @property
     def epoch(self) -> int:
@@ -67,7 +69,7 @@ def worker_at(placement: Placement, seed: int, epoch: int, reopened_at: int) -> 
 class IndexedCursor(Cursor):
     def __init__(self, source: IndexedSource, placement: Placement, seed: int, epochs: int | None) -> None:
         self._source = source
-        self._member = placement.member
+        self.placement = placement
         self._seed = seed
         self._batches = epochs and epochs * source.length
         # The members of one worker each keep only a window of their order, so that all windows have a fixed size.
@@ -91,7 +93,7 @@ class IndexedCursor(Cursor):
             start = window * self._window * size
             stop = (window + 1) * self._window * size
             self._held = (epoch, window)
-            self._order = self._source.order(self._seed, self._member, epoch, start, stop)
+            self._order = self._source.order(self._seed, self.placement.member, epoch, start, stop)
         return self._order[index * size : (index + 1) * size]
 
     def mark_trained(self, samples: int) -> None:
@@ -111,7 +113,7 @@ class IterableCursor(Cursor):
         self, source: IterableSource, placement: Placement, seed: int, epochs: int | None, row: Doubles
     ) -> None:
         self._source = source
-        self._placement = placement
+        self.placement = placement
         self._seed = seed
         self._epochs = epochs
         self.row = row
@@ -125,10 +127,11 @@ class IterableCursor(Cursor):
         return int(self.row[Counter.EPOCH])
 
     def take(self, assignment: Assignment, steps: int) -> Any:
+        return self.take_before(assignment.end_epoch)
+
+    def take_before(self, end_epoch: int) -> Any:
         row = self.row
-        while self._epochs is None or row[Counter.EPOCH] < self._epochs:
-            if row[Counter.EPOCH] >= assignment.end_epoch:
-                return END
+        while not self.has_ended() and row[Counter.EPOCH] < end_epoch:
             if self._items is None:
                 self._items = self._open(int(row[Counter.EPOCH]), int(row[Counter.INDEX]))
             item = next(self._items, END)
@@ -136,17 +139,27 @@ class IterableCursor(Cursor):
                 if self._may_be_endless and not row[Counter.INDEX]:
                     self._first_item = list(checksums(item))
                 return item
-            self.length = int(row[Counter.INDEX]) - self.reopened_at
-            self.reopened_at = 0
-            if self._epochs is None and not row[Counter.INDEX]:  # else this would loop for ever
-                break
-            # In this order a kill in between repeats an epoch, rather than skipping part of the next.
-            self._items = None
-            row[Counter.INDEX] = 0
-            row[Counter.EPOCH_SAMPLES] = 0
-            row[Counter.EPOCH] = row[Counter.EPOCHS_DONE] = row[Counter.EPOCH] + 1
-        row[Counter.ENDED] = Ending.EXHAUSTED
+            self.end_epoch()
         return END
+
+    def has_ended(self) -> bool:
+        if self._epochs is not None and self.row[Counter.EPOCH] >= self._epochs:
+            self.row[Counter.ENDED] = Ending.EXHAUSTED
+        return bool(self.row[Counter.ENDED])
+
+    def end_epoch(self) -> None:
+        row = self.row
+        self.length = int(row[Counter.INDEX]) - self.reopened_at
+        self.reopened_at = 0
+        if self._epochs is None and not row[Counter.INDEX]:  # else it would be opened again for ever
+            row[Counter.ENDED] = Ending.EXHAUSTED
+            return
+        # In this order a kill in between repeats an epoch, rather than skipping part of the next.
+        self._items = None
+        row[Counter.INDEX] = 0
+        row[Counter.EPOCH_SAMPLES] = 0
+        row[Counter.EPOCH] = row[Counter.EPOCHS_DONE] = row[Counter.EPOCH] + 1
+        self.has_ended()
 
     def mark_trained(self, samples: int) -> None:
         self.row[Counter.EPOCH_SAMPLES] += samples
@@ -180,7 +193,7 @@ class IterableCursor(Cursor):
         )
 
     def _open(self, epoch: int, trained: int) -> Iterator:
-        worker = worker_at(self._placement, self._seed, epoch, self.reopened_at)
+        worker = worker_at(self.placement, self._seed, epoch, self.reopened_at)
         before = randomness.get_state()
         randomness.seed_all(worker.seed)  # so that a resumed run finds the same order
         batches, length = self._source.open(worker, self._seed)

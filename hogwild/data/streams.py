@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -21,6 +22,43 @@ _END = object()
 _PROBED_ITEMS = 4
 
 
+class Pass(Iterator):
+    """One run through a sequence of which each of `count` workers keeps a share. Read it while it is `active`."""
+
+    def __init__(self, worker: Worker, first_rank: int, length: int | None, common: PrivateRNG, info: WorkerInfo):
+        """`worker` is counted among those that share the sequence, of which the first has `first_rank` in the run."""
+        self.epoch = worker.epoch
+        self.rank = worker.rank
+        self.count = worker.count
+        self._first_rank = first_rank
+        self._length = length
+        self._common = common
+        self._info = info
+        self.items: Iterator = iter(())
+        self.position = 0
+        self.is_split = False
+        """Whether the dataset gives only this worker's share."""
+        self.finish: Callable[[Any], Any] = lambda item: item
+        """For an item that is trained."""
+
+    def __next__(self) -> Any:
+        item = next(self.items)
+        self.position += 1
+        return item
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        with self._common.active(), self._info.active():
+            yield
+
+    def number_of(self, rank: int, index: int) -> int:
+        """Where an item of a worker's share stands in the sequence."""
+        return index * self.count + rank - self._first_rank
+
+    def length_of(self, rank: int) -> int | None:
+        return self._length and len(range(rank - self._first_rank, self._length, self.count))
+
+
 class IterableSource:
     """Data that can only be read in order. Each worker opens its own iterator, once an epoch."""
 
@@ -29,6 +67,10 @@ class IterableSource:
 
     def open(self, worker: Worker, seed: int) -> tuple[Iterable, int | None]:
         """This worker's items of one epoch, and their number if it is known."""
+        raise NotImplementedError
+
+    def begin_pass(self, worker: Worker, seed: int) -> Pass:
+        """For a worker that reads several shares. Data that is no single sequence has none."""
         raise NotImplementedError
 
     def sample_makers(self) -> list[Any]:
@@ -98,6 +140,8 @@ class StridedSource(IterableSource):
             (generator, generator.initial_seed()) for generator in generators if isinstance(generator, torch.Generator)
         ]
         self._node: tuple[int, Sequence[int]] | None = None
+        self._epochs_begun = 0
+        self._unread: Pass | None = None
 
     def batching(self) -> dict[str, object]:
         own = {"batch_size": self._group, "drop_last": self._drop_last} if self._group else {}
@@ -132,15 +176,46 @@ class StridedSource(IterableSource):
         return whole + bool(rest and not self._drop_last)
 
     def open(self, worker: Worker, seed: int) -> tuple[Iterable, int | None]:
-        if self._node:
-            node, workers = self._node
-            worker = replace(worker, rank=worker.rank - sum(workers[:node]), count=workers[node])
+        local = self._among_sharers(worker)
         length = self.length
         if length is not None:
-            length = len(range(worker.rank, length, worker.count))
+            length = len(range(local.rank, length, local.count))
         return self._own_items(worker, seed), length
 
+    def begin_pass(self, worker: Worker, seed: int) -> Pass:
+        # A dataset may count its epochs to shuffle by, so a worker that starts late begins those that it has missed.
+        for epoch in range(self._epochs_begun, worker.epoch):
+            before = list(checksums_of_state(self._items))
+            self._begin(replace(worker, epoch=epoch), seed)
+            if before == list(checksums_of_state(self._items)):
+                break
+        self._epochs_begun = worker.epoch + 1
+        begun = self._begin(worker, seed)
+        self._unread = begun if begun.is_split else None
+        return begun
+
+    def _among_sharers(self, worker: Worker) -> Worker:
+        if self._node is None:
+            return worker
+        node, workers = self._node
+        return replace(worker, rank=worker.rank - sum(workers[:node]), count=workers[node])
+
     def _own_items(self, worker: Worker, seed: int) -> Iterator:
+        begun = self._unread
+        if begun and (begun.epoch, begun.rank) == (worker.epoch, self._among_sharers(worker).rank):
+            self._unread = None
+        else:
+            begun = self._begin(worker, seed)
+        mine = begun if begun.is_split else itertools.islice(begun, begun.rank, None, begun.count)
+        while True:
+            with begun.active():
+                item = next(mine, _END)
+            if item is _END:
+                return
+            yield item
+
+    def _begin(self, in_run: Worker, seed: int) -> Pass:
+        worker = self._among_sharers(in_run)
         # A sequence that shuffles must shuffle alike in all workers, or they would repeat and miss samples.
         common = PrivateRNG(derive_seed(seed, "order", worker.member or 0, worker.epoch))
         for generator, own_seed in self._generators:
@@ -150,27 +225,22 @@ class StridedSource(IterableSource):
         node = self._node and (self._node[0], len(self._node[1]))
         count = worker.count if isinstance(self._items, torchdata.IterableDataset) else 1
         info = WorkerInfo(worker.rank, count, base_seed + worker.rank, self._items, node or None)
-        with common.active(), info.active():
+        begun = Pass(worker, in_run.rank - worker.rank, self.length, common, info)
+        with begun.active():
             for shuffler in self._shufflers:
                 if hasattr(shuffler, "set_epoch"):
                     shuffler.set_epoch(worker.epoch)
             items = iter(_marking_columns(self._items, batches.ColumnList))
             first = list(itertools.islice(items, 1))
-        if not (first or info.was_used_to_split):
+        begun.is_split = info.was_used_to_split
+        if not (first or begun.is_split):
             raise ValueError(f"`data` is empty in epoch {worker.epoch}. Its __iter__ must start afresh on every call.")
-        whole = items = reporting_order(
-            itertools.chain(first, items), worker, node[0] if node else 0, info.was_used_to_split
-        )
+        whole = items = reporting_order(itertools.chain(first, items), worker, node[0] if node else 0, begun.is_split)
         if self._group:
             items = iter(lambda: list(itertools.islice(whole, self._group)), [])
             items = (item for item in items if len(item) == self._group or not self._drop_last)
-        mine = items if info.was_used_to_split else itertools.islice(items, worker.rank, None, worker.count)
-        while True:
-            with common.active(), info.active():
-                item = next(mine, _END)
-            if item is _END:
-                return
-            yield item
+        begun.items = items
+        return begun
 
 
 class LoaderSource(IterableSource):
@@ -186,6 +256,11 @@ class LoaderSource(IterableSource):
             return self._whole.open(worker, seed)
         items, length = self._shared.open(worker, seed)
         return map(self._batch_of, items), length
+
+    def begin_pass(self, worker: Worker, seed: int) -> Pass:
+        begun = self._shared.begin_pass(worker, seed)
+        begun.finish = self._batch_of
+        return begun
 
     @property
     def length(self) -> int | None:

@@ -1,30 +1,32 @@
 """Brings the nodes' models together while their workers go on."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 import torch
 from torch import Tensor, nn
 
+from hogwild.distributed.buffers import BufferMerger
 from hogwild.distributed.cluster import Nodes
 from hogwild.distributed.moves import combined
 from hogwild.distributed.tables import SparseAverager
 from hogwild.distributed.touched import TouchedRows
+from hogwild.model.bindings import Combining
+from hogwild.model.sharing import named_buffers_and_attributes
 
 _BUCKET = 1 << 22
 
 
-def _tensors(nodes: Nodes, model: nn.Module) -> list[Tensor]:
-    """Those of its `state_dict`, and its other buffers and tensor attributes where all nodes have them alike."""
-    named: dict[str, Tensor] = dict(model.named_parameters())
-    for prefix, module in model.named_modules():
-        held = {**vars(module), **dict(module.named_buffers(recurse=False))}
-        named |= {f"{prefix}.{key}": value for key, value in held.items() if isinstance(value, Tensor)}
+def _common(nodes: Nodes, named: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Those that all nodes have alike."""
     outline = {name: (tensor.shape, tensor.dtype) for name, tensor in named.items() if tensor.layout == torch.strided}
     outlines = nodes.gather(outline)
-    common = [named[name] for name in sorted(outline) if all(own.get(name) == outline[name] for own in outlines)]
-    return list({id(tensor): tensor for tensor in common}.values())
+    return {name: named[name] for name in sorted(outline) if all(own.get(name) == outline[name] for own in outlines)}
+
+
+def _tensors(nodes: Nodes, model: nn.Module) -> list[Tensor]:
+    return list(_common(nodes, dict(model.named_parameters()) | named_buffers_and_attributes(model)).values())
 
 
 def copy_from(nodes: Nodes, source: int, model: nn.Module) -> None:
@@ -44,6 +46,10 @@ def copy_from_leader(nodes: Nodes, model: nn.Module) -> None:
 class Merger(Protocol):
     def merge(self, resting: bool) -> None:
         """Every node must call it. While all workers are `resting`, it leaves the nodes with identical weights."""
+
+    def note_rules(self, rules: Mapping[str, Combining]) -> None:
+        """For buffers, by their names."""
+        return
 
 
 class Gatherer(Merger):
@@ -65,7 +71,6 @@ class _Block:
 
     live: Tensor
     anchor: Tensor
-    is_parameter: bool
     has_momentum: bool
     momentum: Tensor | None = None
 
@@ -77,31 +82,33 @@ def _blocks_of(tensor: Tensor) -> list[_Block]:
         return []
     has_momentum = live.numel() <= _BUCKET and tensor.requires_grad
     parts = live.split(max(1, _BUCKET * len(live) // live.numel()))
-    return [_Block(part, part.clone(), isinstance(tensor, nn.Parameter), has_momentum) for part in parts]
+    return [_Block(part, part.clone(), has_momentum) for part in parts]
 
 
 class Averager(Merger):
     """Shared mode. The anchor is the last model that all nodes agreed on; each reports its way from there."""
 
-    def __init__(
-        self, nodes: Nodes, model: nn.Module, touched: TouchedRows | None = None, trainers: int | None = None
-    ) -> None:
-        """`trainers` is the number of nodes that have workers, if not all do."""
+    def __init__(self, nodes: Nodes, model: nn.Module, touched: TouchedRows | None = None) -> None:
         self._nodes = nodes
-        self._trainers = trainers or nodes.count
         flags = touched.flags if touched else {}
         self._tables = SparseAverager(nodes, flags) if flags else None
-        self._counters: list[Tensor] = []
+        named = _common(nodes, dict(model.named_parameters()))
+        parameters = {
+            name: tensor for name, tensor in named.items() if tensor.is_floating_point() or tensor.is_complex()
+        }
+        whole_numbers = {name: tensor for name, tensor in named.items() if name not in parameters}
+        self._buffers = BufferMerger(nodes, _common(nodes, named_buffers_and_attributes(model)) | whole_numbers)
         self._buckets: list[list[_Block]] = [[]]
         self._frozen: list[_Block] = []
         """They cost no traffic until some node has changed them."""
-        for tensor in _tensors(nodes, model):
-            if not (tensor.is_floating_point() or tensor.is_complex()):
-                self._counters.append(tensor)
-            elif isinstance(tensor, nn.Parameter) and not tensor.requires_grad:
+        for tensor in parameters.values():
+            if not tensor.requires_grad:
                 self._frozen += _blocks_of(tensor)
             elif tensor not in flags:
                 self._add(_blocks_of(tensor))
+
+    def note_rules(self, rules: Mapping[str, Combining]) -> None:
+        self._buffers.rules |= rules
 
     def _add(self, blocks: list[_Block]) -> None:
         for block in blocks:
@@ -137,16 +144,16 @@ class Averager(Merger):
                 block.anchor += merged
                 if resting:
                     block.live.copy_(block.anchor)
-                else:  # a correction, not a copy, keeps the updates that landed during the exchange
-                    block.live += merged - move.view(block.live.shape)
-        for counter in self._counters if resting else []:
-            self._nodes.broadcast(counter, 0)
+                    continue
+                # A correction, not a copy, keeps the updates that landed during the exchange.
+                correction = merged - move.view(block.live.shape)
+                if correction.any():
+                    block.live += correction
+        self._buffers.merge(resting)
 
     def _merged_move(self, block: _Block, total: Tensor, squares: Tensor, resting: bool) -> Tensor:
-        if not block.is_parameter:
-            return total / self._trainers
         # A model at rest is saved or returned, so it gets no push that training has not checked.
-        merged = combined(total, squares, self._trainers, None if resting else block.momentum)
+        merged = combined(total, squares, self._nodes.count, None if resting else block.momentum)
         if block.has_momentum:
             block.momentum = merged
         return merged

@@ -74,7 +74,7 @@ class Monitor:
             in_evaluator = isinstance(error, WorkerError) and error.rank is None
             if in_evaluator or (self._evaluating.scheduler and self._evaluating.scheduler.has_failed):
                 self._evaluating.scheduler = None
-            elif not (killed and (self._run.plan.outlives_a_worker or self._interrupts.received)):
+            elif not (killed and (self._run.outlives_a_worker or self._interrupts.received)):
                 raise  # after an exception the weights may have diverged, and must not replace a good checkpoint
             if not (self._interrupts.received and killed):  # a scheduler signals every process of a job
                 self.failure = self.failure or error
@@ -154,6 +154,9 @@ class Monitor:
 
     def _needs_rest(self, elapsed: float) -> bool:
         if self._evaluating.has_news or self._run.callers_copy.unsent:
+            return True
+        active = self._run.active
+        if active and active.wants_change(self._workers.is_starting):
             return True
         if self._run.scores_at_rest and self._evaluating.is_due:
             return True

@@ -13,7 +13,6 @@ from hogwild.model.encoding import storable
 from hogwild.model.outside import OutsideChanges, OutsideTensors, set_outside_tensors
 from hogwild.runtime import internals
 from hogwild.scheduling.placement import PlacementPlan
-from hogwild.worker.private_state import PrivateChanges
 from hogwild.worker.service import CallersChanges
 
 
@@ -25,19 +24,9 @@ class CallersCopy:
         self._members = members
         self._functions = functions
         self._plan = plan
-        self._adders: dict[str, int] = {}
         self.is_needed = False
         """Whether any learner has changed such state."""
         self.unsent: list[CallersChanges] = []
-
-    def note(self, notice: PrivateChanges) -> None:
-        self.is_needed = True
-        for name in notice.added_up:
-            if self._adders.setdefault(name, notice.slot) != notice.slot:
-                raise RuntimeError(
-                    f"the steps of several workers or members add up `{name}`, each in a copy of its own. Make it a "
-                    "part of the model, as a buffer or a frozen layer, or call share_memory_() on it first."
-                )
 
     def attributes(self, states: Mapping[int, LearnerState]) -> list[Changes]:
         """For each model. Where its learners differ, the first one's value holds."""
@@ -69,7 +58,7 @@ class CallersCopy:
     def forwarding_changes(self) -> Iterator[None]:
         """Around the callback. What it changes in the caller's copy goes to the workers, or is refused."""
         watched = [Attributes(member) for member in self._members]
-        outside = OutsideTensors(self._functions, self._model, with_scalars=True)
+        outside = OutsideTensors(self._functions, self._model)
         structure = _structure(self._model)
         yield
         differing = structure.items() ^ _structure(self._model).items()

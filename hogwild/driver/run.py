@@ -17,14 +17,21 @@ from hogwild.errors import MemberDivergedError
 from hogwild.evaluation.best import BestWeights
 from hogwild.evaluation.scheduler import EvalScheduler
 from hogwild.model.attributes import Changes
+from hogwild.model.bindings import Combining
 from hogwild.reporting.logged import Logged
 from hogwild.reporting.reporter import Reporter
 from hogwild.reporting.summary import Summary
 from hogwild.results import Evaluation, Result
+from hogwild.scheduling.active import ActiveWorkers
+from hogwild.scheduling.findings import BufferRules
 from hogwild.scheduling.placement import PlacementPlan
 from hogwild.scheduling.scheduler import RunProgress
 from hogwild.strategies import Strategy
 from hogwild.worker.divergence import Diverged
+from hogwild.worker.private_state import PrivateChanges
+
+_CLEARLY_WORSE = 0.5
+"""As a share of the first loss, which is that of only a few batches."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +46,8 @@ class Run:
     clock: RunClock
     progress: RunProgress
     workers: WorkerGroup
+    active: ActiveWorkers | None
+    """Only if their number is measured."""
     callers_copy: CallersCopy
     evaluations: EvalScheduler | None
     unscored: UnscoredState | None
@@ -56,6 +65,10 @@ class Run:
         """Whether a snapshot is right only if the workers rest for it."""
         return self.optimizer_has_modes or (self.callers_copy.is_needed and self.config.evaluate is not None)
 
+    @property
+    def outlives_a_worker(self) -> bool:
+        return self.plan.outlives_a_worker and not (self.active and self.active.one_writer)
+
     def attributes(self) -> list[Changes]:
         """What training has changed in each model besides its weights, when the workers last rested."""
         return self.callers_copy.attributes(self.workers.states)
@@ -66,8 +79,13 @@ class Run:
                 self.reporter.add(notice)
             elif isinstance(notice, Diverged):
                 self.diverged.append(notice)
-            else:
-                self.callers_copy.note(notice)
+            elif isinstance(notice, PrivateChanges):
+                self.callers_copy.is_needed = True
+            elif isinstance(notice, BufferRules):
+                assert self.merger is not None
+                self.merger.note_rules({name: Combining(rule) for name, rule in notice.rules.items()})
+            elif self.active:
+                self.active.note(notice)
 
     def result(self, stopped: str) -> Result:
         history = self.reporter.history
@@ -88,6 +106,7 @@ class Run:
             best=best,
             best_member=self._best_of(members, returned.metrics if returned else {}),
             settings=[self.config.settings_of(member) for member in members],
+            workers=self.active.mean if self.active else float(self.plan.all_processes),
         )
 
     def _best_of(self, members: range, metrics: dict[str, float]) -> int | None:
@@ -105,8 +124,8 @@ class Run:
             result=result,
             config=self.config,
             progress=self.progress,
-            processes=self.plan.all_processes,
-            choice=self.plan.choice,
+            choice=self.active.describe() if self.active else self.plan.choice,
+            worsening=self._worsening(),
             is_ensemble=self.strategy.trains_ensemble,
             has_staleness=self.strategy.shares_updates,
             speed_ups=[state.get("speed_ups", {}) if state else {} for state in states],
@@ -115,6 +134,19 @@ class Run:
             avoidable_start_up=avoidable_start_up,
         )
         self.reporter.summarize(summary)
+
+    def _worsening(self) -> str | None:
+        """For a number of racing workers that the user has given."""
+        losses = self.progress.first_and_recent_loss()
+        if self.active or not self.strategy.shares_updates or len(self.plan.owners) == 1 or losses is None:
+            return None
+        first, recent = losses
+        if self.clock.at_start or recent - first <= _CLEARLY_WORSE * abs(first):
+            return None
+        return (
+            f"The loss rose from {first:.4g} to {recent:.4g}. With {len(self.plan.owners)} workers, staleness is the "
+            "likely cause. Leave `workers` out, and the run takes only as many as the model bears."
+        )
 
     def raise_if_diverged(self, result: Result) -> None:
         diverged = sorted(self.diverged, key=lambda notice: notice.member)

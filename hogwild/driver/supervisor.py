@@ -18,7 +18,7 @@ from hogwild.driver.votes import PAUSING, STOPPING, Vote
 from hogwild.runtime.process.handles import TICK
 from hogwild.runtime.process.interrupts import Interrupts
 from hogwild.scheduling.counters import PAUSE, RUN, STOP, Counter
-from hogwild.scheduling.scheduler import Assignment
+from hogwild.scheduling.scheduler import Assignment, BatchScheduler
 
 PAUSE_PATIENCE_SECONDS = 5.0
 _WARM_UP_STEPS = 2
@@ -78,6 +78,8 @@ class Supervisor:
                 self._synchronize()
                 evaluating.start(at_rest=True)
             votes = self._round()
+            if self._run.active:
+                self._run.active.end_round()
             self._clock.start()
             evaluating.share_scores()
         self._clock.stop_at(max(self._run.nodes.gather(self._seconds_at_last_step(stopped))))
@@ -100,8 +102,9 @@ class Supervisor:
         points = self._evaluating.points
         follows_scores = self._run.config.scheduler_every == "evaluation"
         assignments: dict[int, Assignment] = {}
+        assign = self._run.active.assign if self._run.active else BatchScheduler.assign
         for scheduler, scores in zip(self._schedulers, self._run.best.values, strict=True):
-            assignments |= scheduler.assign(points.next if points else None, scores if follows_scores else ())
+            assignments |= assign(scheduler, points.next if points else None, scores if follows_scores else ())
         if self._clock.is_running:
             return assignments
         # With compile=True the clock starts after the first steps, which wait for the compiler.
@@ -110,8 +113,16 @@ class Supervisor:
             for slot, assignment in assignments.items()
         }
 
+    def _wake(self, assignments: dict[int, Assignment]) -> None:
+        """A worker that joins goes on from the state of those that have trained so far."""
+        slots = {slot for slot, assignment in assignments.items() if assignment.end > assignment.start}
+        if self._run.active and not slots.issubset(self._run.active.last_writers) and self._run.active.last_writers:
+            self._synchronize()
+        self._workers.wake(slots)
+
     def _round(self) -> Vote:
         assignments = self._assign()
+        self._wake(assignments)
         assigned_at = monotonic()
         halted_at = stopped_at = 0.0
         self._counters.halt(RUN)
@@ -125,6 +136,8 @@ class Supervisor:
                 return votes
             if Vote.MERGE in votes:
                 self._merging.merge(self._clock.seconds)
+                if self._run.active:
+                    self._run.active.note_merge()
             if not self._counters.halted:
                 halted_at = monotonic()
             if votes & STOPPING:
@@ -149,6 +162,8 @@ class Supervisor:
         self._run.reporter.tick(self._clock.seconds)
 
     def _seconds_to_wait(self) -> float:
+        if self._workers.has_unsent_requests:
+            return 0.0
         if self._counters.halted:
             return 0.002 if self._run.merger else TICK
         waits = [TICK, self._evaluating.seconds_until_due()]
@@ -168,6 +183,8 @@ class Supervisor:
         if self._run.merger:
             self._run.merger.merge(resting=True)
             self._workers.share_states(self._run.nodes)
+        if self._run.active:
+            self._workers.spread_state(self._run.active.last_writers)
         self._run.callers_copy.update(self._workers.states)
 
     def _forward_callers_changes(self) -> None:

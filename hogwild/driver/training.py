@@ -35,9 +35,12 @@ from hogwild.runtime.process.interrupts import Interrupts
 from hogwild.runtime.process.manager import ProcessManager
 from hogwild.runtime.process.threads import torch_threads
 from hogwild.runtime.serialization.payload import CopyOnWriteArena, naming_unpicklable
+from hogwild.scheduling.active import ActiveWorkers
 from hogwild.scheduling.counters import SharedCounters
+from hogwild.scheduling.findings import OneWriter
 from hogwild.scheduling.placement import PlacementPlan
 from hogwild.scheduling.scheduler import BatchScheduler, RunProgress
+from hogwild.scheduling.shares import Shares
 from hogwild.speedups.build import modules_to_preload
 from hogwild.strategies import limits, strategy_for
 from hogwild.strategies.base import Supervision
@@ -119,7 +122,7 @@ class Training:
         count = strategy.count_models(nodes, start["setup"]["members"] if start else None)
         model, tasks = strategy.build(self._template, self._source, self._loss, seed, count)
         plan = strategy.place(nodes, tasks)
-        limits.refuse_many_workers(plan.processes)
+        limits.refuse_many_workers(1 if plan.is_measured else plan.processes)
         if nodes.count > 1:
             compare_data(self._source, nodes, plan, strategy.shares_updates)
         functions = {"loss": self._loss, "optimizer": config.optimizer, "scheduler": config.scheduler}
@@ -177,6 +180,7 @@ class Training:
             model=model,
             progress=progress,
             workers=workers,
+            active=self._active_workers(plan, progress.counters, optimizers) if plan.is_measured else None,
             evaluations=evaluations,
             unscored=unscored,
             merger=strategy.merger(nodes, tasks, plan) if nodes.count > 1 else None,
@@ -189,6 +193,17 @@ class Training:
                 saved["seconds"] if saved else 0.0, config.seconds, stands_still=config.compile is Compile.ALWAYS
             ),
         )
+
+    def _active_workers(
+        self, plan: PlacementPlan, counters: SharedCounters, outline: OptimizerOutline | None
+    ) -> ActiveWorkers:
+        shares = None
+        if not isinstance(self._source, IndexedSource):
+            shares = Shares(plan.owners, counters, one_pass=not isinstance(self._source, PerWorkerSource))
+        active = ActiveWorkers(plan.owners, counters, shares, self._config)
+        for name in [*outline.with_modes, *outline.with_closures] if outline else ():
+            active.note(OneWriter(0, f"{name} must be the only one that moves the weights"))
+        return active
 
     def _start_evaluations(
         self, model: nn.Module, functions: dict[str, Any], seed: int, plan: PlacementPlan, arena: CopyOnWriteArena
@@ -271,10 +286,10 @@ class Training:
         outline = workers.build()
         where = config.warm_start if warm else config.run_dir
         resuming.refuse_change(saved, "optimizer", outline and outline.description, where, warm)
-        if outline and outline.with_modes and len(plan.owners) > len(plan.models):
+        if outline and outline.with_modes and len(plan.owners) > len(plan.models) and not plan.is_measured:
             raise ValueError(
                 f"{outline.with_modes[0]} has train() and eval(), which move the weights by state that only one worker "
-                "has. Use workers=1, mode='sync' or mode='independent', or another optimizer."
+                "has. Leave `workers` out, or use mode='sync' or mode='independent'."
             )
         shared_state = None
         if outline and self._strategy.shares_updates:

@@ -1,14 +1,16 @@
 """This node's workers, as the supervisor sees them."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import astuple
+from typing import get_args
 
 from hogwild.checkpoint.format import LearnerState, SharedState
 from hogwild.data.order import OrderCheck, OrderSample
 from hogwild.distributed.cluster import Nodes
 from hogwild.errors import WorkerError
 from hogwild.model.encoding import storable
+from hogwild.probe.probe import build_probe
 from hogwild.reporting.logged import Logged, Sums
 from hogwild.runtime.console import tell
 from hogwild.runtime.process.handles import TICK, Child
@@ -19,9 +21,7 @@ from hogwild.scheduling.counters import Counter, SharedCounters
 from hogwild.scheduling.placement import PlacementPlan
 from hogwild.scheduling.scheduler import Assignment
 from hogwild.speedups.build import build_turns
-from hogwild.worker.divergence import Diverged
 from hogwild.worker.learner import StepFactory
-from hogwild.worker.private_state import PrivateChanges
 from hogwild.worker.service import CallersChanges, News, OptimizerOutline, WorkerService
 from hogwild.worker.task import Task, WorkerConfig
 
@@ -40,6 +40,8 @@ class WorkerGroup:
         self._workers: dict[int, Child[WorkerService]] = {}
         self._queued: dict[int, list[tuple[Request, Future]]] = {}
         self._loaded = False
+        self._resting: set[int] = set()
+        """Those that lack what the others have learned since they last trained."""
         self.order = OrderCheck()
         self.news: list[News] = []
         self.states: dict[int, LearnerState] = {}
@@ -51,14 +53,15 @@ class WorkerGroup:
         for rank, placements in self._plan.workers.items():
             members = tuple(placement.member for placement in placements)
             own = [tasks[member] for member in members]
-            constructor = Constructor(WorkerService, own, config, self._counters, build_step, build_turns)
+            constructor = Constructor(WorkerService, own, config, self._counters, build_step, build_turns, build_probe)
             if self._plan.learners_in_caller:
                 self._workers[rank] = self._manager.start_inline(f"worker {rank}", rank, constructor.build())
                 continue
             if members not in startups:
                 startups[members] = constructor.pack(arena)
             self._startups[rank] = startups[members]
-        for rank in self._startups:  # only now: an argument that cannot be sent starts no worker
+        ranks = list(self._startups)
+        for rank in ranks[:1] if self._plan.is_measured else ranks:  # only now: what cannot be sent starts no worker
             self._launch(rank)
 
     def build(self) -> OptimizerOutline | None:
@@ -81,11 +84,46 @@ class WorkerGroup:
     def busy(self) -> bool:
         return any(worker.busy or self._queued.get(rank) for rank, worker in self._workers.items() if worker.alive)
 
+    @property
+    def is_starting(self) -> bool:
+        return any(self._queued.values())
+
+    @property
+    def has_unsent_requests(self) -> bool:
+        workers = [self._workers[rank] for rank, queued in self._queued.items() if queued]
+        return any(worker.alive and not worker.busy for worker in workers)
+
+    def wake(self, slots: Collection[int]) -> None:
+        """Start these workers, or bring them up to date. The others go on meanwhile."""
+        for rank in self._startups.keys() & slots:
+            if rank not in self._workers:
+                self._start_late(rank)
+            elif rank in self._resting:
+                self._queue(rank, Request(WorkerService.take_over, self.states[rank]))
+            self._resting.discard(rank)
+
+    def spread_state(self, writers: list[int]) -> None:
+        """Give every slot that has not trained the optimizers and attributes of the first that has."""
+        learned = self.states.get(writers[0]) if writers else None
+        if learned is None:
+            return
+        for slot in set(range(len(self._plan.owners))).difference(writers):
+            own = self.states.get(slot)
+            self.states[slot] = {
+                "optimizers": learned["optimizers"],
+                "attributes": learned["attributes"],
+                "outside": learned.get("outside", {}),
+                "random": own["random"] if own else None,
+                "speed_ups": own.get("speed_ups", {}) if own else {},
+                "cursor": own.get("cursor", {}) if own else {},
+            }
+            self._resting.add(slot)
+
     def train(self, assignments: dict[int, Assignment], origin: float) -> None:
         """Set going each idle worker that has work left."""
         for rank, worker in self._workers.items():
             own = {placement.slot: assignments[placement.slot] for placement in self._plan.workers[rank]}
-            unfinished = any(assignment.is_open(self._counters.row(slot)) for slot, assignment in own.items())
+            unfinished = any(assignment.is_open(self._counters) for assignment in own.values())
             if unfinished and worker.alive and not worker.busy and not self._queued.get(rank):
                 worker.call(Request(WorkerService.train, own, origin))
 
@@ -120,7 +158,8 @@ class WorkerGroup:
 
     def collect_states(self, poll: Callable[[float], None]) -> None:
         """A worker that dies, or does not answer in time, keeps its last known state."""
-        for states in self._ask_all(Request(WorkerService.state_dicts), poll):
+        ranks = self._workers.keys() - self._resting
+        for states in self._ask(ranks, Request(WorkerService.state_dicts), poll):
             self.states |= states
 
     def share_states(self, nodes: Nodes) -> None:
@@ -134,7 +173,7 @@ class WorkerGroup:
 
     def apply(self, unsent: list[CallersChanges], poll: Callable[[float], None]) -> None:
         for changes in unsent:
-            self._ask_all(Request(WorkerService.apply, changes), poll)
+            self._ask(self._workers, Request(WorkerService.apply, changes), poll)
 
     def kill(self) -> None:
         self._manager.kill()
@@ -154,8 +193,10 @@ class WorkerGroup:
         tell(f"\nhogwild: {headline} It is replaced; {self.restarts} restarts are left.")
         return True
 
-    def _ask_all(self, request: Request[WorkerService, R], poll: Callable[[float], None]) -> list[R]:
-        asked = [worker for worker in self._workers.values() if worker.alive and not worker.busy]
+    def _ask(
+        self, ranks: Collection[int], request: Request[WorkerService, R], poll: Callable[[float], None]
+    ) -> list[R]:
+        asked = [worker for worker in map(self._workers.__getitem__, ranks) if worker.alive and not worker.busy]
         futures = [worker.call(request) for worker in asked]
         deadline = time.monotonic() + _STATE_SECONDS
         while any(worker.busy for worker in asked) and time.monotonic() < deadline:
@@ -174,12 +215,15 @@ class WorkerGroup:
         worker.heartbeat = lambda: max(row[Counter.HEARTBEAT] for row in rows)
 
     def _replace(self, rank: int) -> None:
+        for slot in self.states.keys() & {placement.slot for placement in self._plan.workers[rank]}:
+            self.states[slot] = {**self.states[slot], "random": None}  # its generators have moved on since
+        self._start_late(rank)
+
+    def _start_late(self, rank: int) -> None:
         self._launch(rank)
         self._queued[rank] = []
         self._queue_build(rank)
         if self._loaded:
-            for slot in self.states.keys() & {placement.slot for placement in self._plan.workers[rank]}:
-                self.states[slot] = {**self.states[slot], "random": None}  # its generators have moved on since
             self._queue_load(rank)
 
     def _queue(self, rank: int, request: Request[WorkerService, R]) -> Future[R]:
@@ -200,10 +244,10 @@ def _fields_of(notice: News) -> tuple[str, tuple]:
     """Nodes send each other plain values only."""
     if isinstance(notice, Logged):
         return "logged", tuple((member, sums.totals) for member, sums in notice.by_member.items())
-    return "diverged" if isinstance(notice, Diverged) else "changes", astuple(notice)
+    return type(notice).__name__, astuple(notice)
 
 
 def _news_from(kind: str, fields: tuple) -> News:
     if kind == "logged":
         return Logged({member: Sums(totals) for member, totals in fields})
-    return Diverged(*fields) if kind == "diverged" else PrivateChanges(*fields)
+    return next(own for own in get_args(News) if own.__name__ == kind)(*fields)

@@ -86,14 +86,6 @@ def learned(changes: Changes) -> Changes:
     return {name: storable(value) for name, value in changes.items() if not name.endswith(left_out)}
 
 
-def holder_of(model: nn.Module, name: str) -> tuple[dict, str]:
-    """The dict that holds an attribute, and its key there."""
-    prefix, _, key = name.rpartition(".")
-    module = model.get_submodule(prefix)
-    buffers = internals.tensor_tables(module)[1]
-    return buffers if key in buffers else vars(module), key
-
-
 def set_attributes(model: nn.Module, changes: Changes, overwrite_shared: bool = False) -> None:
     modules = dict(model.named_modules()) if changes else {}
     for name, encoded in changes.items():

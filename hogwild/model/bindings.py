@@ -1,9 +1,33 @@
 """Keeps a model's parameters and buffers in shared memory when user code assigns to them."""
 
+from dataclasses import dataclass
+from enum import Enum
+
 import torch
 from torch import Tensor, nn
 
 from hogwild.runtime import internals
+
+
+class Combining(Enum):
+    """How the writes of several workers to one entry of a buffer come together."""
+
+    SUM = "sum"
+    MAXIMUM = "maximum"
+    MINIMUM = "minimum"
+    REPLACE = "replace"
+
+
+@dataclass
+class _Binding:
+    table: dict
+    key: str
+    tensor: Tensor
+    address: int
+    home: Tensor
+    name: str
+    start: Tensor | None = None
+    """Of a count, while a step has a private copy of it: the value that this was made from."""
 
 
 class Bindings:
@@ -12,37 +36,70 @@ class Bindings:
     def __init__(self, model: nn.Module) -> None:
         self._model = model
         self._names = set(self._saved_names())
-        self._bound: list[tuple[dict, str, Tensor, int, Tensor, str]] = []
+        self._bound: list[_Binding] = []
+        self._counts: list[_Binding] = []
+        self.assigned: set[str] = set()
+        """The buffers that a step has assigned to."""
+        self.rules: dict[str, Combining] = {}
+        self.rebound_parameter: str | None = None
         for prefix, module in model.named_modules():
             for table in internals.tensor_tables(module):
                 for key, tensor in table.items():
                     if tensor is not None and tensor.layout == torch.strided and internals.is_persistent(module, key):
                         name = f"{prefix}.{key}".lstrip(".")
-                        self._bound.append((table, key, tensor, tensor.data_ptr(), tensor.data, name))
+                        self._bound.append(_Binding(table, key, tensor, tensor.data_ptr(), tensor.data, name))
+
+    def before_step(self) -> None:
+        """`count = count + 1` would erase what others add meanwhile. On a copy, the step's own part can be told."""
+        for binding in self._counts:
+            if binding.start is None:
+                binding.start = binding.home.clone()
+                binding.table[binding.key] = binding.start.clone()
 
     def keep_shared(self, sole_writer: bool) -> None:
         """Write rebound values back to shared memory."""
-        for table, key, tensor, address, home, name in self._bound:
-            current = table.get(key)
-            if current is tensor and tensor.data_ptr() == address:
+        for binding in self._bound:
+            current = binding.table.get(binding.key)
+            tensor = binding.tensor
+            if current is tensor and tensor.data_ptr() == binding.address:
                 continue
-            fits = current is not None and current.shape == home.shape and current.dtype == home.dtype
+            is_parameter = isinstance(tensor, nn.Parameter)
+            fits = current is not None and current.shape == binding.home.shape and current.dtype == binding.home.dtype
             # A parameter written back whole would undo the other workers' updates since it was read.
-            if not fits or (isinstance(tensor, nn.Parameter) and not (sole_writer and current is tensor)):
+            if current is None or not fits or (is_parameter and not (sole_writer and current is tensor)):
                 raise RuntimeError(
-                    f"`{name}` was given new memory, so it is no longer shared. Change it in place, as in "
-                    f"`with torch.no_grad(): {key}.copy_(...)`, and keep its shape and type. "
+                    f"`{binding.name}` was given new memory, so it is no longer shared. Change it in place, as in "
+                    f"`with torch.no_grad(): {binding.key}.copy_(...)`, and keep its shape and type. "
                     "If it gets its size on first use, run the model on one batch before training."
                 )
-            home.copy_(current.detach())  # type: ignore[union-attr]
-            table[key] = tensor
-            tensor.data = home
+            if is_parameter:
+                self.rebound_parameter = binding.name
+            else:
+                self.assigned.add(binding.name)
+            self._write_back(binding, current.detach())
+            binding.table[binding.key] = tensor
+            tensor.data = binding.home
 
     def reset(self) -> None:
         """Point every name at shared memory again, dropping what it was given."""
-        for table, key, tensor, _, home, _ in self._bound:
-            table[key] = tensor
-            tensor.data = home
+        for binding in self._bound:
+            binding.table[binding.key] = binding.tensor
+            binding.tensor.data = binding.home
+            binding.start = None
+
+    def _write_back(self, binding: _Binding, value: Tensor) -> None:
+        rule = self.rules.get(binding.name)
+        if binding.start is not None:
+            binding.home.add_(value - binding.start)
+            binding.start = None
+        elif rule is Combining.MAXIMUM:
+            binding.home.clamp_(min=value)
+        elif rule is Combining.MINIMUM:
+            binding.home.clamp_(max=value)
+        else:
+            binding.home.copy_(value)
+            if rule is Combining.SUM:
+                self._counts.append(binding)
 
     def refuse_new_tensors(self) -> None:
         new = [name for name in self._saved_names() if name not in self._names]

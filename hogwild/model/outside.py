@@ -1,4 +1,4 @@
-"""The tensors that the user's functions keep beside the model, such as an average of its weights."""
+"""The tensors and numbers that the user's functions keep beside the model, such as an average of its weights."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from hogwild.model.attributes import parts_of
 from hogwild.model.encoding import Encoded, Encoder, decode
-from hogwild.model.fingerprint import Fingerprint, has_values
+from hogwild.model.fingerprint import Fingerprint, has_values, is_same
 from hogwild.runtime import memory
 from hogwild.runtime.serialization import functions, reachable, usercode
 from hogwild.runtime.serialization.reachable import Node
@@ -30,7 +30,6 @@ class Variable:
     holder: Any
     key: Any
     name: str
-    """Empty inside an environment or a replay buffer."""
 
     def get(self) -> Any:
         if isinstance(self.holder, CellType):
@@ -47,13 +46,12 @@ class Variable:
 
 
 class OutsideTensors:
-    """Compares them with what they were when this was built. Arrays count as tensors."""
+    """Compares them with what they were when this was built. Arrays and text count too."""
 
-    def __init__(self, roots: Mapping[str, Any], model: nn.Module, with_scalars: bool = False) -> None:
+    def __init__(self, roots: Mapping[str, Any], model: nn.Module) -> None:
         """`roots` are the user's functions, by the names of their arguments."""
         self._roots = roots
         self._parts = parts_of(model)
-        self._with_scalars = with_scalars
         self._changed: set[Address] = set()
         self._initial = {address: variable.get() for address, variable in self._variables().items()}
         self._contents = {
@@ -69,6 +67,9 @@ class OutsideTensors:
                 self._changed.add(address)
         return {address: variable for address, variable in variables.items() if address in self._changed}
 
+    def changed_tensors(self) -> list[str]:
+        return [variable.name for variable in self.changed().values() if type(variable.get()) not in _SCALARS]
+
     def encode_changes(self) -> OutsideChanges:
         encoder = Encoder({id(value) for value in self._initial.values()}, self._parts)
         return {address: encoder.encode(variable.get()) for address, variable in self.changed().items()}
@@ -80,7 +81,7 @@ class OutsideTensors:
     def _differs(self, address: Address, value: Any) -> bool:
         if address not in self._initial:
             return not isinstance(address[1], int)  # a list that grows is a log or a replay buffer
-        if value is not self._initial[address]:
+        if not is_same(value, self._initial[address]):
             return True
         return address in self._contents and self._contents[address].changed() is not None
 
@@ -88,7 +89,7 @@ class OutsideTensors:
         found: dict[Address, Variable] = {}
         for node in _holders(self._roots, self._parts):
             for key, value in _entries(node.value):
-                is_watched = isinstance(value, Tensor | np.ndarray) or (self._with_scalars and type(value) in _SCALARS)
+                is_watched = isinstance(value, Tensor | np.ndarray) or type(value) in _SCALARS
                 if is_watched and id(value) not in self._parts and type(key) in (int, str):
                     found.setdefault((node.path, key), _variable(node, key))
         return found
@@ -97,13 +98,6 @@ class OutsideTensors:
 def set_outside_tensors(roots: Mapping[str, Any], model: nn.Module, changes: OutsideChanges) -> None:
     if changes:
         _set(roots, parts_of(model), changes)
-
-
-def is_workers_own(value: object) -> bool:
-    """An environment or a replay buffer, of which every worker rightly has its own."""
-    if isinstance(value, nn.Module | type):
-        return False
-    return any(callable(getattr(type(value), method, None)) for method in ("step", "sample"))
 
 
 def _set(roots: Mapping[str, Any], parts: Mapping[int, object], changes: OutsideChanges) -> None:
@@ -118,7 +112,7 @@ def _set(roots: Mapping[str, Any], parts: Mapping[int, object], changes: Outside
 
 def _holders(roots: Mapping[str, Any], parts: Mapping[int, object]) -> Iterator[Node]:
     for node in reachable.walk(roots, _LONGEST, skip=lambda value: id(value) in parts):
-        if isinstance(node.value, dict | list | tuple | CellType | FunctionType):
+        if isinstance(node.value, dict | list | tuple | CellType | FunctionType) and not node.is_hogwilds:
             yield node
 
 
@@ -130,8 +124,4 @@ def _entries(holder: Any) -> list[tuple[Any, Any]]:
 
 def _variable(node: Node, key: int | str) -> Variable:
     holder = node.value.__globals__ if isinstance(node.value, FunctionType) else node.value
-    ancestor: Node | None = node
-    while ancestor and not is_workers_own(ancestor.value):
-        ancestor = ancestor.parent
-    name = "" if ancestor else Node(None, node, key).name
-    return Variable(holder, key, name)
+    return Variable(holder, key, Node(None, node, key).name)

@@ -34,6 +34,16 @@ def prepared(model: nn.Module, criteria: Sequence[nn.Module], device: torch.devi
                 parameter.grad = gradient
 
 
+def named_buffers_and_attributes(model: nn.Module) -> dict[str, Tensor]:
+    """All its tensors but the parameters, each once."""
+    found: dict[int, tuple[str, Tensor]] = {}
+    for prefix, module in model.named_modules():
+        for key, value in {**dict(module.named_buffers(recurse=False)), **vars(module)}.items():
+            if isinstance(value, Tensor) and not isinstance(value, nn.Parameter):
+                found.setdefault(id(value), (f"{prefix}.{key}".lstrip("."), value))
+    return dict(found.values())
+
+
 def sparse_tables(model: nn.Module) -> set[Tensor]:
     return {
         module.weight

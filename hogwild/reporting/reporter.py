@@ -2,6 +2,7 @@
 
 import bisect
 import math
+import warnings
 from dataclasses import asdict
 
 from hogwild.checkpoint.folder import RunFolder
@@ -101,6 +102,8 @@ class Reporter:
             remark = "" if score is None else f"; best.pt has {self._metric} {score:.4g}"
             lines.append(f"Saved in {self._folder.name}{remark}.")
         self._display.summarize(lines)
+        if summary.worsening and not self._config.progress:
+            warnings.warn(summary.worsening, stacklevel=2)
 
     def close(self) -> None:
         self._display.close()

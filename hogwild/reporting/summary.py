@@ -21,8 +21,8 @@ class Summary:
     result: Result
     config: TrainConfig
     progress: RunProgress
-    processes: int
     choice: str | None
+    worsening: str | None
     is_ensemble: bool
     has_staleness: bool
     speed_ups: list[dict[str, SpeedUpState]]
@@ -43,8 +43,7 @@ class Summary:
         ]
         if totals[Counter.STEPS] and seconds > 0:
             lines += self._how_it_ran(totals, seconds, loss)
-        if self.choice:
-            lines.append(self.choice)
+        lines += filter(None, (self.choice, self.worsening))
         if self.avoidable_start_up:
             lines.append(f"Starting took {self.avoidable_start_up:.1f} s. keep_warm=True spares that in the next call.")
         if self.is_ensemble:
@@ -60,8 +59,9 @@ class Summary:
         staleness, shortened = (
             totals[counter] / totals[Counter.STEPS] for counter in (Counter.STALENESS, Counter.DAMPING)
         )
+        workers = round(self.result.workers or 0, 1)
         facts = [
-            f"{self.processes} worker{'s' * (self.processes != 1)}" if self.processes else "no workers",
+            f"{workers:g} worker{'s' * (workers != 1)}" if workers else "no workers",
             f"{totals[Counter.SAMPLES] / len(self.progress.schedulers) / seconds:,.0f} samples/s",
             *([] if loss is None else [f"loss {loss:.4g}"]),
             *[f"mean staleness {staleness:.2f}"] * self.has_staleness,

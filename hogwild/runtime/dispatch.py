@@ -1,4 +1,4 @@
-"""The private interfaces of torch that are needed to see kernels and to call them. Only speed-ups import this."""
+"""The private interfaces of torch that are needed to see kernels and to call them. Only speed-ups and probes use it."""
 
 import functools
 from collections.abc import Callable
@@ -20,6 +20,11 @@ class DispatchMode(TorchDispatchMode):
 def storage_id(tensor: Tensor) -> int:
     """Unlike an address, it also tells empty storages apart."""
     return tensor.untyped_storage()._cdata
+
+
+def is_plain_kernel(kernel: Any) -> bool:
+    """Not a higher-order operator, such as `torch.cond`."""
+    return isinstance(kernel, torch._ops.OpOverload)
 
 
 def written_arguments(kernel: Any, args: tuple, kwargs: dict[str, Any]) -> list[Any]:

@@ -76,6 +76,14 @@ def storage_in(buffer: mmap.mmap, offset: int, size: int) -> UntypedStorage:
     return storage
 
 
+def untouched_zeros(size: int) -> UntypedStorage:
+    """Private zeros, of which only the pages that are written take memory."""
+    pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    if hasattr(mmap, "MADV_NOHUGEPAGE"):
+        pages.madvise(mmap.MADV_NOHUGEPAGE)
+    return storage_in(pages, 0, size)
+
+
 def announce(storage: UntypedStorage) -> None:
     """Make torch treat a storage as shared while it lies in a segment, or torch would move it away from the workers."""
     reference = weakref.ref(storage)

@@ -12,7 +12,7 @@ from hogwild.scheduling.placement import Placement
 Doubles: TypeAlias = "memoryview[float]"
 """Live counters. Python reads a memoryview much faster than it reads a NumPy array."""
 RUN, PAUSE, STOP = range(3)
-_WIDTH = 16  # 128 bytes: processors fetch cache lines in pairs
+_WIDTH = 32  # a multiple of 128 bytes, since processors fetch cache lines in pairs
 
 
 class Ending(IntEnum):
@@ -44,6 +44,10 @@ class Counter(IntEnum):
     EPOCH_SAMPLES = 14
     """The samples in those INDEX batches."""
     STEPS_WITHOUT_LOSS = 15
+    FIRST_LOSS = 16
+    """That of its first step in this call."""
+    RECENT_LOSS = 17
+    """A mean that forgets, over about the last eighth of its steps in this call."""
 
 
 @dataclass(frozen=True)
@@ -56,6 +60,15 @@ class CounterView:
     local_steps: Doubles
     """The steps of those on this node."""
     halt: Doubles
+
+    @property
+    def seconds(self) -> float:
+        """Those that the learner has spent on steps in this call."""
+        return sum(self.row[Counter.DATA_SECONDS : Counter.UPDATE_SECONDS + 1])
+
+    def ask_for_pause(self) -> None:
+        """Stops the other workers of the node at once. Tell the caller why, or it sets them going again."""
+        self.halt[0] = max(self.halt[0], PAUSE)
 
 
 class SharedCounters:

@@ -22,6 +22,8 @@ class Placement:
     members: int = 1
     """How many models the run has."""
     settings: Settings = field(default_factory=dict, compare=False)
+    is_measured: bool = False
+    """Whether the run measures how many of this model's learners may train at once."""
 
     @classmethod
     def alone(
@@ -57,7 +59,9 @@ class PlacementPlan:
     all_processes: int
     learners_in_caller: bool
     choice: str | None = None
-    """For the summary, if the user has left the number of workers open."""
+    """For the summary, if the user has left the number of workers open and it is settled before the run."""
+    is_measured: bool = False
+    """If so, there is a slot for each worker that may be needed, and each starts when it first is."""
 
     @property
     def outlives_a_worker(self) -> bool:

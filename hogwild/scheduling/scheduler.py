@@ -1,7 +1,8 @@
 """Who trains on what. Batches are assigned ahead, so that a step needs no lock and the step count is exact."""
 
+import math
 from array import array
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -9,7 +10,7 @@ import torch
 
 from hogwild.checkpoint.format import SchedulerState
 from hogwild.config import Span
-from hogwild.scheduling.counters import Counter, Doubles, Ending, SharedCounters
+from hogwild.scheduling.counters import Counter, Ending, SharedCounters
 
 _STEPS, _ENDED, _EPOCH = map(int, (Counter.STEPS, Counter.ENDED, Counter.EPOCH))  # faster to look up
 _ENDLESS = 2**52  # still exact in a counter, which is a double
@@ -28,9 +29,22 @@ class Assignment:
     """A stream pauses before this epoch."""
     scores: Sequence[float] = ()
     """The model's metric at each evaluation so far, for a scheduler that follows them."""
+    slot: int = 0
+    shares: tuple[int, ...] = ()
+    """The slots whose data it reads: its own, some of those that rest too, or none if it rests itself."""
+    one_pass: bool = False
+    """Whether those shares are parts of one sequence."""
+    writers: int = 0
+    """In a run that measures their number: how many workers train on this node."""
+    measures: bool = False
+    highest_rate: float = math.inf
+    """A higher learning rate needs fewer workers."""
 
-    def is_open(self, row: Doubles) -> bool:
-        return row[_STEPS] < self.end and not row[_ENDED] and row[_EPOCH] < self.end_epoch
+    def has_data(self, counters: SharedCounters) -> bool:
+        return any(not row[_ENDED] and row[_EPOCH] < self.end_epoch for row in map(counters.row, self.shares))
+
+    def is_open(self, counters: SharedCounters) -> bool:
+        return counters.row(self.slot)[_STEPS] < self.end and self.has_data(counters)
 
     def batch_number(self, steps: int) -> int:
         turn = steps - self.start
@@ -41,6 +55,16 @@ class Assignment:
         )
 
 
+@dataclass(frozen=True)
+class Selection:
+    """The slots that train in a round, with the shares of each."""
+
+    shares: Mapping[int, tuple[int, ...]]
+    most_steps: int = _ENDLESS
+    """For each of them."""
+    end_epoch: int = _ENDLESS
+
+
 class BatchScheduler:
     """The work of one model. `length` is the number of batches in an epoch, or None for a stream."""
 
@@ -48,11 +72,13 @@ class BatchScheduler:
         self, counters: SharedCounters, slots: range, length: int | None, epochs: int | None, steps: int | None
     ) -> None:
         self.slots = slots
+        self._counters = counters
         self._rows = counters.table[slots.start : slots.stop]
         self._length = length
         self._epochs = epochs
         self._step_limit = steps
         self._assignments: list[Assignment] = []
+        """Of the slots that have work."""
         # The batches still to train are these, and all from `_next_batch` on.
         self._skipped = np.empty(0, np.int64)
         self._next_batch = 0
@@ -95,51 +121,45 @@ class BatchScheduler:
             raise ValueError("`data` is empty: data(worker) gave no batch to any worker in a whole epoch.")
         return "epochs"
 
-    def assign(self, until: Span | None = None, scores: Sequence[float] = ()) -> dict[int, Assignment]:
+    def assign(
+        self, until: Span | None = None, scores: Sequence[float] = (), selection: Selection | None = None
+    ) -> dict[int, Assignment]:
         """Spread evenly the work that is left, or that up to a point. Call it while the workers rest."""
         self._update_remaining()
         left = _ENDLESS if self._step_limit is None else max(0, self._step_limit - self.total(Counter.STEPS))
         if self._length is not None:
             left = min(left, self._batches_left())
-        end_epoch = _ENDLESS
+        selection = selection or Selection({slot: (slot,) for slot in self.slots})
+        end_epoch = selection.end_epoch
         if until and until.in_epochs and self._length is None:
-            end_epoch = until.count
+            end_epoch = min(end_epoch, until.count)
         elif until:
             left = min(left, self._steps_in(until) - self.total(Counter.STEPS))
-        able = np.flatnonzero((self._rows[:, Counter.ENDED] == 0) & (self._rows[:, Counter.EPOCH] < end_epoch)).tolist()
-        if self._length is None:  # each has data of its own, so the odd steps go to those that are behind
-            able.sort(key=lambda place: self._rows[place, Counter.STEPS])
         scores_so_far = array("d", scores)
-        self._assignments = [
-            Assignment(int(steps), int(steps), end_epoch=end_epoch, scores=scores_so_far)
-            for steps in self._rows[:, Counter.STEPS]
-        ]
-        for turn, place in enumerate(able):
-            assignment = self._assignments[place]
-            assignment.end += len(range(turn, left, len(able)))
+        assignments = {
+            slot: Assignment(steps, steps, end_epoch=end_epoch, scores=scores_so_far, slot=slot)
+            for slot, steps in zip(self.slots, self._rows[:, Counter.STEPS].astype(int).tolist(), strict=True)
+        }
+        for slot, shares in selection.shares.items():
+            assignments[slot].shares = shares
+        able = [assignment for assignment in assignments.values() if assignment.has_data(self._counters)]
+        if self._length is None:  # each has data of its own, so the odd steps go to those that are behind
+            able.sort(key=self._steps_of)
+        for turn, assignment in enumerate(able):
+            assignment.end += min(selection.most_steps, len(range(turn, left, len(able))))
             assignment.skipped = self._skipped[turn :: len(able)].copy()
             assignment.stride = len(able)
             assignment.first = self._next_batch + (turn - len(self._skipped)) % len(able)
-        return dict(zip(self.slots, self._assignments, strict=True))
+        self._assignments = able
+        return assignments
 
     def spare_seconds(self, elapsed: float) -> float:
         """How long a worker that has finished its assignment would wait for the slowest; 0 if none has."""
-        pairs = list(zip(self._assignments, self._rows, strict=False))  # none before the first assignment
-        able = [
-            (assignment, row)
-            for assignment, row in pairs
-            if not row[Counter.ENDED] and row[Counter.EPOCH] < assignment.end_epoch
-        ]
-        if not any(row[Counter.STEPS] >= assignment.end for assignment, row in able):
+        able = [(own, self._steps_of(own)) for own in self._assignments if own.has_data(self._counters)]
+        if all(steps < assignment.end for assignment, steps in able):
             return 0.0
-        return max(
-            (
-                (assignment.end - row[Counter.STEPS] - 1) * elapsed / max(1, row[Counter.STEPS] - assignment.start)
-                for assignment, row in pairs
-                if assignment.is_open(row)
-            ),
-            default=0.0,
-        )
+        waits = [(own.end - steps - 1) * elapsed / max(1, steps - own.start) for own, steps in able]
+        return max(0.0, *waits)
 
     def fraction(self) -> float:
         """How much of the work is done, from 0 to 1, leaving aside a limit on seconds."""
@@ -176,6 +196,9 @@ class BatchScheduler:
         self._rows[:, [Counter.EPOCH, Counter.INDEX]] = positions
         self._rows[:, Counter.EPOCHS_DONE] = self._rows[:, Counter.EPOCH]
 
+    def _steps_of(self, assignment: Assignment) -> int:
+        return int(self._counters.table[assignment.slot, Counter.STEPS])
+
     def _steps_in(self, span: Span) -> int:
         return span.count * (self._length or 1) if span.in_epochs else span.count
 
@@ -191,7 +214,7 @@ class BatchScheduler:
         self._assignments = []
         if self._length is None or not assignments:
             return
-        steps = self._rows[:, Counter.STEPS].astype(int).tolist()
+        steps = [self._steps_of(assignment) for assignment in assignments]
         for assignment, done in zip(assignments, steps, strict=True):
             if done > assignment.start:
                 self._next_batch = max(self._next_batch, assignment.batch_number(done - 1) + 1)
@@ -221,6 +244,14 @@ class RunProgress:
     @property
     def samples(self) -> int:
         return self._count(Counter.SAMPLES)
+
+    def first_and_recent_loss(self) -> tuple[float, float] | None:
+        """Of this call, over all learners. None if no step had a loss."""
+        table = self.counters.table
+        rows = table[(table[:, Counter.LOSS] != 0) | (table[:, Counter.RECENT_LOSS] != 0)]
+        if not len(rows):
+            return None
+        return float(np.median(rows[:, Counter.FIRST_LOSS])), float(rows[:, Counter.RECENT_LOSS].mean())
 
     def _count(self, counter: Counter) -> int:
         going = [scheduler.total(counter) for scheduler in self.schedulers if not scheduler.is_done]

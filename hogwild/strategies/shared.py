@@ -1,48 +1,54 @@
 """Shared mode, which is Hogwild: all workers of a node update one model, without locks."""
 
+from hogwild.data.streams import PerWorkerSource
 from hogwild.distributed.averaging import Averager, Merger
 from hogwild.distributed.cluster import Nodes
 from hogwild.distributed.touched import TouchedRows
 from hogwild.model.sharing import sparse_tables
 from hogwild.scheduling.placement import Placement, PlacementPlan
-from hogwild.strategies import worker_count
 from hogwild.strategies.base import Strategy, Supervision
 from hogwild.worker.learner import StepFactory
 from hogwild.worker.task import Task
+
+_MOST_OWN_STREAMS = 8
+"""For a dense model. Each stream of `data(worker)` takes a process, however few of them may train at once."""
 
 
 class Shared(Strategy):
     shares_updates = True
 
     def place(self, nodes: Nodes, tasks: list[Task]) -> PlacementPlan:
-        processes = nodes.gather(self.wanted_workers(nodes))
+        is_open = all(nodes.gather(self.config.workers is None))
+        wanted = self.wanted_workers(nodes)
+        processes = nodes.gather(self._most_workers(wanted, tasks[0]) if is_open else wanted)
         counts = [max(1, count) for count in processes]
-        choice = None
-        if all(nodes.gather(self.config.workers is None)):
-            chosen = worker_count.choose(self.config, tasks[0].model, tasks[0].source, counts)
-            counts = nodes.from_leader(chosen.workers)
-            reason = chosen.reason
-            if 0 in counts:
-                reason += f", so only {len(counts) - counts.count(0)} of {len(counts)} nodes trained"
-            choice = self.describe_choice(sum(counts), sum(processes), reason)
-            processes = counts
         first = sum(counts[: nodes.rank])
         slots = range(sum(counts))
         local = range(first, first + counts[nodes.rank])
+        is_measured = is_open and len(slots) > 1
+        reason = "processes only take turns on a GPU" if wanted > 1 else "there is no CPU for another"
         return PlacementPlan(
             models=[slots],
             owners=[node for node, count in enumerate(counts) for _ in range(count)],
-            workers={slot: [Placement(f"worker {slot}", slot, 0, slots, local)] for slot in local},
+            workers={
+                slot: [Placement(f"worker {slot}", slot, 0, slots, local, is_measured=is_measured)] for slot in local
+            },
             processes=processes[nodes.rank],
             all_processes=sum(processes),
             learners_in_caller=not processes[nodes.rank],
-            choice=choice,
+            choice=None if is_measured else self.describe_choice(1, wanted, reason),
+            is_measured=is_measured,
         )
 
+    def _most_workers(self, cpus: int, task: Task) -> int:
+        if self.config.device.type != "cpu":
+            return 1
+        if isinstance(task.source, PerWorkerSource) and not sparse_tables(task.model):
+            return min(cpus, _MOST_OWN_STREAMS)
+        return cpus
+
     def merger(self, nodes: Nodes, tasks: list[Task], plan: PlacementPlan) -> Merger:
-        if len(set(plan.owners)) == 1:
-            return super().merger(nodes, tasks, plan)
-        return Averager(nodes, tasks[0].model, tasks[0].touched, len(set(plan.owners)))
+        return Averager(nodes, tasks[0].model, tasks[0].touched)
 
     def start(self, tasks: list[Task], plan: PlacementPlan, supervision: Supervision) -> StepFactory:
         if len(set(plan.owners)) > 1 and sparse_tables(tasks[0].model):

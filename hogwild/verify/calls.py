@@ -63,7 +63,8 @@ class CallWatch:
         self._known = known
         self._trusted: dict[CodeType, bool] = {}
         self._fingerprints: list[Fingerprint] = []
-        self._side_effect: str | None = None
+        self.outside_call: str | None = None
+        """A call whose effect may lie outside Python's objects, such as a write to a file."""
         self.globals: list[Global] = []
         """Those that the code which ran has named."""
         self.nodes: list[Node] = []
@@ -74,7 +75,7 @@ class CallWatch:
     @contextmanager
     def active(self) -> Iterator[None]:
         if sys.getprofile() is not None:  # a profiler's own hook could not be put back
-            self._side_effect = "a profiler is running, so the step cannot be watched"
+            self.outside_call = "a profiler is running, so the step cannot be watched"
             yield
             return
         sys.setprofile(self._watch)
@@ -86,7 +87,7 @@ class CallWatch:
     def side_effect(self) -> str | None:
         changed = [name for namespace, name, old in self.globals if namespace.get(name, _ABSENT) is not old]
         changed += filter(None, (fingerprint.changed() for fingerprint in self._fingerprints))
-        return self._side_effect or (f"a step changes `{changed[0]}`" if changed else None)
+        return self.outside_call or (f"a step changes `{changed[0]}`" if changed else None)
 
     def _watch(self, frame: FrameType, event: str, function: Any) -> None:
         if event == "call" and frame.f_code not in self._trusted:
@@ -129,7 +130,7 @@ class CallWatch:
             or module in _FILES
             or not (module in _PURE_MODULES or self._trusted.get(frame.f_code, True))
         ):
-            self._side_effect = self._side_effect or f"a step calls {name}(){users_line(frame)}"
+            self.outside_call = self.outside_call or f"a step calls {name}(){users_line(frame)}"
 
 
 def _module_of(function: Any) -> str:

@@ -1,6 +1,5 @@
 """Runs a step on private copies of the state, and tells what it wrote."""
 
-import mmap
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -113,10 +112,7 @@ class Sandbox:
         if like.is_sparse:
             return like.clone()
         if like.is_cpu and like.nbytes >= _LARGE_BYTES:
-            pages = mmap.mmap(-1, like.nbytes, flags=mmap.MAP_PRIVATE)
-            if hasattr(mmap, "MADV_NOHUGEPAGE"):
-                pages.madvise(mmap.MADV_NOHUGEPAGE)
-            whole = like.new_empty(0).set_(memory.storage_in(pages, 0, like.nbytes)).view(like.shape)
+            whole = like.new_empty(0).set_(memory.untouched_zeros(like.nbytes)).view(like.shape)
         else:
             whole = torch.zeros_like(like)
         return whole.index_copy_(0, self._rows[parameter], part)

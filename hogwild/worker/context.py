@@ -10,23 +10,21 @@ from hogwild.data.cursors import Cursor, worker_at
 from hogwild.model.losses import as_floats
 from hogwild.reporting.logged import Sums
 from hogwild.scheduling.counters import STOP, CounterView
-from hogwild.scheduling.placement import Placement
 from hogwild.worker.task import WorkerConfig
 
 NO_LENGTH = "`schedule` and `progress` cannot tell how far an epoch of data without len() has come. Pass `steps`."
 
 
 class LearnerContext(Context):
-    def __init__(self, placement: Placement, config: WorkerConfig, counters: CounterView, cursor: Cursor) -> None:
+    def __init__(self, config: WorkerConfig, counters: CounterView, cursor: Cursor) -> None:
         super().__init__(Worker(0, 1))
-        self._placement = placement
         self._config = config
         self.counters = counters
         self._cursor = cursor
         self.origin = math.inf
         """When the run's seconds were 0."""
         self.was_asked = False
-        self._place = (-1, 0)
+        self._position = (-1, -1, 0)
         self.pending: list[tuple[str, float]] = []
         """What this step has logged. A step that is undone drops it."""
         self.logged = Sums()
@@ -34,10 +32,11 @@ class LearnerContext(Context):
     @property
     def worker(self) -> Worker:
         self.was_asked = True
-        place = (self._cursor.epoch, self._cursor.reopened_at)
-        if place != self._place:
-            self._place = place
-            self._worker = worker_at(self._placement, self._config.seed, *place)
+        cursor = self._cursor
+        position = (cursor.placement.slot, cursor.epoch, cursor.reopened_at)
+        if position != self._position:
+            self._position = position
+            self._worker = worker_at(cursor.placement, self._config.seed, cursor.epoch, cursor.reopened_at)
         return self._worker
 
     @property

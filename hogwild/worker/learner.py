@@ -3,14 +3,19 @@
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
+from typing import Protocol
 
 from hogwild.checkpoint.format import LearnerState
-from hogwild.data.cursors import cursor_of
+from hogwild.data.cursors import Cursor, cursor_of
 from hogwild.data.generators import generators_in
+from hogwild.data.share_cursor import ShareCursor
 from hogwild.data.sources import IndexedSource
-from hogwild.model.attributes import extra_state
+from hogwild.model.attributes import Changes, extra_state
+from hogwild.model.outside import OutsideChanges
 from hogwild.runtime.randomness import PrivateRNG, derive_seed
 from hogwild.scheduling.counters import SharedCounters
+from hogwild.scheduling.findings import Finding, RateRose, SplitsItself
 from hogwild.scheduling.placement import Placement
 from hogwild.scheduling.scheduler import Assignment
 from hogwild.worker.context import LearnerContext
@@ -24,7 +29,21 @@ from hogwild.worker.task import Task, WorkerConfig
 from hogwild.worker.update import Updater
 
 _WAITING_SECONDS = 0.02
+_STALENESS_ADVICE = (
+    "If one worker trains this well, staleness is the likely cause: leave `workers` out. "
+    "Otherwise look for bad samples, or lower the learning rate."
+)
 StepFactory = Callable[[StepParts], EagerStep]
+
+
+class Probe(Protocol):
+    """Runs a learner's loop in its place, to take some of the steps under observation."""
+
+    def run(self, assignment: Assignment, origin: float, until: float) -> None:
+        """As `TrainingLoop.run`, but it may return sooner."""
+
+    def forget_changes(self) -> None:
+        """The learner's state was changed from outside, and not by its steps."""
 
 
 class Learner:
@@ -34,7 +53,10 @@ class Learner:
         self.task = task
         self.config = config
         self.placement = placement
+        self.all_counters = counters
         self.counters = counters.view(placement)
+        self.findings: list[Finding] = []
+        self.probe: Probe | None = None
         # The steps done keep a replacement from repeating the draws of the worker that it replaces.
         done = int(sum(self.counters.model_steps))
         seed = derive_seed(config.seed, "learner", placement.member, placement.rank, done)
@@ -47,21 +69,24 @@ class Learner:
         ]
         reseeded = in_data * bool(placement.slot or done) + own * bool(placement.rank or done)
         self.random = PrivateRNG(seed, in_data + own, reseeded)
-        self.cursor = cursor_of(task.source, placement, config.seed, config.epochs, self.counters.row)
-        self.context = LearnerContext(placement, config, self.counters, self.cursor)
+        self.cursor = self._build_cursor()
+        self.context = LearnerContext(config, self.counters, self.cursor)
         with self.random.active(), self.context.active():
             self.optimizers = Optimizers(task.model, task.optimizer, allow_closures=config.has_own_step)
             batches = task.source.length if isinstance(task.source, IndexedSource) else None
-            rates = Rates(config, self.context, self.optimizers, task.scheduler, batches)
+            rates = Rates(config, self.context, self.optimizers, task.scheduler, batches, self._check_rate)
         self.rates = rates if config.schedule or task.scheduler else None
         writers = len(placement.local_slots)
-        stabilizer = Stabilizer(writers) if config.stabilize and writers - 1 > HARMLESS_STALENESS else None
+        is_stabilized = config.stabilize and not placement.is_measured and writers - 1 > HARMLESS_STALENESS
+        stabilizer = Stabilizer(writers) if is_stabilized else None
         optimizers = self.optimizers
         updater = Updater(
             optimizers.parameters, optimizers.all, stabilizer, config.clip_grad_norm, task.touched, self._where
         )
+        if not (placement.is_sole_writer or placement.is_measured):
+            updater.advice = _STALENESS_ADVICE
         self.step = build_step(StepParts(task, updater, config, placement, self.counters, self.context, optimizers))
-        self.private_state = PrivateState(task, placement)
+        self.private_state = PrivateState(task)
         self.loop = TrainingLoop(self.cursor, self.counters, self.context, self.rates, stabilizer)
 
     def run(self, assignment: Assignment, origin: float, until: float) -> None:
@@ -72,7 +97,11 @@ class Learner:
         with self.random.active(), self.private_state.turn() as most_steps:
             if most_steps:
                 assignment = replace(assignment, end=min(assignment.end, self.step.steps + most_steps))
-            self.loop.run(self.step, assignment, origin, until)
+            self.step.writers = assignment.writers or self.step.writers
+            if self.probe:
+                self.probe.run(assignment, origin, until)
+            else:
+                self.loop.run(self.step, assignment, origin, until)
         self.step.bindings.refuse_new_tensors()
 
     def state_dict(self) -> LearnerState:
@@ -86,14 +115,43 @@ class Learner:
         }
 
     def load_state_dict(self, state: LearnerState) -> None:
-        self.optimizers.set_training(False)  # as they were when they were saved
-        self.optimizers.load_state_dict(state["optimizers"], state.get("grown"))
+        self.take_over(state)
         self.random.state = state["random"] or self.random.state
-        self.private_state.attributes.load_changes(state["attributes"])
-        self.private_state.outside.load_changes(state.get("outside", {}))
         if state["random"]:  # else this is not the learner that saved it, and it counts its steps anew
             self.cursor.load_state_dict(state.get("cursor", {}))
             self.step.load_state_dict(state.get("speed_ups", {}))
 
+    def take_over(self, state: LearnerState) -> None:
+        """Go on from what another learner has learned, with this one's draws and data."""
+        self.optimizers.set_training(False)  # as they were when they were saved
+        self.optimizers.load_state_dict(state["optimizers"], state.get("grown"))
+        self.load_changes(state["attributes"], state.get("outside", {}))
+
+    def load_changes(self, attributes: Changes, outside: OutsideChanges) -> None:
+        self.private_state.attributes.load_changes(attributes)
+        self.private_state.outside.load_changes(outside)
+        if self.probe:
+            self.probe.forget_changes()
+
+    def _build_cursor(self) -> Cursor:
+        source = self.task.source
+        config = self.config
+        if self.placement.is_measured and not isinstance(source, IndexedSource):
+            on_split = partial(self._pause_for, SplitsItself())
+            return ShareCursor(source, self.placement, config.seed, config.epochs, self.all_counters, on_split)
+        return cursor_of(source, self.placement, config.seed, config.epochs, self.counters.row)
+
+    def _check_rate(self, scale: float, highest: float) -> None:
+        rate = scale * self.step.updater.highest_rate()
+        if rate > highest:
+            self._pause_for(RateRose(rate))
+
+    def _pause_for(self, finding: Finding) -> None:
+        self.findings.append(finding)
+        self.counters.ask_for_pause()
+
     def _where(self) -> str:
         return f"{self.placement.name} at step {sum(self.counters.model_steps) + 1:.0f}"
+
+
+ProbeFactory = Callable[[Learner], Probe | None]

@@ -1,5 +1,6 @@
 """The Hogwild loop. Every mode and every kind of step runs through it."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -15,6 +16,8 @@ from hogwild.worker.step import Step, clock
 # Plain numbers, since looking up the members of an enum would be a tenth of a small compiled step.
 STEPS, SAMPLES, LOSS, STALENESS = map(int, (Counter.STEPS, Counter.SAMPLES, Counter.LOSS, Counter.STALENESS))
 DATA_SECONDS, MODEL_SECONDS, UPDATE_SECONDS, HEARTBEAT = range(Counter.DATA_SECONDS, Counter.HEARTBEAT + 1)
+RECENT_LOSS = int(Counter.RECENT_LOSS)
+_FORGETTING = 8
 
 
 @dataclass
@@ -24,6 +27,10 @@ class TrainingLoop:
     context: LearnerContext
     rates: Rates | None = None
     stabilizer: Stabilizer | None = None
+    alarming_loss: float = math.inf
+    """A step with a higher loss is the last of its turn."""
+    is_alarmed: bool = False
+    _losses: int = 0
 
     def run(self, step: Step, assignment: Assignment, origin: float, until: float) -> None:
         """Train until the assignment is done, the caller halts, the step must wait, or the clock reads `until`."""
@@ -32,6 +39,7 @@ class TrainingLoop:
         local_steps = self.counters.local_steps
         halt = self.counters.halt
         self.context.origin = origin
+        self.is_alarmed = False
         step.begin_turn()
         started = clock()
         with torch.enable_grad(), self.context.active():
@@ -56,6 +64,9 @@ class TrainingLoop:
                 row[UPDATE_SECONDS] += update_seconds
                 self.count(samples, loss, ended)
                 started = ended
+                if loss is not None and loss > self.alarming_loss:
+                    self.is_alarmed = True
+                    break
 
     def count(self, samples: int, loss: float | None, ended: float) -> None:
         """A step that has reached the weights."""
@@ -67,6 +78,10 @@ class TrainingLoop:
             row[Counter.STEPS_WITHOUT_LOSS] += 1
         else:
             row[LOSS] += loss
+            if not self._losses:
+                row[Counter.FIRST_LOSS] = loss
+            row[RECENT_LOSS] += (loss - row[RECENT_LOSS]) * _FORGETTING / (self._losses + _FORGETTING)
+            self._losses += 1
         row[SAMPLES] += samples
         row[HEARTBEAT] = ended
         row[STEPS] += 1  # last: a step that a kill cuts short is trained again, never skipped

@@ -121,7 +121,8 @@ class Optimizers:
         for place, (optimizer, state) in enumerate(zip(self.all, states, strict=True)):
             if state is None:
                 continue
-            for added in state.get("added_groups", []):
+            known_groups = len(optimizer.param_groups) - len(self._initial[place])
+            for added in state.get("added_groups", [])[known_groups:]:
                 optimizer.add_param_group({**added, "params": [self.parameters[name] for name in added["params"]]})
             groups = optimizer.state_dict()["param_groups"]
             for group, drift in zip(groups, state["param_groups"], strict=False):
@@ -192,8 +193,7 @@ class Optimizers:
                 f"optimizer(params) must return an optimizer, or a list or dict of them, not {self.built!r}."
             )
         for optimizer in self.all:
-            closure = inspect.signature(optimizer.step).parameters.get("closure")
-            if closure is not None and closure.default is closure.empty and not allow_closures:
+            if needs_closure(optimizer) and not allow_closures:
                 raise TypeError(
                     f"{type(optimizer).__name__} needs a closure. Pass a `step` that gives it one, in place of `loss`."
                 )
@@ -203,6 +203,11 @@ class Optimizers:
                         f"`optimizer` holds a tensor of shape {tuple(parameter.shape)} that is no parameter of the "
                         "model, so its training would be lost. Make it one, or use the `params` that are passed in."
                     )
+
+
+def needs_closure(optimizer: Optimizer) -> bool:
+    closure = inspect.signature(optimizer.step).parameters.get("closure")
+    return closure is not None and closure.default is closure.empty
 
 
 def _name_of(optimizer: Optimizer) -> str:

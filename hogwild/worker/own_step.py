@@ -38,15 +38,27 @@ class OwnStep(EagerStep):
         self.context.log({name: value for name, value in values.items() if value is not None})
         return None if loss is None else as_floats({"loss": loss})[0][1], self._update_seconds
 
+    def run_eagerly(self, batch: Any, rate_scale: float) -> Outcome:
+        return self(batch, rate_scale)
+
+    def rehearse(self, batch: Any) -> None:
+        step: Callable = self.task.loss
+        step(self.task.model, batch, self._built)
+
     def warm_up(self) -> None:
         importlib.import_module("torch._dynamo")  # the first step of any of torch's optimizers would
 
     def _wrap(self, optimizer: Optimizer) -> None:
         inner: Callable = optimizer.step
 
+        def begin_update(updater: Updater) -> None:
+            if self.observer:
+                self.observer.before_update([optimizer])
+            updater.check_and_clip(None)
+
         def checked(closure: Callable[[], Any], updater: Updater) -> Any:
             loss = closure()
-            updater.check_and_clip(None)
+            begin_update(updater)
             return loss
 
         @functools.wraps(type(optimizer).step)
@@ -58,7 +70,7 @@ class OwnStep(EagerStep):
             updater = replace(self.updater, named=named, optimizers=[optimizer])
             try:
                 if closure is None:
-                    updater.check_and_clip(None)
+                    begin_update(updater)
                     with updater.marking_rows():
                         return updater.step_one(optimizer, self._rate_scale, lambda _: inner(**options))
                 # The gradient does not exist yet, so stabilizing can only shorten the step.
@@ -67,6 +79,8 @@ class OwnStep(EagerStep):
                 plain = replace(updater, stabilizer=None)
                 return plain.step_one(optimizer, self._rate_scale * damping, lambda _: inner(guarded, **options))
             finally:
+                if self.observer:
+                    self.observer.after_update()
                 self._update_seconds += clock() - started
 
         vars(step).update(getattr(inner, "__dict__", {}))  # the mark by which a scheduler knows its own wrapper

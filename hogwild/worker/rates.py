@@ -30,12 +30,17 @@ class Rates:
         optimizers: Optimizers,
         factory: Callable | None,
         batches: int | None,
+        check_rate: Callable[[float, float], None],
     ) -> None:
-        """`batches` are those of an epoch, if their number is known."""
+        """`batches` are those of an epoch, if their number is known.
+
+        `check_rate` is given a step's factor on the rates, and the highest rate that the number of workers bears.
+        """
         self._config = config
         self._context = context
         self._optimizers = optimizers
         self._count = 0
+        self._check_rate = check_rate
         built = factory(optimizers.built) if factory else []
         self._advances: list[Advance] = []
         for scheduler in built if isinstance(built, list | tuple) else [built]:
@@ -50,6 +55,12 @@ class Rates:
         """Call it before each step. Returns the factor on the learning rates."""
         if self._advances:
             self._catch_up(assignment)
+        scale = self._scale()
+        if assignment.highest_rate < math.inf:
+            self._check_rate(scale, assignment.highest_rate)
+        return scale
+
+    def _scale(self) -> float:
         schedule = self._config.schedule
         if schedule is None:
             return 1.0

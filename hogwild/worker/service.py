@@ -13,18 +13,19 @@ from hogwild.model.outside import OutsideChanges
 from hogwild.reporting.logged import Logged
 from hogwild.runtime.process.service import Service
 from hogwild.scheduling.counters import SharedCounters
+from hogwild.scheduling.findings import Finding
 from hogwild.scheduling.placement import Placement
 from hogwild.scheduling.scheduler import Assignment
 from hogwild.worker.divergence import Diverged, FiniteWeights
 from hogwild.worker.first_batch import naming_batches_of_one
-from hogwild.worker.learner import Learner, StepFactory
-from hogwild.worker.optimizers import ResumeError, StateLayout
+from hogwild.worker.learner import Learner, ProbeFactory, StepFactory
+from hogwild.worker.optimizers import ResumeError, StateLayout, needs_closure
 from hogwild.worker.private_state import PrivateChanges
 from hogwild.worker.step import clock
 from hogwild.worker.task import Task, WorkerConfig
 from hogwild.worker.turns import Turns, TurnsFactory
 
-News = Logged | Diverged | PrivateChanges
+News = Logged | Diverged | PrivateChanges | Finding
 _TURN_SECONDS = 0.1
 _SHORTEST_TURN_SECONDS = 0.005
 
@@ -35,6 +36,7 @@ class OptimizerOutline:
     shared_layout: StateLayout
     with_modes: list[str]
     """The classes of those that have `train()` and `eval()`."""
+    with_closures: list[str]
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,7 @@ class WorkerService(Service):
         counters: SharedCounters,
         build_step: StepFactory,
         build_turns: TurnsFactory,
+        build_probe: ProbeFactory,
     ) -> None:
         self._tasks = tasks
         self._config = config
@@ -66,6 +69,7 @@ class WorkerService(Service):
         self._finite: dict[Learner, FiniteWeights] = {}
         self._diverged: list[Diverged] = []
         self._build_turns = build_turns
+        self._build_probe = build_probe
         if config.device.type == "cuda":
             torch.cuda.set_device(config.device)
 
@@ -78,7 +82,8 @@ class WorkerService(Service):
         self._turns = self._build_turns(self._learners, self._stop_member)
         optimizers = self._learners[0].optimizers
         with_modes = [type(mode).__name__ for learner in self._learners for mode in learner.optimizers.with_modes]
-        return OptimizerOutline(optimizers.describe(), optimizers.shared_layout(), with_modes)
+        with_closures = [type(optimizer).__name__ for optimizer in optimizers.all if needs_closure(optimizer)]
+        return OptimizerOutline(optimizers.describe(), optimizers.shared_layout(), with_modes, with_closures)
 
     def load_state_dicts(self, states: dict[int, LearnerState], shared: SharedState | None) -> str | None:
         """Returns how the run that saved them differs, if they do not fit."""
@@ -91,9 +96,14 @@ class WorkerService(Service):
                     learner.load_state_dict(states[placement.slot])
                 except ResumeError as error:
                     return str(error)
+            learner.probe = self._build_probe(learner)
         self._learners[0].step.warm_up()
         self._finite = {learner: FiniteWeights(learner) for learner in self._learners if learner.placement.members > 1}
         return None
+
+    def take_over(self, state: LearnerState) -> None:
+        """After a rest, from a worker that has trained meanwhile."""
+        self._learners[0].take_over(state)
 
     def train(self, assignments: dict[int, Assignment], origin: float) -> Iterator[News | None]:
         """`origin` is when the run's seconds were 0."""
@@ -102,7 +112,7 @@ class WorkerService(Service):
             learner.optimizers.set_training(True)
         while not self._counters.halted and clock() < deadline:
             work = {learner: assignments[learner.placement.slot] for learner in self._learners}
-            busy = {learner: own for learner, own in work.items() if own.is_open(learner.counters.row)}
+            busy = {learner: own for learner, own in work.items() if own.is_open(self._counters)}
             if origin == math.inf:  # the run's clock must not start while the compiler is awaited
                 busy |= {learner: own for learner, own in work.items() if not learner.step.is_ready()}
             if not busy:
@@ -122,6 +132,8 @@ class WorkerService(Service):
         for learner in learners:
             while learner.private_state.notices:
                 yield learner.private_state.notices.pop()
+            while learner.findings:
+                yield learner.findings.pop(0)
         for learner in filter(self._finite.__contains__, learners):
             self._finite[learner].keep()
         while self._diverged:
@@ -141,8 +153,7 @@ class WorkerService(Service):
 
     def apply(self, changes: CallersChanges) -> None:
         for learner in self._learners:
-            learner.private_state.attributes.load_changes(changes.attributes[learner.placement.member])
-            learner.private_state.outside.load_changes(changes.outside)
+            learner.load_changes(changes.attributes[learner.placement.member], changes.outside)
 
     def state_dicts(self) -> dict[int, LearnerState]:
         return {learner.placement.slot: plain(learner.state_dict()) for learner in self._learners}

@@ -1,10 +1,12 @@
 """A step is a source of the gradient, and then one update of the weights."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Protocol
+
+from torch.optim import Optimizer
 
 from hogwild.checkpoint.format import SpeedUpState
 from hogwild.context import active_context
@@ -42,6 +44,13 @@ class Step(Protocol):
         return
 
 
+class UpdateObserver(Protocol):
+    def before_update(self, optimizers: Sequence[Optimizer]) -> None:
+        """The gradients are in `.grad`. An optimizer that takes a closure may cause several calls for one update."""
+
+    def after_update(self) -> None: ...
+
+
 @dataclass(frozen=True)
 class StepParts:
     """What a learner builds its step from."""
@@ -66,6 +75,9 @@ class EagerStep(Step):
         self.counters = parts.counters
         self.context = parts.context
         self.bindings = Bindings(self.task.model)
+        self.writers = len(self.placement.local_slots)
+        """How many workers of this node train now."""
+        self.observer: UpdateObserver | None = None
         self._has_seen_batch = False
 
     @property
@@ -74,6 +86,7 @@ class EagerStep(Step):
         return int(self.counters.row[_STEPS])
 
     def load(self, item: Any) -> tuple[Any, int]:
+        self.bindings.before_step()
         batch, samples = load_batch(self.task, item)
         if self.config.device.type != "cpu":
             batch = batches.move(batch, self.config.device)
@@ -81,6 +94,22 @@ class EagerStep(Step):
 
     def __call__(self, batch: Any, rate_scale: float) -> Outcome:
         return self.finish(self.gradients(batch), rate_scale)
+
+    def run_eagerly(self, batch: Any, rate_scale: float) -> Outcome:
+        """A step that runs the user's code, whatever faster source there is."""
+        return self.finish(self.gradients(batch), rate_scale)
+
+    def rehearse(self, batch: Any) -> None:
+        """The user's part of a step, for a trial in a sandbox."""
+        self.gradients(batch)
+
+    @contextmanager
+    def observed_by(self, observer: UpdateObserver) -> Iterator[None]:
+        self.observer = observer
+        try:
+            yield
+        finally:
+            self.observer = None
 
     def gradients(self, batch: Any) -> Gradients | None:
         """None if the loss skips this batch."""
@@ -93,7 +122,13 @@ class EagerStep(Step):
 
     def finish(self, gradients: Gradients | None, rate_scale: float) -> Outcome:
         computed = clock()
-        if gradients is not None:
+        if gradients is not None and self.observer:
+            self.observer.before_update(self.updater.optimizers)
+            try:
+                self.update(gradients, rate_scale)
+            finally:
+                self.observer.after_update()
+        elif gradients is not None:
             self.update(gradients, rate_scale)
         if gradients is None or gradients.parameters is None:  # the user's code has run
             self.keep_shared()
@@ -103,7 +138,7 @@ class EagerStep(Step):
         self.updater(gradients, rate_scale)
 
     def keep_shared(self) -> None:
-        self.bindings.keep_shared(sole_writer=len(self.placement.local_slots) == 1)
+        self.bindings.keep_shared(sole_writer=self.writers == 1)
 
     @contextmanager
     def checking_first(self, batch: Any) -> Iterator[None]:

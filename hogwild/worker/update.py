@@ -34,6 +34,7 @@ class Updater:
     touched: TouchedRows | None = None
     where: Callable[[], str] = str
     """Names the learner and its step, for an error."""
+    advice: str = "Look for bad samples, or lower the learning rate."
 
     def __call__(self, gradients: Gradients, rate_scale: float) -> None:
         """Learning rates are scaled for this step only."""
@@ -55,6 +56,9 @@ class Updater:
         if not all(map(is_known, self.optimizers)):
             importlib.import_module("torch._dynamo")  # the first step of any of torch's optimizers would
 
+    def highest_rate(self) -> float:
+        return max(float(group.get("lr") or 0) for optimizer in self.optimizers for group in optimizer.param_groups)
+
     def marking_rows(self) -> AbstractContextManager:
         return self.touched.marking(self.optimizers) if self.touched else nullcontext()
 
@@ -63,10 +67,7 @@ class Updater:
         if name or not math.isfinite(loss or 0):
             what = f"the gradient of `{name}` holds NaN or infinity" if name else "the loss is not finite"
             value = "" if loss is None else f" (loss {loss:.4g})"
-            raise FloatingPointError(
-                f"{what} in {self.where()}{value}. "
-                "The update was not applied. Look for bad samples, or lower the learning rate."
-            )
+            raise FloatingPointError(f"{what} in {self.where()}{value}. The update was not applied. {self.advice}")
         if self.clip_grad_norm is not None:
             self._clip(self.clip_grad_norm)
 

@@ -16,6 +16,7 @@ from hogwild.runtime.serialization import functions, usercode
 
 PLAIN_TYPES = frozenset({type(None), bool, int, float, complex, str, bytes, range, torch.dtype, torch.device})
 _OPAQUE = (Tensor, np.ndarray, np.generic, ModuleType, CodeType, FrameType, logging.Logger, Iterator)
+_PLAIN_HOLDERS = (dict, list, tuple, set, deque, CellType)
 _UNNAMED = ("", "_modules", "_parameters", "_buffers")
 
 
@@ -43,6 +44,18 @@ class Node(NamedTuple):
             keys.append(str(node.key))
             node = node.parent
         return "/".join(reversed(keys))
+
+    @property
+    def is_hogwilds(self) -> bool:
+        """Whether this package holds it for its own ends, as `@batched` does its records."""
+        node: Node | None = self
+        while node is not None and (type(node.value) in _PLAIN_HOLDERS or isinstance(node.value, Iterator)):
+            node = node.parent
+        if node is None:
+            return False
+        is_function = isinstance(node.value, FunctionType)
+        module = node.value.__globals__.get("__name__") if is_function else type(node.value).__module__
+        return str(module).startswith("hogwild.")
 
 
 def walk(

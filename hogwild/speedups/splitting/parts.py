@@ -43,7 +43,7 @@ class PartLoss:
         self._calls += 1
         if self._calls.bit_count() == 1:  # ever more rarely
             names = [f"model.{name.removeprefix('.')}" for name in attributes.changed() if name in self._numbers]
-            for name in names + [variable.name for variable in outside.changed().values() if variable.name]:
+            for name in names + outside.changed_tensors():
                 raise RuntimeError(
                     f"a step changes `{name}`, but only now and then, so the batch was split and the change is in one "
                     "worker alone. Pass workers=0, or make the change in `callback`."

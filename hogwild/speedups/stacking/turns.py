@@ -70,9 +70,9 @@ class _Group:
             learner.context.origin = origin
             learner.step.begin_turn()
         halt = self.learners[0].counters.halt
-        rows = [(assignment, learner.counters.row) for learner, assignment in work.items()]
+        counters = self.learners[0].all_counters
         with torch.enable_grad():
-            while not halt[0] and clock() < until and all(assignment.is_open(row) for assignment, row in rows):
+            while not halt[0] and clock() < until and all(assignment.is_open(counters) for assignment in work.values()):
                 steps = max(step.steps for step in self.steps)
                 if steps < self.gate.closed_until:
                     break

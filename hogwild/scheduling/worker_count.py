@@ -1,0 +1,84 @@
+"""How many workers the measured harm of staleness allows. docs/many-workers.md has the rule and the evidence."""
+
+import math
+from collections import deque
+from collections.abc import Sequence
+
+from hogwild.scheduling.findings import Harm
+
+_LIMIT = 0.35
+"""Of the harm, as a share of the gain."""
+_TOLERATED = 1.3
+"""Times the limit, before workers are given back. Samples are noisy, and each change costs a pause."""
+_POWER = 1.5
+"""The harm grows with this power of the lag: 1 if the updates are unrelated, and 2 if they all go one way."""
+_SAMPLES = 8
+_SAMPLES_BEFORE_GROWTH = 4
+_MOST_GROWTH = 4
+_LEAST_GROWTH = 1.2
+_STEPS_FOR_A_WORKER = 8
+"""A young model changes so fast that its samples say little of the next steps."""
+_MOST_RISE_OF_RATE = 2
+
+
+class WorkerCount:
+    def __init__(self, most: int) -> None:
+        self.most = most
+        self.count = 1
+        self._samples: deque[Harm] = deque(maxlen=_SAMPLES)
+        self._since_change = 0
+        self._rate = 0.0
+        self.has_measured = False
+
+    @property
+    def highest_rate(self) -> float:
+        """The learning rate up to which the count holds."""
+        return _MOST_RISE_OF_RATE * self._rate if self.count > 1 else math.inf
+
+    def add(self, sample: Harm, steps: int) -> None:
+        """`steps` are all that the model has taken."""
+        if not (sample.gain > 0 and math.isfinite(sample.gain + sample.harm)):
+            return
+        self._samples.append(sample)
+        self._since_change += 1
+        if self._allowed(_TOLERATED * _LIMIT, self._recent_harm()) < self.count:
+            self._change(self._allowed(_LIMIT, self._recent_harm()), sample.rate)
+        elif self._since_change >= _SAMPLES_BEFORE_GROWTH:
+            self.has_measured = True
+            harm = max(self._recent_harm(), _harm_of_one(list(self._samples)[-self._since_change :]))
+            allowed = min(self._allowed(_LIMIT, harm), _MOST_GROWTH * self.count, 2 + steps // _STEPS_FOR_A_WORKER)
+            if allowed > self.count and (allowed >= _LEAST_GROWTH * self.count or allowed == self.most):
+                self._change(allowed, sample.rate)
+
+    def note_rate(self, rate: float) -> None:
+        """The harm grows with the rate, so the count falls before any sample can show it."""
+        if rate > self.highest_rate:
+            self._samples.clear()
+            self._change(max(1, int(self.count * self._rate / rate)), rate)
+
+    def dense_weights_bear(self, lag: float) -> bool:
+        harm = sum(sample.dense_harm * (lag / sample.lag) ** _POWER for sample in self._samples)
+        return bool(self._samples) and harm <= _LIMIT * sum(sample.gain for sample in self._samples)
+
+    def _recent_harm(self) -> float:
+        """Each sample counts half as much as the next, so that one which is far off acts at once."""
+        return _harm_of_one(self._samples, forgetting=0.5)
+
+    def _allowed(self, limit: float, harm_of_one: float) -> int:
+        """A worker's gradient misses one update of each other worker, less those that land while it loads data."""
+        lag = (limit / harm_of_one) ** (1 / _POWER) if harm_of_one else math.inf
+        return int(min(self.most, lag / self._samples[-1].exposure + 1))
+
+    def _change(self, count: int, rate: float) -> None:
+        self.count = count
+        self._rate = rate
+        self._since_change = 0
+
+
+def _harm_of_one(samples: Sequence[Harm], forgetting: float = 1.0) -> float:
+    """At a lag of one update, as a share of the gain."""
+    harm = gain = 0.0
+    for sample in samples:
+        harm = forgetting * harm + sample.harm / sample.lag**_POWER
+        gain = forgetting * gain + sample.gain
+    return harm / gain
