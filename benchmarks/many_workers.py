@@ -80,7 +80,9 @@ def given_counts(data):
     for name, rate in (("momentum", 0.02), ("Adam", 0.001)):
         build = functools.partial(staleness_jobs.optimizer, staleness_jobs.mnist, name, rate)
         for workers in GIVEN:
-            runs = [functools.partial(emulated, job, build, workers, workers=workers, stabilize=on) for on in (False, True)]
+            runs = [
+                functools.partial(emulated, job, build, workers, workers=workers, stabilize=on) for on in (False, True)
+            ]
             row(f"{name} {rate}", workers, *(f"{means(job, train, 1)[0]:.3f}" for train in runs))
 
 

@@ -23,6 +23,9 @@ _TRIES_OF_AN_OPTIMIZER = 12
 _MOST_FAILURES = 16
 _GROWTH = 1.2
 """A young model changes fastest, so a sample is due whenever the steps have grown by this factor."""
+_CALM_HARM = 0.15
+_CALM_SPACING = 4
+"""Samples are this much rarer while all workers train and the harm is far below its limit."""
 _FREE_SECONDS = 0.1
 _SHARE_OF_TIME = 0.01
 """Of all workers' time. Samples that are due may take twice that, after the free seconds."""
@@ -30,7 +33,7 @@ _MOST_SHARE_OF_OWN_TIME = 0.2
 _LEAST_EXPOSURE = 0.25
 """Loading may get faster at any time, as when a cache has filled."""
 _LEAST_JUMP = 0.1
-"""Of one step's loss over the recent mean. The jump that calls for a sample doubles with each false alarm."""
+"""Of one step's loss over the recent mean. The jump that calls for a sample doubles with each alarm."""
 
 
 @dataclass
@@ -78,6 +81,8 @@ class HarmSampler:
         self._next_step = 0.0
         self._jump = _LEAST_JUMP
         self._is_alarmed = False
+        self._harm = 0.0
+        self._gain = 0.0
         self._taping = _Cost()
         self._waiting = _Cost()
         self._replaying = _Cost()
@@ -109,16 +114,18 @@ class HarmSampler:
         """Of this worker's own. None if only time can make a sample due."""
         if self._failures >= _MOST_FAILURES:
             return None
-        if self._attempts < _FIRST_SAMPLES or self._optimizer_tries or self._is_alarmed:
+        if self._optimizer_tries or self._is_alarmed or (self._attempts < _FIRST_SAMPLES and self._writers == 1):
             return 0
         earned = min(_MOST_SHARE_OF_OWN_TIME, _SHARE_OF_TIME * self._writers) * self._counters.seconds
         spent = self._taping.total + self._waiting.total + self._replaying.total
-        if spent < earned:
+        is_calm = self._writers == len(self._step.placement.model_slots) and self._harm < _CALM_HARM * self._gain
+        if spent * (_CALM_SPACING if is_calm else 1) < earned or not self._attempts:
             return 0
         if spent < 2 * earned + _FREE_SECONDS * self._most_writers:
-            if self._samples_at_this_count < _FIRST_SAMPLES or self._steps() >= self._next_step:
+            steps_left = self._next_step * (_CALM_SPACING if is_calm else 1) - self._steps()
+            if steps_left <= 0 or (self._samples_at_this_count < _FIRST_SAMPLES and not is_calm):
                 return 0
-            return 1 if self._open else int((self._next_step - self._steps()) / self._writers) + 1
+            return 1 if self._open else int(steps_left / self._writers) + 1
         return 1 if self._open else None
 
     def taped_step(self, batch: Any, rate_scale: float) -> Outcome:
@@ -183,9 +190,11 @@ class HarmSampler:
         self._findings.append(Harm(lag, harm, dense_harm, sample.taped.gain, sample.rate, self._exposure()))
         self._samples_at_this_count += 1
         self._failures = 0
-        self._jump = max(_LEAST_JUMP, 0.9 * self._jump)
+        self._harm = self._harm / 2 + harm / max(1.0, lag / max(1, self._writers - 1))
+        self._gain = self._gain / 2 + sample.taped.gain
         if harm > sample.taped.gain and self._writers > 1:
             self._next_step = 0
+            self._jump = max(_LEAST_JUMP, self._jump / 4)
 
     def _weights_now(self, taped: TapedStep) -> tuple[list[Tensor], float]:
         before = sum(self._counters.local_steps)

@@ -1,5 +1,6 @@
 """The kernels of one real step, to be run again on other weights without any of the user's code."""
 
+import functools
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -43,6 +44,8 @@ class _Call:
     grad_enabled: bool
     """Some kernels compute what their backward pass needs only if it is."""
     draws: tuple[torch.Generator, Tensor] | None
+    keys: set[int]
+    """Of its arguments."""
 
 
 class Tape(dispatch.DispatchMode):
@@ -64,7 +67,7 @@ class Tape(dispatch.DispatchMode):
 
     def mark(self, tensor: Tensor) -> int:
         """Its value at this point becomes a result of each replay. Returns its index among those."""
-        self._calls.append(_Call(None, (self._view(tensor),), {}, [], False, None))
+        self._calls.append(_Call(None, (self._view(tensor),), {}, [], False, None, {key_of(tensor)}))
         self._marks += 1
         return self._marks - 1
 
@@ -76,7 +79,7 @@ class Tape(dispatch.DispatchMode):
 
     def __torch_dispatch__(self, kernel: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if self.is_paused or not dispatch.is_plain_kernel(kernel) or torch.Tag.inplace_view in kernel.tags:
+        if self.is_paused or not dispatch.is_plain_kernel(kernel) or (_is_view(kernel) and has_values(args[0])):
             return kernel(*args, **kwargs)
         tensors = list(_tensors_in([args, kwargs]))
         written = list(_tensors_in(dispatch.written_arguments(kernel, args, kwargs)))
@@ -90,7 +93,7 @@ class Tape(dispatch.DispatchMode):
         is_sized_by_values = torch.Tag.dynamic_output_shape in kernel.tags
         results = [self._note_result(tensor, keys, is_sized_by_values) for tensor in _tensors_in(result)]
         if written or any(results):
-            self._calls.append(_Call(kernel, seen_args, seen_kwargs, results, torch.is_grad_enabled(), draws))
+            self._calls.append(_Call(kernel, seen_args, seen_kwargs, results, torch.is_grad_enabled(), draws, keys))
         return result
 
     def replay(self, inputs: Mapping[int, UntypedStorage]) -> list[Tensor]:
@@ -98,7 +101,7 @@ class Tape(dispatch.DispatchMode):
         memories: dict[int, Memory] = {**self._constants, **self._inputs, **inputs}
         for key in self.writes.keys() - inputs.keys():
             memories[key] = self._before_writes.get(key, memories.get(key)).clone()  # type: ignore[union-attr]
-        last_uses = {view.key: call for call in self._calls for view in _views_in(call)}
+        last_uses = {key: call for call in self._calls for key in call.keys}
         marked = []
         with dispatch.kernels_only():
             for call in self._calls:
@@ -109,9 +112,9 @@ class Tape(dispatch.DispatchMode):
                     results = _tensors_in(_run(call, args, kwargs))
                     pairs = zip(call.results, results, strict=True)
                     memories.update((key, _memory_of(tensor)) for key, tensor in pairs if key)
-                for view in _views_in(call):
-                    if last_uses[view.key] is call:
-                        memories.pop(view.key, None)
+                for key in call.keys:
+                    if last_uses[key] is call:
+                        del memories[key]
         return marked
 
     def _varies(self, key: int) -> bool:
@@ -159,6 +162,12 @@ def viewed_like(tensor: Tensor, storage: UntypedStorage) -> Tensor:
     return empty.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
+@functools.cache
+def _is_view(kernel: Any) -> bool:
+    """A replay needs none, since each call notes how it saw its memory."""
+    return kernel.is_view or torch.Tag.inplace_view in kernel.tags
+
+
 def _memory_of(tensor: Tensor) -> Memory:
     return tensor.untyped_storage() if has_values(tensor) else tensor
 
@@ -194,17 +203,9 @@ def _mapped(value: Any, kind: type, function: Any) -> Any:
     return value
 
 
-def _found(value: Any, kind: type) -> Iterator[Any]:
-    if isinstance(value, kind):
+def _tensors_in(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
         yield value
     elif isinstance(value, list | tuple | dict):
         for part in value.values() if isinstance(value, dict) else value:
-            yield from _found(part, kind)
-
-
-def _tensors_in(value: Any) -> Iterator[Tensor]:
-    return _found(value, Tensor)
-
-
-def _views_in(call: _Call) -> Iterator[_View]:
-    return _found((call.args, call.kwargs), _View)
+            yield from _tensors_in(part)

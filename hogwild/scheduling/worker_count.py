@@ -14,6 +14,7 @@ _POWER = 1.5
 """The harm grows with this power of the lag: 1 if the updates are unrelated, and 2 if they all go one way."""
 _SAMPLES = 8
 _SAMPLES_BEFORE_GROWTH = 4
+"""Half as many do if they show a quarter of the harm."""
 _MOST_GROWTH = 4
 _LEAST_GROWTH = 1.2
 _STEPS_FOR_A_WORKER = 8
@@ -43,9 +44,10 @@ class WorkerCount:
         self._since_change += 1
         if self._allowed(_TOLERATED * _LIMIT, self._recent_harm()) < self.count:
             self._change(self._allowed(_LIMIT, self._recent_harm()), sample.rate)
-        elif self._since_change >= _SAMPLES_BEFORE_GROWTH:
+        elif 2 * self._since_change >= _SAMPLES_BEFORE_GROWTH:
             self.has_measured = True
             harm = max(self._recent_harm(), _harm_of_one(list(self._samples)[-self._since_change :]))
+            harm *= max(1, _SAMPLES_BEFORE_GROWTH / self._since_change) ** 2
             allowed = min(self._allowed(_LIMIT, harm), _MOST_GROWTH * self.count, 2 + steps // _STEPS_FOR_A_WORKER)
             if allowed > self.count and (allowed >= _LEAST_GROWTH * self.count or allowed == self.most):
                 self._change(allowed, sample.rate)
