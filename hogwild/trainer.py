@@ -95,7 +95,7 @@ def train(
             A dict has that scalar under "loss", and its other numbers are logged. None skips the batch.
         optimizer: `optimizer(params)` builds one or a list, in each worker. Default: Adam at 1e-3.
         mode: "shared" (Hogwild), "independent" (an ensemble) or "sync" (one exact update a batch).
-        workers: Default: as many as the CPUs allow and the model can learn with.
+        workers: Default: as many as train at once without changing the result, measured during the run.
             0 trains in the caller, for debuggers.
         threads: Threads in each worker.
         members: The size of an ensemble, or a dict of settings for each member. Default: `workers`.
@@ -103,7 +103,7 @@ def train(
         epochs, steps, seconds: The first limit reached ends the run; with none, one epoch.
         schedule: `schedule(progress)` multiplies the learning rate; progress runs from 0 to 1.
         clip_grad_norm: Clips each worker's gradient to this norm.
-        stabilize: Keeps more than four workers from diverging. False is textbook Hogwild.
+        stabilize: Corrects for staleness if `workers` is above four. False is textbook Hogwild.
         tune: Picks faster layouts and kernels that leave results equal up to rounding.
         evaluate: `evaluate(snapshot)` returns a dict of numbers, during training and once after it.
         eval_every: Seconds between evaluations, or "epoch", "5 epochs" or "500 steps". Default: paced by cost.

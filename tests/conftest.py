@@ -77,3 +77,8 @@ def soon(monkeypatch):
 def stacks(monkeypatch):
     """For workers=0: members are stacked on the CPU, as they are on a GPU."""
     monkeypatch.setattr("hogwild.speedups.build.STACKING_DEVICES", ("cpu",))
+
+
+@pytest.fixture
+def four_cpus(monkeypatch):
+    monkeypatch.setattr("hogwild.distributed.cluster.available_cpus", lambda: 4)

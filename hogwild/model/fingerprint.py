@@ -17,6 +17,7 @@ from hogwild.runtime.serialization import reachable
 from hogwild.runtime.serialization.reachable import Node
 
 _CHECKED_BYTES = 1 << 18
+_SUMMED_BYTES = 1 << 28
 _CHANGEABLE = (dict, list, set, deque, CellType, FunctionType, type)
 
 
@@ -69,12 +70,17 @@ def has_values(value: object) -> bool:
 
 
 def checksum(values: Tensor | np.ndarray) -> int:
-    """Of all bytes of a small array, and of evenly spread ones of a large array."""
+    """Of all bytes of a small tensor or array, and of evenly spread ones of a large one."""
     if isinstance(values, Tensor):
         storage = values.untyped_storage()
         content = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
         return zlib.crc32(content[:: _stride(len(content))].cpu().numpy().tobytes())
-    return zlib.crc32(values.flat[:: _stride(values.nbytes)].tobytes())
+    spread = zlib.crc32(values.flat[:: _stride(values.nbytes)].tobytes())
+    is_numbers = values.dtype.kind in "biuf" and values.itemsize <= 8
+    if is_numbers and values.flags.writeable and _CHECKED_BYTES < values.nbytes <= _SUMMED_BYTES:
+        # Unlike a tensor, an array counts no writes, and a step may change only a few of its entries.
+        return spread + int(values.view(f"u{values.itemsize}").sum())
+    return spread
 
 
 def _stride(size: int) -> int:

@@ -129,11 +129,16 @@ class StateWatch:
         except Exception:
             self.found = Carried(self._changed[0], "a batch cannot be copied")
             return self._step.run_eagerly(batch, rate_scale)
+        after_first_step = self._snapshot() if self._step.steps == self._first_step + 1 else None
         code = _UsersCode()
         with code.watched(), self._step.observed_by(code):
             outcome = self._step.run_eagerly(batch, rate_scale)
         present = self._snapshot()
         obstacle = code.calls.outside_call or self._obstacle(present)
+        if obstacle and after_first_step and not after_first_step.changed():  # the first step has filled a cache
+            self._changed = []
+            self.forget_changes()
+            return outcome
         self.found = Carried(self._changed[0], obstacle) if obstacle else self._try(copy, present)
         self._trials += 1
         if self._trials >= _FIRST_TRIALS:

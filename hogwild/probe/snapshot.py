@@ -23,7 +23,6 @@ from hogwild.runtime.serialization.reachable import Node
 _LONGEST = 1000  # a longer container holds samples
 _MOST_OBJECTS = 100_000
 _LARGEST_COPY = 1 << 18
-_LARGEST_SUMMED = 1 << 28
 _SEQUENCES = (list, deque, bytearray, array.array)
 _FOREIGN_MEMORY = (np.memmap, mmap.mmap, ctypes.Array, ctypes.Structure, ctypes.c_int.__base__)
 _ABSENT = object()
@@ -32,8 +31,8 @@ _ABSENT = object()
 class _Checksum(NamedTuple):
     """In place of the values of a large tensor or array."""
 
-    spread: int
-    total: int
+    checksum: int
+    writes: int
 
 
 class Snapshot:
@@ -95,7 +94,7 @@ class Snapshot:
         """None for what cannot change."""
         if has_values(value) or isinstance(value, np.ndarray):
             if value.nbytes > _LARGEST_COPY and id(value) not in self._copied:
-                return _checksum_of(value)
+                return _Checksum(checksum(value), internals.write_count(value) if isinstance(value, Tensor) else 0)
             if isinstance(value, Tensor):
                 return value.detach().clone() if copy else value.detach()
             return value.copy() if copy else value
@@ -114,15 +113,6 @@ class Snapshot:
         if isinstance(value, type):
             return usercode.class_attributes(value)
         return {name: getattr(value, name, _ABSENT) for name in _slots_of(type(value))} or None
-
-
-def _checksum_of(values: Tensor | np.ndarray) -> _Checksum:
-    if isinstance(values, Tensor):
-        return _Checksum(checksum(values), internals.write_count(values))
-    # An array counts no writes, and a step may change only a few of its entries.
-    is_summed = values.flags.writeable and values.nbytes <= _LARGEST_SUMMED and values.dtype.kind in "biuf"
-    is_summed = is_summed and values.itemsize <= 8
-    return _Checksum(checksum(values), int(values.view(f"u{values.itemsize}").sum()) if is_summed else 0)
 
 
 def _globals_of(function: FunctionType) -> dict[str, tuple[dict, str]]:
@@ -163,7 +153,7 @@ def _differences(node: Node, old: Any, new: Any, is_equal: Any) -> list[Node]:
     elif isinstance(old, np.ndarray):
         same = old.shape == new.shape and old.tobytes() == new.tobytes()
     elif isinstance(old, _Checksum):
-        same = old.spread == new.spread and (old.total == new.total or is_equal is _is_alike)
+        same = old.checksum == new.checksum and (old.writes == new.writes or is_equal is _is_alike)
     elif isinstance(old, set):
         same = old == new
     else:

@@ -83,7 +83,7 @@ class TapedStep(UpdateObserver):
                 self.needs_one_writer = f"{self._optimizer_name} would erase the updates of other workers"
         for update in self._updates:
             parameter = update.gradient.parameter
-            change = update.gradient.part_of(parameter).sub_(update.before)
+            change = _difference(update.gradient.part_of(parameter), update.before)
             if update.shared is not None:
                 parameter.data = update.shared.add_(change)
             self.gain += abs(_dot(update.values, change))
@@ -113,7 +113,7 @@ class TapedStep(UpdateObserver):
         new_gradients = self._gradients_at(new)
         if self._is_by_hand:
             self.gain = sum(_dot(update, update) for update in old_gradients)
-        moves = [after - before for before, after in zip(old, new, strict=True)]
+        moves = list(map(_difference, new, old))
         changes = [after - before for before, after in zip(old_gradients, new_gradients, strict=True)]
         if any(move.any() for move in moves) and not any(change.any() for change in changes):
             raise ArithmeticError("no torch operation leads from the weights to their gradient")
@@ -153,7 +153,7 @@ class TapedStep(UpdateObserver):
                 whole.index_copy_(0, gradient.rows, values)
         results = self.tape.replay(storages)
         if self._is_by_hand:  # the update stands for the gradient, as it does with plain SGD
-            return [values - results[gradient.mark] for gradient, values in zip(self._gradients, weights, strict=True)]
+            return list(map(_difference, weights, [results[gradient.mark] for gradient in self._gradients]))
         return [
             results[gradient.mark].to_dense() if gradient.rows is None else results[gradient.mark].coalesce().values()
             for gradient in self._gradients
@@ -170,6 +170,11 @@ def _stand_in(gradient: _Gradient) -> UntypedStorage:
     if gradient.rows is not None and gradient.parameter.is_cpu and storage.nbytes() >= _LARGE_TABLE_BYTES:
         return memory.untouched_zeros(storage.nbytes())
     return storage.clone()
+
+
+def _difference(first: Tensor, second: Tensor) -> Tensor:
+    """A weight of minus infinity, which forbids a class, has not moved."""
+    return (first - second).where(first != second, 0)
 
 
 def _dot(first: Tensor, second: Tensor) -> float:

@@ -1,4 +1,4 @@
-"""The rule that keeps many workers from diverging. docs/many-workers.md has the evidence."""
+"""The rule that keeps a given number of workers from diverging. docs/many-workers.md has the evidence."""
 
 import copy
 from collections.abc import Iterable

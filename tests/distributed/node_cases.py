@@ -6,7 +6,6 @@ import signal
 import sys
 import time
 from pathlib import Path
-from unittest import mock
 
 import psutil
 import torch
@@ -233,10 +232,20 @@ def unsafe_message():
 
 def chosen():
     (FOLDER / f"short-{RANK}.txt").touch()
-    options = {"workers": None, "batch_size": 8}
-    short = train(mlp(nn.BatchNorm1d(16)), numbered(400), noting("short"), **options)
-    with mock.patch("hogwild.strategies.worker_count._STEPS_FOR_ONE", 1):
-        return short, train(mlp(), numbered(400), noting("long", 0.002), **options)
+    options = {"workers": None, "batch_size": 8, "optimizer": lambda params: torch.optim.SGD(params, 0.5, 0.9)}
+    dense = train(mlp(nn.BatchNorm1d(16)), numbered(400), noting("short"), **options)
+    table = nn.Embedding(20_000, 2, sparse=True)
+    for name, start in (("uses", 0.0), ("total", 0), ("highest", 0.0)):
+        table.register_buffer(name, torch.full((20_000 if name == "uses" else 1,), start))
+
+    def counting(model, batch):
+        model.uses[batch[0]] += 1
+        model.total = model.total + len(batch[0])
+        model.highest.clamp_(min=batch[0].max())
+        time.sleep(0.002)
+        return model(batch[0]).square().mean()
+
+    return dense, train(table, (torch.arange(20_000),), counting, workers=None, batch_size=32)
 
 
 def survivor():

@@ -141,9 +141,12 @@ def test_nodes_unpickle_no_object(folder):
     assert all("more than tensors and plain values" in error for error in outcomes(folder, "unsafe_message"))
 
 
-def test_a_short_dense_run_is_left_to_one_node_and_a_longer_one_gets_both(folder):
-    short, long = zip(*outcomes(folder, "chosen"), strict=True)
-    for first, second in (short, long):
+def test_a_dense_model_is_left_to_one_node_and_a_sparse_one_gets_both_and_their_counts(folder):
+    dense, sparse = zip(*outcomes(folder, "chosen"), strict=True)
+    for first, second in (dense, sparse):
         assert_same(first.model, second.model, 0)
     assert samples(folder, "short")[1] == [] and sorted(samples(folder, "short")[0]) == list(range(400))
-    assert short[0].model[1].num_batches_tracked > 10 and all(samples(folder, "long"))
+    assert dense[0].model[1].num_batches_tracked == 50
+    table = sparse[0].model
+    assert sparse[0].workers > 1 and (table.uses == 1).all() and table.highest == 19_999
+    assert 19_800 <= table.total <= 20_000

@@ -1,4 +1,4 @@
-"""State outside the shared weights comes back from a sole writer, and is refused where several would add it up."""
+"""State outside the shared weights comes back from a sole writer, and is named where each worker keeps its own."""
 
 import collections
 import copy
@@ -78,12 +78,12 @@ def number_words(model, batch):
         ("words", number_words),
     ],
 )
-def test_what_several_workers_would_add_up_is_refused_in_the_first_steps(name, change):
+def test_what_each_of_a_given_number_of_workers_carries_is_named(name, change):
     def loss(model, batch):
         change(model, batch)
         return classify(model, batch)
 
-    with pytest.raises(hogwild.WorkerError, match=f"add up `model.{name}"):
+    with pytest.warns(UserWarning, match=f"carries `model.{name}"):
         train(Keeping(), loss=loss, batch_size=8, steps=20)
 
 
@@ -112,6 +112,7 @@ class Harmless(nn.Module):
         return self.scores
 
 
+@pytest.mark.filterwarnings("ignore:each step carries")
 def test_stashes_caches_hidden_states_and_replay_buffers_keep_training():
     scratch = torch.zeros(8, 6)
 
@@ -138,7 +139,7 @@ def averaging(kind, model):
 
 
 @pytest.mark.parametrize("kind", ["module", "rebound", "made at the first step"])
-def test_an_average_beside_the_model_reaches_the_caller_and_the_evaluator_or_is_refused(kind, tmp_path):
+def test_an_average_beside_the_model_reaches_the_caller_and_the_evaluator_or_is_named(kind, tmp_path):
     start = mlp()
     step, expected = averaging(kind, plain := copy.deepcopy(start))
     optimizer = sgd(plain.parameters())
@@ -150,7 +151,7 @@ def test_an_average_beside_the_model_reaches_the_caller_and_the_evaluator_or_is_
         result = train(model, loss=None, workers=1, epochs=epochs, run_dir=tmp_path, resume=True, **options)
     torch.testing.assert_close(average(), expected())
     assert result.history[-1].metrics["sum"] == pytest.approx(expected().sum().item(), abs=1e-4)
-    with pytest.raises(RuntimeError, match="add up `loss.kept"):
+    with pytest.warns(UserWarning, match="carries `step.kept"):
         train(model, loss=None, epochs=3, **options)
 
 
