@@ -43,6 +43,10 @@ class Cursor(Protocol):
     def take(self, assignment: Assignment, steps: int) -> Any:
         """The item for a learner that has taken this many steps, or END."""
 
+    def open_ahead(self) -> None:
+        """Open its own share of a stream, before the first item is asked for."""
+        return
+
     def mark_trained(self, samples: int) -> None:
         """The last item has reached the weights."""
 
@@ -132,15 +136,17 @@ class IterableCursor(Cursor):
     def take_before(self, end_epoch: int) -> Any:
         row = self.row
         while not self.has_ended() and row[Counter.EPOCH] < end_epoch:
-            if self._items is None:
-                self._items = self._open(int(row[Counter.EPOCH]), int(row[Counter.INDEX]))
-            item = next(self._items, END)
+            item = next(self._opened(), END)
             if item is not END:
                 if self._may_be_endless and not row[Counter.INDEX]:
                     self._first_item = list(checksums(item))
                 return item
             self.end_epoch()
         return END
+
+    def open_ahead(self) -> None:
+        if not self.has_ended():
+            self._opened()
 
     def has_ended(self) -> bool:
         if self._epochs is not None and self.row[Counter.EPOCH] >= self._epochs:
@@ -185,6 +191,11 @@ class IterableCursor(Cursor):
     @property
     def _may_be_endless(self) -> bool:
         return self.may_use_model and self.length is None and not self.epoch
+
+    def _opened(self) -> Iterator:
+        if self._items is None:
+            self._items = self._open(int(self.row[Counter.EPOCH]), int(self.row[Counter.INDEX]))
+        return self._items
 
     def _note_position(self) -> None:
         row = self.row

@@ -69,6 +69,9 @@ class ShareCursor(Cursor):
                 self.reopened_at = cursor.reopened_at
                 return item
 
+    def open_ahead(self) -> None:
+        self._own.open_ahead()
+
     def mark_trained(self, samples: int) -> None:
         self._current.mark_trained(samples)
 

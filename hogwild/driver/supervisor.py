@@ -127,6 +127,8 @@ class Supervisor:
         halted_at = stopped_at = 0.0
         self._counters.halt(RUN)
         self._workers.train(assignments, self._clock.origin)
+        if self._run.active and self._run.active.needs_all_workers:
+            self._workers.open_streams()
         while True:
             self._watch()
             if not self._counters.halted and not self._clock.is_out_of_time:

@@ -102,6 +102,12 @@ class WorkerGroup:
                 self._queue(rank, Request(WorkerService.take_over, self.states[rank]))
             self._resting.discard(rank)
 
+    def open_streams(self) -> None:
+        """Start the workers that rest, and let each open its stream, which may take long and is needed in any case."""
+        for rank in self._startups.keys() - self._workers.keys():
+            self._start_late(rank)
+            self._queue(rank, Request(WorkerService.open_ahead))
+
     def spread_state(self, writers: list[int]) -> None:
         """Give every slot that has not trained the optimizers and attributes of the first that has."""
         learned = self.states.get(writers[0]) if writers else None

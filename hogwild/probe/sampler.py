@@ -28,7 +28,7 @@ _CALM_SPACING = 4
 """Samples are this much rarer while all workers train and the harm is far below its limit."""
 _FREE_SECONDS = 0.1
 _SHARE_OF_TIME = 0.01
-"""Of all workers' time. Samples that are due may take twice that, after the free seconds."""
+"""Of all workers' time. Samples that are due may take more, and the free seconds for each worker."""
 _MOST_SHARE_OF_OWN_TIME = 0.2
 _LEAST_EXPOSURE = 0.25
 """Loading may get faster at any time, as when a cache has filled."""
@@ -72,7 +72,6 @@ class HarmSampler:
         self._findings = findings
         self._data_uses_model = data_uses_model
         self._counters = step.counters
-        self._steps_before = sum(step.counters.model_steps)
         self._writers = 1
         self._most_writers = 1
         self._attempts = 0
@@ -116,17 +115,20 @@ class HarmSampler:
             return None
         if self._optimizer_tries or self._is_alarmed or (self._attempts < _FIRST_SAMPLES and self._writers == 1):
             return 0
-        earned = min(_MOST_SHARE_OF_OWN_TIME, _SHARE_OF_TIME * self._writers) * self._counters.seconds
         spent = self._taping.total + self._waiting.total + self._replaying.total
-        is_calm = self._writers == len(self._step.placement.model_slots) and self._harm < _CALM_HARM * self._gain
-        if spent * (_CALM_SPACING if is_calm else 1) < earned or not self._attempts:
+        share = min(_MOST_SHARE_OF_OWN_TIME, _SHARE_OF_TIME * self._writers)
+        has_all = self._writers == len(self._step.placement.model_slots)
+        is_calm = has_all and self._harm < _CALM_HARM * self._gain
+        spacing = _CALM_SPACING if is_calm else 1
+        if spent * spacing < share * self._counters.seconds or not self._attempts:
             return 0
-        if spent < 2 * earned + _FREE_SECONDS * self._most_writers:
-            steps_left = self._next_step * (_CALM_SPACING if is_calm else 1) - self._steps()
-            if steps_left <= 0 or (self._samples_at_this_count < _FIRST_SAMPLES and not is_calm):
-                return 0
-            return 1 if self._open else int(steps_left / self._writers) + 1
-        return 1 if self._open else None
+        most_share = 2 * share if has_all else _MOST_SHARE_OF_OWN_TIME  # a sample may win idle CPUs
+        if spent > most_share * self._counters.seconds + _FREE_SECONDS * self._most_writers:
+            return 1 if self._open else None
+        steps_left = self._next_step * spacing - sum(self._counters.model_steps)
+        if steps_left <= 0 or (self._samples_at_this_count < _FIRST_SAMPLES and not is_calm):
+            return 0
+        return 1 if self._open else int(steps_left / self._writers) + 1
 
     def taped_step(self, batch: Any, rate_scale: float) -> Outcome:
         started = clock()
@@ -160,7 +162,7 @@ class HarmSampler:
         self._attempts += 1
         self._is_alarmed = False
         self._optimizer_tries = max(0, self._optimizer_tries - 1)
-        self._next_step = _GROWTH * self._steps()
+        self._next_step = _GROWTH * sum(self._counters.model_steps)
         has_updated = taped.end()
         if taped.needs_one_writer:
             self._findings.append(OneWriter(self._step.placement.slot, taped.needs_one_writer))
@@ -187,7 +189,17 @@ class HarmSampler:
             return
         with self._replaying.charged():
             harm, dense_harm = sample.taped.harm(sample.weights, weights)
-        self._findings.append(Harm(lag, harm, dense_harm, sample.taped.gain, sample.rate, self._exposure()))
+        self._findings.append(
+            Harm(
+                int(sum(self._counters.model_steps)),
+                lag,
+                harm,
+                dense_harm,
+                sample.taped.gain,
+                sample.rate,
+                self._exposure(),
+            )
+        )
         self._samples_at_this_count += 1
         self._failures = 0
         self._harm = self._harm / 2 + harm / max(1.0, lag / max(1, self._writers - 1))
@@ -204,6 +216,3 @@ class HarmSampler:
     def _exposure(self) -> float:
         loading = 0.0 if self._data_uses_model else self._counters.row[Counter.DATA_SECONDS]
         return max(_LEAST_EXPOSURE, 1 - loading / self._counters.seconds)
-
-    def _steps(self) -> float:
-        return sum(self._counters.model_steps) - self._steps_before

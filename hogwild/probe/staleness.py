@@ -16,6 +16,8 @@ from hogwild.worker.step import UpdateObserver
 
 _LARGE_TABLE_BYTES = 1 << 22
 _LARGEST_UPDATE_BY_HAND = 1 << 28
+_ADAPTIVE_TABLE_WEIGHT = 1 / 3
+"""The harm to a sparse table lies in its few frequent rows, whose steps an adaptive optimizer shortens by itself."""
 
 
 @dataclass
@@ -24,6 +26,8 @@ class _Gradient:
     mark: int
     rows: Tensor | None
     """Only for a sparse one."""
+    weight: float = 1.0
+    """Of its harm."""
 
     def part_of(self, weights: Tensor) -> Tensor:
         """A copy."""
@@ -64,11 +68,11 @@ class TapedStep(UpdateObserver):
             self.needs_one_writer = f"{self._optimizer_name} computes the loss several times for one update"
             return
         self.tape.is_paused = True
-        owned = {parameter for own in optimizers for group in own.param_groups for parameter in group["params"]}
-        updated = [parameter for parameter in self._parameters if parameter in owned and parameter.grad is not None]
+        owners = {parameter: own for own in optimizers for group in own.param_groups for parameter in group["params"]}
+        updated = [parameter for parameter in self._parameters if parameter in owners and parameter.grad is not None]
         if any(self.tape.writes[key_of(parameter)] > 1 for parameter in updated):
             self.needs_one_writer = "a step moves the weights away and back, which would disturb other workers"
-        self._updates = list(map(self._begin, updated))
+        self._updates = [self._begin(parameter, owners[parameter]) for parameter in updated]
         foreign = [optimizer for optimizer in optimizers if not is_library_optimizer(optimizer)]
         if self._tries_optimizers and foreign and all(update.gradient.rows is None for update in self._updates):
             self._optimizer_name = type(foreign[0]).__name__
@@ -117,16 +121,19 @@ class TapedStep(UpdateObserver):
         changes = [after - before for before, after in zip(old_gradients, new_gradients, strict=True)]
         if any(move.any() for move in moves) and not any(change.any() for change in changes):
             raise ArithmeticError("no torch operation leads from the weights to their gradient")
-        products = list(map(_dot, changes, moves))
+        products = [own.weight * _dot(*pair) for own, *pair in zip(self._gradients, changes, moves, strict=True)]
         dense = [product for product, own in zip(products, self._gradients, strict=True) if own.rows is None]
         return abs(sum(products)), abs(sum(dense))
 
-    def _begin(self, parameter: Tensor) -> _Update:
+    def _begin(self, parameter: Tensor, optimizer: Optimizer) -> _Update:
         assert parameter.grad is not None
         mark = self.tape.mark(parameter.grad)
         if parameter.grad.is_sparse and parameter.grad.sparse_dim() == 1:
             summed = parameter.grad.detach().coalesce()
-            gradient = _Gradient(parameter, mark, summed.indices()[0].clone())
+            is_adaptive = isinstance(optimizer, SharedOptimizer | torch.optim.Adagrad | torch.optim.SparseAdam)
+            gradient = _Gradient(
+                parameter, mark, summed.indices()[0].clone(), _ADAPTIVE_TABLE_WEIGHT if is_adaptive else 1
+            )
             values = summed.values().clone()
         else:
             gradient = _Gradient(parameter, mark, None)

@@ -40,6 +40,11 @@ class ActiveWorkers:
         self.last_writers: list[int] = []
         """The slots that took steps in the last round that had any."""
 
+    @property
+    def needs_all_workers(self) -> bool:
+        """Whether each has a stream of its own, so that all must train sooner or later."""
+        return self._shares is not None and not self._shares.one_pass and self.one_writer is None
+
     def wants_change(self, are_starting: bool) -> bool:
         """While workers start, a pause would wait for them. That is worth it only to take fewer."""
         if are_starting and self._wanted() > self._chosen_for[0]:
@@ -48,7 +53,7 @@ class ActiveWorkers:
 
     def note(self, finding: Finding) -> None:
         if isinstance(finding, Harm):
-            self._count.add(finding, int(self._table[:, Counter.STEPS].sum()))
+            self._count.add(finding)
             self._choose_nodes()
         elif isinstance(finding, RateRose):
             self._count.note_rate(finding.rate)
@@ -145,7 +150,7 @@ class ActiveWorkers:
         first = next(iter(waiting))
         allowed = [slot for slot in waiting if self._uses_all_nodes or self._owners[slot] == self._owners[first]]
         chosen = {slot: waiting[slot] for slot in sorted(allowed[:wanted])}
-        self._shares.note_opened(chosen)
+        self._shares.note_begun(chosen)
         if len(chosen) == len(waiting):
             return Selection(chosen)
         # They take turns. None begins a new epoch while another has not ended the old one.

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 class Harm:
     """One batch's gradient, taken twice with `lag` updates between. `harm` and `gain` are amounts of loss."""
 
+    steps: int
+    """All that the model has taken."""
     lag: float
     harm: float
     """The change of the gradient, times the move of the weights."""

@@ -6,7 +6,7 @@ from hogwild.scheduling.counters import Counter, SharedCounters
 
 
 class Shares:
-    """A share that a worker has opened stays there, since its stream may not give the same again.
+    """A share that a worker has begun to train stays there, since its stream may not give the same again.
 
     One sequence that all workers run through does give the same. A worker then reads its shares in one pass, and
     gives some of them up to each worker that starts.
@@ -16,7 +16,7 @@ class Shares:
         self._table = counters.table
         self._nodes = [[slot for slot, owner in enumerate(owners) if owner == node] for node in sorted(set(owners))]
         self._held = {slots[0]: list(slots) for slots in self._nodes}
-        self._opened: dict[int, int] = {}
+        self._begun: dict[int, int] = {}
         self.one_pass = one_pass
 
     def readers(self, wanted: int, sole_writer: int | None) -> dict[int, tuple[int, ...]]:
@@ -33,9 +33,9 @@ class Shares:
                 positions[slot] = min((row[Counter.EPOCH], row[Counter.INDEX]) for row in rows)
         return {slot: tuple(self._held[slot]) for slot in sorted(positions, key=lambda slot: (positions[slot], slot))}
 
-    def note_opened(self, chosen: Mapping[int, tuple[int, ...]]) -> None:
+    def note_begun(self, chosen: Mapping[int, tuple[int, ...]]) -> None:
         if not self.one_pass:
-            self._opened |= {share: slot for slot, shares in chosen.items() for share in shares}
+            self._begun |= {share: slot for slot, shares in chosen.items() for share in shares}
 
     def _add_readers(self, slots: list[int], wanted: int) -> None:
         """Only a new reader gets shares. One that has begun its pass would have to go back for them."""
@@ -54,4 +54,4 @@ class Shares:
         for slot in slots:
             self._held[slot] = []
         for share in slots:
-            self._held[self._opened.get(share, share if reader is None else reader)].append(share)
+            self._held[self._begun.get(share, share if reader is None else reader)].append(share)

@@ -13,6 +13,8 @@ _TOLERATED = 1.3
 _POWER = 1.5
 """The harm grows with this power of the lag: 1 if the updates are unrelated, and 2 if they all go one way."""
 _SAMPLES = 8
+_MOST_AGEING = 4
+"""A sample is dropped when the model has taken this many times its steps."""
 _SAMPLES_BEFORE_GROWTH = 4
 """Half as many do if they show a quarter of the harm."""
 _MOST_GROWTH = 4
@@ -36,19 +38,22 @@ class WorkerCount:
         """The learning rate up to which the count holds."""
         return _MOST_RISE_OF_RATE * self._rate if self.count > 1 else math.inf
 
-    def add(self, sample: Harm, steps: int) -> None:
-        """`steps` are all that the model has taken."""
+    def add(self, sample: Harm) -> None:
         if not (sample.gain > 0 and math.isfinite(sample.gain + sample.harm)):
             return
         self._samples.append(sample)
-        self._since_change += 1
+        while len(self._samples) > 2 and _MOST_AGEING * self._samples[0].steps < sample.steps:
+            self._samples.popleft()
+        self._since_change = min(self._since_change + 1, len(self._samples))
         if self._allowed(_TOLERATED * _LIMIT, self._recent_harm()) < self.count:
             self._change(self._allowed(_LIMIT, self._recent_harm()), sample.rate)
         elif 2 * self._since_change >= _SAMPLES_BEFORE_GROWTH:
             self.has_measured = True
             harm = max(self._recent_harm(), _harm_of_one(list(self._samples)[-self._since_change :]))
             harm *= max(1, _SAMPLES_BEFORE_GROWTH / self._since_change) ** 2
-            allowed = min(self._allowed(_LIMIT, harm), _MOST_GROWTH * self.count, 2 + steps // _STEPS_FOR_A_WORKER)
+            allowed = min(
+                self._allowed(_LIMIT, harm), _MOST_GROWTH * self.count, 2 + sample.steps // _STEPS_FOR_A_WORKER
+            )
             if allowed > self.count and (allowed >= _LEAST_GROWTH * self.count or allowed == self.most):
                 self._change(allowed, sample.rate)
 

@@ -101,6 +101,11 @@ class WorkerService(Service):
         self._finite = {learner: FiniteWeights(learner) for learner in self._learners if learner.placement.members > 1}
         return None
 
+    def open_ahead(self) -> None:
+        learner = self._learners[0]
+        with learner.random.active(), learner.context.active(), torch.enable_grad():
+            learner.cursor.open_ahead()
+
     def take_over(self, state: LearnerState) -> None:
         """After a rest, from a worker that has trained meanwhile."""
         self._learners[0].take_over(state)

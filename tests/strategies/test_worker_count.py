@@ -20,7 +20,7 @@ pytestmark = pytest.mark.usefixtures("four_cpus")
 def fed(count, harm_of_one, samples, steps=10_000):
     for _ in range(samples):
         lag = max(1, count.count - 1)
-        count.add(Harm(lag, harm_of_one * lag**1.5, 0.0, 1.0, 0.1, 1.0), steps)
+        count.add(Harm(steps, lag, harm_of_one * lag**1.5, 0.0, 1.0, 0.1, 1.0))
     return count.count
 
 
