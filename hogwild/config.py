@@ -13,10 +13,11 @@ from enum import Enum
 
 import torch
 
+from hogwild.runtime.process.limits import MOST_WORKERS
 from hogwild.sweeps import MOST_MEMBERS, Settings, settings_in
 
 _MOST = {
-    "workers": 2048,
+    "workers": MOST_WORKERS,
     "threads": 2048,
     "members": MOST_MEMBERS,
     "batch_size": 10**9,
@@ -100,6 +101,10 @@ class TrainConfig:
     @property
     def metric(self) -> str | None:
         return self.maximize if self.minimize is None else self.minimize
+
+    @property
+    def saves(self) -> bool:
+        return self.run_dir is not None
 
     @property
     def has_own_step(self) -> bool:

@@ -30,14 +30,17 @@ def cure_for(name: str, known: Collection[str]) -> str:
     return f" Pass {cures[0]}." if cures else ""
 
 
-def naming_what_was_meant(function: Callable[P, R]) -> Callable[P, R]:
+def refuse_unknown(function: Callable, names: Collection[str]) -> None:
     known = inspect.signature(function).parameters
+    for name in names:
+        if name not in known:
+            raise TypeError(f"{function.__name__}() has no argument {name!r}.{cure_for(name, known)}")
 
+
+def naming_what_was_meant(function: Callable[P, R]) -> Callable[P, R]:
     @functools.wraps(function)
     def checked(*args: P.args, **kwargs: P.kwargs) -> R:
-        for name in kwargs:
-            if name not in known:
-                raise TypeError(f"{function.__name__}() has no argument {name!r}.{cure_for(name, known)}")
+        refuse_unknown(function, kwargs)
         return function(*args, **kwargs)
 
     checked.__kwdefaults__ = function.__kwdefaults__  # type: ignore[attr-defined]

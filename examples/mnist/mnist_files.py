@@ -29,7 +29,7 @@ def find(folder: Path, name: str) -> Path | None:
     for place in (folder, folder / "raw", folder / "MNIST" / "raw"):
         for path in sorted(place.glob("*")):
             # Some unpackers write train-images.idx3-ubyte.
-            if path.is_file() and path.name.lower().removesuffix(".gz").replace(".", "-") == name:
+            if not path.is_dir() and path.name.lower().removesuffix(".gz").replace(".", "-") == name:
                 return path
     return None
 

@@ -4,6 +4,7 @@ import csv
 import io
 import itertools
 import math
+import re
 import unicodedata
 from pathlib import Path
 from typing import NamedTuple
@@ -15,6 +16,8 @@ HEADINGS = {"userid": 0, "user": 0, "movieid": 1, "movie": 1, "itemid": 1, "item
 SEPARATORS = ",;\t|"
 MOST_TITLE_LINES = 20
 LONGEST_LINE = 100_000
+INVISIBLE = re.compile("[\u00ad\u200b\u2060\ufeff]")
+"""A soft hyphen, and the spaces of no width."""
 FILE_NAMES = ("ratings.csv", "ratings.dat", "u.data")
 
 
@@ -30,8 +33,8 @@ class Ratings(NamedTuple):
 def read_ratings(path: Path) -> Ratings:
     """Users and items are numbered in the order in which they first appear, so their ids may be any text."""
     if path.is_dir():
-        path = next(filter(Path.is_file, (path / name for name in FILE_NAMES)), path / FILE_NAMES[0])
-    if not path.is_file():
+        path = next(filter(Path.exists, (path / name for name in FILE_NAMES)), path / FILE_NAMES[0])
+    if not path.exists():
         raise FileNotFoundError(f"{path} does not exist. Unpack MovieLens' ml-latest-small.zip, and pass --data-dir.")
     try:
         text = read_text(path)
@@ -46,7 +49,7 @@ def read_ratings(path: Path) -> Ratings:
         for row in reader:
             refuse_swallowed_rows(row, last_line + 1, reader.dialect.delimiter, columns)
             last_line = reader.line_num
-            cells = [cell.strip() for cell in row]
+            cells = [" ".join(cell.split()) for cell in row]  # a no-break space is a space
             if not any(cells):
                 continue
             user, item, rating = (cells[column] if column < len(cells) else "" for column in columns)
@@ -73,7 +76,7 @@ def read_text(path: Path) -> str:
             if len(line) > LONGEST_LINE:
                 raise ValueError(f"line {len(lines) + 1} of {path} has over {LONGEST_LINE:,} characters. Shorten it.")
             lines.append(line)
-    return unicodedata.normalize("NFC", "".join(lines))
+    return unicodedata.normalize("NFC", INVISIBLE.sub("", "".join(lines)))
 
 
 def refuse_swallowed_rows(row: list[str], first_line: int, separator: str, columns: list[int]) -> None:

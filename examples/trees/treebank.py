@@ -23,7 +23,7 @@ class Tree(NamedTuple):
 
 
 def read_trees(path: Path) -> list[Tree]:
-    if not path.is_file():
+    if not path.exists():
         raise FileNotFoundError(
             f"{path} does not exist. Unpack the treebank's trainDevTestTrees_PTB.zip, and pass --data-dir."
         )

@@ -5,7 +5,9 @@ import itertools
 import math
 import os
 import re
+import shutil
 import tempfile
+import weakref
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
@@ -65,18 +67,31 @@ def with_plain_spaces(piece: bytes) -> bytes:
     return piece if piece.isascii() else UNICODE_SPACE.sub(" ", piece.decode()).encode()
 
 
+def has_neighbours(path: Path, known: set[bytes]) -> bool:
+    lines = (line for piece in pieces(path) for line in piece.split(b"\n"))
+    return any(sum(word in known for word in line.split()) > 1 for line in lines)
+
+
 class Corpus:
     def __init__(self, path: Path, min_count: int, subsample: float) -> None:
         if path.is_dir():
             raise IsADirectoryError(f"{path} is a folder. Join its files into one, and pass that.")
-        if not path.is_file():
+        if not path.exists():
             raise FileNotFoundError(f"{path} does not exist. Pass --text a UTF-8 file with spaces between its words.")
+        name = path
+        if not path.is_file() or path.is_relative_to("/dev") or path.is_relative_to("/proc"):
+            path = self._copy_of(path)
         counts: Counter[bytes] = Counter()
         for piece in pieces(path):
             counts.update(piece.split())
         common = [(word, count) for word, count in counts.most_common() if count >= min_count]
         if len(common) < 2:
-            raise ValueError(f"{path} has fewer than two words that occur {min_count} times. Lower --min-count.")
+            raise ValueError(f"{name} has fewer than two words that occur {min_count} times. Lower --min-count.")
+        if not has_neighbours(path, {word for word, _ in common}):
+            raise ValueError(
+                f"{name} has no line with two words that occur {min_count} times, so no word has a neighbour to learn "
+                "from. Put a sentence or a paragraph on each line."
+            )
         self.path, self.words = path, [word for word, _ in common]
         frequencies = np.array([count for _, count in common], np.float64)
         self.size = int(frequencies.sum())
@@ -87,6 +102,14 @@ class Corpus:
         shares = np.cumsum(frequencies**0.75) / (frequencies**0.75).sum()
         self.noise = np.searchsorted(shares, np.linspace(0, 1, 20 * len(common), endpoint=False)).astype(np.int32)
         self._numbered: NumberedPieces | None = None
+
+    def _copy_of(self, pipe: Path) -> Path:
+        """A pipe can be read only once, and a name such as /dev/stdin means something else in each worker."""
+        descriptor, copy = tempfile.mkstemp(".txt")
+        weakref.finalize(self, os.unlink, copy)
+        with pipe.open("rb") as source, open(descriptor, "wb") as target:
+            shutil.copyfileobj(source, target)
+        return Path(copy)
 
     def __getstate__(self) -> dict:
         return {**vars(self), "_numbered": None}

@@ -125,29 +125,39 @@ def write_vectors(model: SkipGram, path: Path) -> None:
     """In word2vec's text format."""
     words, vectors = model.words.split("\n"), model.vectors.weight.detach()
     line = "%s" + " %.5g" * vectors.shape[1] + "\n"
+    path = path.resolve() if path.is_file() else path  # a link stays one
+    is_stream = path.exists() and not path.is_file()
     partial_file = path.with_name(f".{path.name}.{os.getpid()}.partial")  # a kill must not leave half a file
     try:
-        with partial_file.open("w", encoding="utf-8") as file:
+        with (path if is_stream else partial_file).open("w", encoding="utf-8") as file:
             file.write(f"{len(words)} {vectors.shape[1]}\n")
             file.writelines(line % (word, *vector.tolist()) for word, vector in zip(words, vectors, strict=True))
             file.flush()
-            os.fsync(file.fileno())
-        partial_file.replace(path)
+            if not is_stream:
+                os.fsync(file.fileno())
+                partial_file.replace(path)
     finally:
         partial_file.unlink(missing_ok=True)
 
 
 def main(text: Path, out: Path, /, epochs: int = 5, size: int = 100, min_count: int = 5, compile: bool = True) -> None:
     """Train word vectors on TEXT, and write them to OUT. With --no-compile, the step always runs as Python."""
-    if not os.access(out.absolute().parent, os.W_OK) or out.is_dir() or (out.exists() and out.samefile(text)):
+    is_writable = os.access(out if out.exists() and not out.is_file() else out.resolve().parent, os.W_OK)
+    if not is_writable or out.is_dir() or (out.is_file() and text.exists() and out.samefile(text)):
         raise SystemExit(f"the vectors cannot be written to {out}. Name a new file in a folder that exists.")
     try:
         arguments = job(text, size, min_count=min_count)
     except (OSError, ValueError) as error:
         raise SystemExit(error) from None
-    result = hogwild.train(**arguments | {"epochs": epochs, "compile": None if compile else False})
+    try:
+        result = hogwild.train(**arguments | {"epochs": epochs, "compile": None if compile else False})
+    except (OSError, ValueError) as error:
+        raise SystemExit(error) from None
     if os.environ.get("RANK", "0") == "0":
-        write_vectors(result.model, out)
+        try:
+            write_vectors(result.model, out)
+        except OSError as error:
+            raise SystemExit(f"the vectors could not be written: {error}. {out} is as it was.") from None
 
 
 if __name__ == "__main__":

@@ -2,11 +2,9 @@
 
 import fcntl
 import itertools
-import json
 import os
 import pickle
 import zipfile
-from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
@@ -17,7 +15,7 @@ from torch import nn
 
 from hogwild.checkpoint.atomic import partial_of, replacing
 from hogwild.checkpoint.format import FORMAT, VERSION, Checkpoint, check_checkpoint
-from hogwild.checkpoint.record import RECORD, Record, read_command
+from hogwild.checkpoint.record import RunRecord
 from hogwild.checkpoint.weights import refuse_other_model, weights_of
 from hogwild.results import Evaluation
 from hogwild.runtime.console import tell
@@ -26,8 +24,6 @@ CHECKPOINT = "checkpoint.pt"
 MODEL = "model.pt"
 BEST = "best.pt"
 METRICS = "metrics.jsonl"
-ATTRIBUTES = "hogwild attributes"
-"""In the metadata of a file of weights: what training has changed in each model besides its `state_dict`."""
 
 
 class RunFolder:
@@ -42,7 +38,7 @@ class RunFolder:
         self._path.mkdir(parents=True, exist_ok=True)
         self._descriptor = os.open(self._path, os.O_RDONLY)
         self._resumes = resume
-        self._record: Record | None = None
+        self._record: RunRecord | None = None
         try:
             self._claim(resume)
         except BaseException:
@@ -72,20 +68,19 @@ class RunFolder:
     def write_checkpoint(self, content: Checkpoint) -> None:
         self._write(CHECKPOINT, {"format": FORMAT, "version": VERSION, **content})
 
-    def write_record(self, record: Record) -> None:
-        """A script that resumes a command's run keeps the command. A full disk shows when the weights are saved."""
-        if self._resumes and record["command"] is None:
-            with suppress(ValueError):
-                record = {**record, "command": read_command(self.path)}
+    def write_record(self, record: RunRecord) -> None:
+        """A full disk shows when the weights are saved."""
         self._record = record
-        with suppress(OSError), replacing(self.file(RECORD)) as file:
-            file.write(json.dumps(record, indent=2).encode() + b"\n")
+        with suppress(OSError):
+            record.write(self.path.resolve(), self._resumes)
 
-    def write_model(self, model: nn.Module, attributes: Sequence[dict[str, Any]]) -> None:
-        self._write_weights(MODEL, weights_of(model), attributes, {})
+    def write_model(self, model: nn.Module) -> None:
+        self._write(MODEL, weights_of(model))
 
-    def write_best(self, weights: dict[str, Any], attributes: Sequence[dict[str, Any]], evaluation: Evaluation) -> None:
-        self._write_weights(BEST, weights, attributes, {FORMAT: asdict(evaluation)})
+    def write_best(self, weights: dict[str, Any], evaluation: Evaluation) -> None:
+        # Inside the file, so that no kill can part the weights from their score. load_state_dict ignores it.
+        vars(weights)["_metadata"][FORMAT] = asdict(evaluation)
+        self._write(BEST, weights)
 
     def read_best_evaluation(self) -> Evaluation | None:
         path = self.path / BEST
@@ -143,16 +138,6 @@ class RunFolder:
         self.name = str(moved)
         if is_deleted and self._record:
             self.write_record(self._record)
-
-    def _write_weights(
-        self, name: str, weights: dict[str, Any], attributes: Sequence[dict[str, Any]], notes: dict[str, object]
-    ) -> None:
-        # Inside the file, so that no kill can part the weights from their score. load_state_dict ignores it.
-        metadata = vars(weights)["_metadata"]
-        metadata.update(notes)
-        if any(attributes):
-            metadata[ATTRIBUTES] = {"members": list(attributes)}
-        self._write(name, weights)
 
     def _write(self, name: str, content: object) -> None:
         checksums = torch.serialization.get_crc32_options()

@@ -26,7 +26,9 @@ class Setup(TypedDict):
     computed_order: NotRequired[bool]
     """Whether each place in an epoch's order is computed by itself, as for several learners on much data."""
     settings: NotRequired[list[object]]
-    """Each member's, in the form that `run.json` has."""
+    """Each member's, with a digest in place of each text. Release 0.3.0 stored the text, or "(withheld)"."""
+    checksum: NotRequired[int | None]
+    """Of an estimator's data and parameters."""
 
 
 class SchedulerState(TypedDict):
@@ -47,6 +49,8 @@ class SpeedUpState(TypedDict):
     reason: str | None
     final: bool
     closed_until: NotRequired[float]
+    backoff: NotRequired[int]
+    prepared_at: NotRequired[dict[str, int]]
     counts: NotRequired[dict[str, int]]
     """How often each kind of batch has come that is not among `shapes`."""
 
@@ -64,6 +68,8 @@ class LearnerState(TypedDict):
     attributes: dict[str, Any]
     outside: NotRequired[dict[tuple[str, int | str], Any]]
     """Tensors that the user's functions keep beside the model. Both are as `model.encoding` writes them."""
+    gradients: NotRequired[dict[str, Tensor]]
+    """What the user's own step has left in `.grad`, where it may be adding up several batches."""
     speed_ups: NotRequired[dict[str, SpeedUpState]]
     cursor: NotRequired[CursorState]
     grown: NotRequired[dict[str, int]]
@@ -83,6 +89,8 @@ class ScoresState(TypedDict):
     values: list[list[float]]
     """For each model, its metric at each evaluation."""
     best: dict[int, BestState]
+    in_best_file: NotRequired[tuple[int, list[dict[str, Any]]]]
+    """The step of `best.pt`, and what training had changed by then in each model besides its weights."""
 
 
 class UnscoredState(TypedDict):

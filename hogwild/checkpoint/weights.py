@@ -7,13 +7,36 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
+from hogwild.ensemble import Ensemble
+
 _EXTRA_STATE = "_extra_state"
 
 
 def load_weights(model: nn.Module, weights: object, path: Path) -> None:
     """Checks first: `load_state_dict` would change the matching half of a model before it raises."""
     load_extra_state(model, weights)
-    model.load_state_dict(refuse_other_model(model, weights, path), strict=False)
+    checked = refuse_other_model(model, weights, path)
+    if not isinstance(model, Ensemble):
+        model.load_state_dict(checked, strict=False)
+        return
+    # Torch would go through all the weights for each member.
+    for member, own in zip(model, by_member(checked, len(model)), strict=True):
+        member.load_state_dict(own, strict=False)
+
+
+def by_member(weights: dict, count: int) -> list[dict]:
+    """From an ensemble's `state_dict` to that of each member."""
+    parts: list[dict] = [OrderedDict() for _ in range(count)]
+    for part in parts:
+        vars(part)["_metadata"] = OrderedDict()
+    for name, value in weights.items():
+        _, member, key = name.split(".", 2)
+        parts[int(member)][key] = value
+    for name, versions in getattr(weights, "_metadata", {}).items():
+        if name.startswith("members."):
+            member, _, key = name.removeprefix("members.").partition(".")
+            vars(parts[int(member)])["_metadata"][key] = versions
+    return parts
 
 
 def load_extra_state(model: nn.Module, weights: object) -> None:

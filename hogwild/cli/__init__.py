@@ -10,9 +10,9 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
-from hogwild.checkpoint.record import RECORD, read_command
-from hogwild.cli import flags, jobs, trust
-from hogwild.cli.invocation import Invocation
+from hogwild.checkpoint.record import DEMO, RECORD, read_command
+from hogwild.cli import flags, jobs
+from hogwild.cli.invocation import Invocation, is_in_copy
 from hogwild.errors import WorkerError
 from hogwild.runtime.console import tell
 from hogwild.runtime.process.interrupts import Interrupts
@@ -78,11 +78,11 @@ def _invocation(command: str, name: str | None, words: list[str], options: dict)
     if command == "resume" or (command == "evaluate" and name and is_run):
         invocation = _from_run_folder(command, name, job, words, options)
     else:
-        invocation = Invocation(jobs.find(job or name or jobs.DEMO), words, options)
+        invocation = Invocation(jobs.find(job or name or DEMO), words, options)
         if command == "evaluate" and "weights" not in options:
             raise jobs.UsageError("give a run's folder, or a job and --weights FILE.")
         if command == "evaluate":
-            invocation = invocation.completed_from(options["weights"].parent, any_job=False)
+            invocation = invocation.completed_if_same_job(options["weights"].parent)
         elif options.get("resume") and options.get("run_dir"):
             invocation = invocation.completed_from(Path(options["run_dir"]))
     weights = invocation.options.get("weights")
@@ -99,17 +99,23 @@ def _from_run_folder(command: str, name: str | None, job: str | None, words: lis
             f"{name or 'RUN_DIR'} must be the folder of a run that `hogwild train` started, with its {RECORD}. "
             "For another run, name the job: train JOB --run-dir DIR --resume, or evaluate JOB --weights FILE."
         )
-    if job is None and recorded["job"] != jobs.DEMO and not trust.is_remembered(recorded):
-        raise jobs.UsageError(
-            f"{folder / RECORD} names the job {recorded['job']!r:.300}, which you have not run for this folder. "
-            f"If you trust that code, name it: hogwild {command} {shlex.quote(str(name))} --job JOB"
-        )
     named = jobs.find(job) if job else None
+    recorded_job = recorded.own["job"] if recorded.own else DEMO if recorded.public["is_demo"] else None
+    cure = f"hogwild {command} {shlex.quote(str(name))} --job JOB"
+    if named is None:
+        if recorded_job is None:
+            raise jobs.UsageError(f"you have no record of the run in {folder}. If you have its job, name it: {cure}")
+        if os.path.isabs(recorded_job) and not os.path.exists(recorded_job):
+            raise jobs.UsageError(f"the run's job, {recorded_job!r:.300}, is gone. Say where it is now: --job JOB")
+        if recorded.own and recorded_job != DEMO and is_in_copy(recorded.own, folder):
+            raise jobs.UsageError(
+                f"this run was started in {recorded.own['folder']}, and now lies in a copy of that folder. "
+                f"Enter the one whose data you mean, and name its job: {cure}"
+            )
+        named = Path(recorded_job) if os.path.isabs(recorded_job) else recorded_job
     own = {"run_dir": name, "resume": True} if command == "resume" else {"weights": folder}
-    invocation = Invocation(named or recorded["job"], words, own | options).completed_from(folder)
-    if named is None and os.path.isabs(recorded["job"]) and not os.path.exists(recorded["job"]):
-        raise jobs.UsageError(f"the run's job, {recorded['job']!r:.300}, is gone. Say where it is now: --job JOB")
-    return replace(invocation, job=named or jobs.find(recorded["job"]))
+    invocation = Invocation(named, words, own | options).completed_from(folder)
+    return replace(invocation, job=jobs.find(str(named)))  # a module is found from the folder that the run began in
 
 
 def _complain(message: str, exit_code: int) -> int:

@@ -5,16 +5,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
-from hogwild.checkpoint.folder import ATTRIBUTES, BEST, CHECKPOINT, MODEL, read
-from hogwild.checkpoint.format import check_checkpoint, is_checkpoint
+from hogwild.checkpoint.folder import BEST, CHECKPOINT, MODEL, read
+from hogwild.checkpoint.format import FORMAT, Checkpoint, check_checkpoint, is_checkpoint
 from hogwild.checkpoint.weights import load_weights
 from hogwild.cli import jobs
 from hogwild.cli.invocation import Invocation
 from hogwild.config import usable_device
 from hogwild.context import Context, Worker
 from hogwild.ensemble import Ensemble
+from hogwild.evaluation.accuracy import ignoring_as
 from hogwild.evaluation.evaluator import Moment, score
 from hogwild.model.attributes import Changes, set_attributes
 from hogwild.reporting.summary import describe_metrics
@@ -22,6 +24,9 @@ from hogwild.runtime import cuda
 from hogwild.runtime.console import tell
 from hogwild.runtime.serialization.cloning import clone
 from hogwild.sweeps import Settings, settings_in
+
+_ATTRIBUTES = "hogwild attributes"
+"""Release 0.3.0 kept them in the metadata of a file of weights."""
 
 
 def run(invocation: Invocation) -> None:
@@ -57,9 +62,31 @@ def _read_weights(path: Path) -> tuple[object, list[Changes]]:
     content = read(path)
     if is_checkpoint(content):
         saved = check_checkpoint(content, path)
-        firsts = saved["learners"][: saved["setup"]["members"]]
-        return saved["model"], [state["attributes"] if state else {} for state in firsts]
-    return content, getattr(content, "_metadata", {}).get(ATTRIBUTES, {}).get("members", [])
+        return saved["model"], _last_attributes(saved)
+    metadata = getattr(content, "_metadata", {})
+    beside = path.with_name(CHECKPOINT)
+    if _ATTRIBUTES in metadata or not beside.is_file():
+        return content, metadata.get(_ATTRIBUTES, {}).get("members", [])
+    saved = check_checkpoint(read(beside), beside)
+    scores = saved.get("scores")
+    best = read(path.with_name(BEST)) if path.with_name(BEST).is_file() else None
+    if scores and "in_best_file" in scores and _has_same_tensors(content, best):
+        step, attributes = scores["in_best_file"]
+        if getattr(best, "_metadata", {}).get(FORMAT, {}).get("step") == step:
+            return content, attributes
+    return content, _last_attributes(saved) if _has_same_tensors(content, saved["model"]) else []
+
+
+def _last_attributes(saved: Checkpoint) -> list[Changes]:
+    firsts = saved["learners"][: saved["setup"]["members"]]
+    return [state["attributes"] if state else {} for state in firsts]
+
+
+def _has_same_tensors(first: object, second: object) -> bool:
+    if not (isinstance(first, dict) and isinstance(second, dict) and first.keys() == second.keys()):
+        return False
+    pairs = [(first[name], second[name]) for name in first if isinstance(first[name], Tensor)]
+    return all(isinstance(other, Tensor) and torch.equal(one.to_dense(), other.to_dense()) for one, other in pairs)
 
 
 def _score(arguments: dict[str, Any], path: Path, weights: object, attributes: list[Changes]) -> dict[str, float]:
@@ -79,7 +106,9 @@ def _score(arguments: dict[str, Any], path: Path, weights: object, attributes: l
         for member, changes in zip(members or [model], attributes, strict=False):
             set_attributes(member, changes)
         with cuda.current_device(device):
-            return score(model.to(device), arguments["evaluate"], count > 0, Moment(progress=1.0, settings=settings))
+            evaluate = ignoring_as(arguments["evaluate"], arguments.get("loss"))
+            assert evaluate is not None
+            return score(model.to(device), evaluate, count > 0, Moment(progress=1.0, settings=settings))
 
 
 def _build(template: Any, member: int, settings: list[Settings]) -> nn.Module:

@@ -77,6 +77,13 @@ _FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
 RECORDED_OPTIONS = {"mode", *(flag.replace("-", "_") for flag in _FLAGS)} - {"run_dir", "resume"}
 
 
+def parameter_of(word: str) -> str | None:
+    """The name that a flag sets."""
+    if not word.startswith("--"):
+        return None
+    return word.partition("=")[0].removeprefix("--").replace("-", "_").removeprefix("no_")
+
+
 def nearest(word: str, job_parameters: Iterable[str]) -> str | None:
     """The flag that was probably meant, unless this is one of the job's."""
     own = [name.replace("_", "-") for name in job_parameters]

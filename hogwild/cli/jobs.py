@@ -3,7 +3,6 @@
 import functools
 import importlib.util
 import inspect
-import itertools
 import os
 import sys
 import traceback
@@ -12,13 +11,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from hogwild.checkpoint import credentials
 from hogwild.checkpoint.record import PLAIN_TYPES, Command
 from hogwild.cli import flags as cli_flags
 from hogwild.cli.invocation import Invocation
 from hogwild.misnamed import cure_for
 
-DEMO = "hogwild.demo"
 _MODULE_NAME = "hogwild_job"
 _PACKAGE = str(Path(__file__).parents[1]) + os.sep
 
@@ -114,29 +111,36 @@ def invoke(invocation: Invocation) -> tuple[dict[str, Any], Command]:
 def _command_of(invocation: Invocation, flags: list[str], values: inspect.BoundArguments) -> Command:
     plain = {name: value for name, value in values.arguments.items() if type(value) in PLAIN_TYPES}
     defaults = {name: parameter.default for name, parameter in values.signature.parameters.items()}
-    public, withheld = credentials.public_flags(invocation.recorded_flags + flags)
+    environment = set(os.environ.values())
+    words = invocation.recorded_flags + flags
+    known = {name.removeprefix("no_") for name in defaults}
+    # Only a parameter's name may be shown. Any other word may be a value, even if it begins with dashes.
+    names = [word.partition("=")[0] for word in words if str(cli_flags.parameter_of(word)).partition(".")[0] in known]
     options = {name: value for name, value in invocation.options.items() if name in cli_flags.RECORDED_OPTIONS}
     if options.get("warm_start"):
         options["warm_start"] = str(Path(options["warm_start"]).expanduser().absolute())
     return Command(
         job=str(invocation.job),
         folder=os.getcwd(),
-        flags=public,
-        values=credentials.public_values(plain, defaults),
+        flags=words,
+        # A default that came from the environment is read from there again.
+        values={name: value for name, value in plain.items() if not (value in environment and value == defaults[name])},
         options=options,
         seed=invocation.seed,
-        withheld=withheld,
+        names=list(dict.fromkeys(names)),
     )
 
 
 def _anchor_paths(values: inspect.BoundArguments, flags: list[str], typed_in: Path) -> list[str]:
     """Paths in these flags were typed in another folder than the job runs in."""
-    words = [part for word in flags for part in (word.split("=", 1) if word.startswith("--") else [word])]
-    for place, (flag, word) in enumerate(itertools.pairwise(list(words)), 1):
+    words = list(flags)
+    for index, word in enumerate(flags):
+        flag, is_attached, attached = word.partition("=")
         name = flag.removeprefix("--").replace("-", "_")
-        if isinstance(values.arguments.get(name), Path):
-            values.arguments[name] = typed_in / Path(word).expanduser()
-            words[place] = str(values.arguments[name])
+        if word.startswith("--") and isinstance(values.arguments.get(name), Path):
+            path = typed_in / Path(attached if is_attached else flags[index + 1]).expanduser()
+            values.arguments[name] = path
+            words[index + (not is_attached)] = f"{flag}={path}" if is_attached else str(path)
     return words
 
 

@@ -11,7 +11,7 @@ from typing import Any
 from hogwild import trainer
 from hogwild.checkpoint.folder import BEST, CHECKPOINT, MODEL, new_folder
 from hogwild.checkpoint.record import Command
-from hogwild.cli import jobs, trust
+from hogwild.cli import jobs
 from hogwild.cli.invocation import Invocation
 from hogwild.distributed import cluster
 
@@ -35,7 +35,7 @@ def _train(arguments: dict[str, Any], command: Command) -> None:
         training = trainer.prepare(arguments)
     training.command = command
     if arguments.get("run_dir"):
-        trust.remember(command)
+        command["run_dir"] = str(Path(arguments["run_dir"]).expanduser().resolve())
     try:
         with jobs.explained(lambda: training.counters is not None):
             training.run()

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from hogwild.runtime.jit.code import Code
-from hogwild.runtime.jit.engine import kernel
+from hogwild.runtime.jit.engine import can_run_code, kernel
 from hogwild.runtime.jit.values import INT, LONG, at_most
 
 _BYTES_AHEAD = 8192
@@ -15,7 +15,7 @@ _SHORTEST_ROW_BYTES = 1024
 def row_copier(source: np.ndarray, target: np.ndarray) -> Callable[[np.ndarray], object]:
     """Both are contiguous. The function must be given as many rows as `target` has, and all in range."""
     row_bytes = target.nbytes // len(target)
-    if row_bytes < _SHORTEST_ROW_BYTES or row_bytes % INT.itemsize:
+    if row_bytes < _SHORTEST_ROW_BYTES or row_bytes % INT.itemsize or not can_run_code():
         return lambda rows: source.take(rows, 0, target, "clip")  # any other mode goes through a copy
     gather = _gather(row_bytes)
     words = [array.reshape(-1).view(INT) for array in (source, target)]

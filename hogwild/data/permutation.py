@@ -6,7 +6,7 @@ import numpy as np
 
 from hogwild.runtime.jit.arrays import Array, Variable
 from hogwild.runtime.jit.code import Code
-from hogwild.runtime.jit.engine import kernel
+from hogwild.runtime.jit.engine import can_run_code, kernel
 from hogwild.runtime.jit.values import FLOAT, INT, LONG, Value, where
 
 _ROUNDS = 4
@@ -15,7 +15,14 @@ _ROUNDS = 4
 def permuted(places: np.ndarray, size: int, seed: int) -> np.ndarray:
     """Where a shuffle of `size` samples puts these places. Checkpoints rely on this very order."""
     numbers = places.astype(np.int64)
-    _permute()(numbers, _keys(seed), size, max(2, (size - 1).bit_length()))
+    bits = max(2, (size - 1).bit_length())
+    if can_run_code():
+        _permute()(numbers, _keys(seed), size, bits)
+        return numbers
+    pending = np.arange(len(numbers))
+    while len(pending):
+        numbers[pending] = _feistel_in_numpy(numbers[pending], bits, _keys(seed).view(np.uint32))
+        pending = pending[numbers[pending] >= size]
     return numbers
 
 
@@ -49,3 +56,15 @@ def _feistel(numbers: Value, bits: Value, keys: Array) -> Value:
         mixed = (mixed ^ (mixed >> 15)) * (0xC2B2AE35 - 2**32)
         halves[changed] ^= mixed >> (32 - widths[changed])
     return (halves[0].to(LONG) << low_bits) | halves[1].to(LONG)
+
+
+def _feistel_in_numpy(numbers: np.ndarray, bits: int, keys: np.ndarray) -> np.ndarray:
+    low_bits = bits >> 1
+    widths = (bits - low_bits, low_bits)
+    halves = [(numbers >> low_bits).astype(np.uint32), (numbers & ((1 << low_bits) - 1)).astype(np.uint32)]
+    for turn in range(_ROUNDS):
+        changed = turn % 2
+        mixed = (halves[1 - changed] ^ keys[turn]) * np.uint32(0x85EBCA6B)
+        mixed = (mixed ^ (mixed >> 15)) * np.uint32(0xC2B2AE35)
+        halves[changed] ^= mixed >> (32 - widths[changed])
+    return (halves[0].astype(np.int64) << low_bits) | halves[1]

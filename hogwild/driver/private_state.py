@@ -8,8 +8,8 @@ from torch import nn
 
 from hogwild.checkpoint.format import LearnerState
 from hogwild.distributed.cluster import Nodes
-from hogwild.model.attributes import Attributes, Changes, set_attributes
-from hogwild.model.encoding import storable
+from hogwild.model.attributes import Attributes, Changes, scalar_attributes, set_attributes
+from hogwild.model.encoding import sendable
 from hogwild.model.outside import OutsideChanges, OutsideTensors, set_outside_tensors
 from hogwild.runtime import internals
 from hogwild.scheduling.placement import PlacementPlan
@@ -24,6 +24,8 @@ class CallersCopy:
         self._members = members
         self._functions = functions
         self._plan = plan
+        self.initial = [scalar_attributes(member) for member in members]
+        """Each model's plain attributes as the user has built it."""
         self.is_needed = False
         """Whether any learner has changed such state."""
         self.unsent: list[CallersChanges] = []
@@ -51,7 +53,7 @@ class CallersCopy:
         """Every node must call it, and gets the leader's."""
         unsent = self.unsent
         self.unsent = []
-        told = nodes.from_leader([storable((changes.attributes, changes.outside)) for changes in unsent])
+        told = nodes.from_leader([sendable((changes.attributes, changes.outside)) for changes in unsent])
         return unsent or [CallersChanges(*fields) for fields in told]
 
     @contextmanager

@@ -120,12 +120,14 @@ class Run:
         shown = result.history[-1] if result.history else None
         if restored and self.strategy.trains_ensemble:
             shown = result.best
+        losses = self.progress.first_and_recent_loss(self.active.last_writers if self.active else range(len(states)))
         summary = Summary(
             result=result,
             config=self.config,
             progress=self.progress,
             choice=self.active.describe() if self.active else self.plan.choice,
-            worsening=self._worsening(),
+            worsening=self._worsening(losses),
+            loss=losses[1] if losses else None,
             is_ensemble=self.strategy.trains_ensemble,
             has_staleness=self.strategy.shares_updates,
             speed_ups=[state.get("speed_ups", {}) if state else {} for state in states],
@@ -135,9 +137,8 @@ class Run:
         )
         self.reporter.summarize(summary)
 
-    def _worsening(self) -> str | None:
+    def _worsening(self, losses: tuple[float, float] | None) -> str | None:
         """For a number of racing workers that the user has given."""
-        losses = self.progress.first_and_recent_loss()
         if self.active or not self.strategy.shares_updates or len(self.plan.owners) == 1 or losses is None:
             return None
         first, recent = losses

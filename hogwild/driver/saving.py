@@ -3,12 +3,12 @@
 import time
 from dataclasses import asdict
 
-from hogwild.checkpoint.format import Checkpoint
+from hogwild.checkpoint.format import Checkpoint, LearnerState
 from hogwild.checkpoint.weights import weights_of
 from hogwild.driver import resuming
 from hogwild.driver.evaluating import Evaluating
 from hogwild.driver.run import Run
-from hogwild.model.attributes import learned
+from hogwild.model.attributes import without_extra_state
 from hogwild.model.encoding import storable
 
 FIRST_CHECKPOINT_SECONDS = 5.0
@@ -40,7 +40,17 @@ class Saver:
 
     def _write_model(self) -> None:
         if self._run.folder:
-            self._run.folder.write_model(self._run.model, list(map(learned, self._run.attributes())))
+            self._run.folder.write_model(self._run.model)
+
+    def _learner_states(self) -> list[LearnerState | None]:
+        """A model's extra state is among its weights, so a learner keeps its own only where that differs."""
+        run = self._run
+        states: list[LearnerState | None] = []
+        for slots, in_model in zip(run.plan.models, run.attributes(), strict=True):
+            for state in map(run.workers.states.get, slots):
+                attributes = without_extra_state(state["attributes"], in_model) if state else {}
+                states.append(state and storable(state | {"attributes": attributes}))
+        return states
 
     def _write_checkpoint(self) -> None:
         run = self._run
@@ -55,7 +65,7 @@ class Saver:
             "seed": run.seed,
             "model": weights_of(run.model),
             "ledgers": [scheduler.state_dict() for scheduler in run.progress.schedulers],
-            "learners": [storable(run.workers.states.get(slot)) for slot in range(len(run.plan.owners))],
+            "learners": self._learner_states(),
             "shared_state": resuming.saved_form(run.workers.shared_state),
             "seconds": run.clock.seconds,
             "history": [asdict(evaluation) for evaluation in run.reporter.history],

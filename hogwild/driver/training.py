@@ -1,16 +1,16 @@
 """Puts a run together, and takes it apart again however it ends."""
 
 import time
-from contextlib import ExitStack, closing
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
 import torch
 from torch import nn
 
-from hogwild.checkpoint.credentials import public_settings
 from hogwild.checkpoint.folder import CHECKPOINT, RunFolder
 from hogwild.checkpoint.format import Checkpoint, Setup, without_weights
-from hogwild.checkpoint.record import Command, run_record
+from hogwild.checkpoint.record import Command, RunRecord, digest_of, with_text_as
 from hogwild.checkpoint.weights import load_weights
 from hogwild.config import Compile, TrainConfig
 from hogwild.data.sources import IndexedSource, source_of
@@ -22,16 +22,19 @@ from hogwild.driver.node_data import compare_data
 from hogwild.driver.private_state import CallersCopy
 from hogwild.driver.run import Run
 from hogwild.driver.supervisor import Supervisor
+from hogwild.driver.trials import refuse_copied_trials
 from hogwild.driver.worker_group import WorkerGroup
+from hogwild.evaluation.accuracy import ignoring_as
 from hogwild.evaluation.best import BestWeights
 from hogwild.evaluation.scheduler import EvalScheduler, Snapshot
 from hogwild.model import sharing
 from hogwild.model.losses import Supervised, loss_of
 from hogwild.reporting.progress import Display
 from hogwild.reporting.reporter import Reporter
-from hogwild.results import Result
+from hogwild.results import Evaluation, Result
 from hogwild.runtime import cuda, memory, randomness
 from hogwild.runtime.process.interrupts import Interrupts
+from hogwild.runtime.process.limits import refuse_many_workers
 from hogwild.runtime.process.manager import ProcessManager
 from hogwild.runtime.process.threads import torch_threads
 from hogwild.runtime.serialization.payload import CopyOnWriteArena, naming_unpicklable
@@ -42,7 +45,7 @@ from hogwild.scheduling.placement import PlacementPlan
 from hogwild.scheduling.scheduler import BatchScheduler, RunProgress
 from hogwild.scheduling.shares import Shares
 from hogwild.speedups.build import modules_to_preload
-from hogwild.strategies import limits, strategy_for
+from hogwild.strategies import strategy_for
 from hogwild.strategies.base import Supervision
 from hogwild.worker import WORKER_MODULES
 from hogwild.worker.service import OptimizerOutline
@@ -53,11 +56,14 @@ class Training:
     def __init__(self, model: Any, data: Any, loss: Any, config: TrainConfig) -> None:
         self._strategy = strategy_for(config)
         self._strategy.check_model(model)
-        if (loss is None) == (config.step is None):
-            raise TypeError("pass either `loss`, a function loss(model, batch), or your own `step`, and not both.")
+        if loss is None and config.step is None:
+            raise TypeError("`loss` is missing. Pass a loss module, a function loss(model, batch), or your own `step`.")
+        if loss is not None and config.step is not None:
+            raise TypeError("pass either `loss` or your own `step`, and not both.")
+        config.evaluate = ignoring_as(config.evaluate, loss)
         self._template = model
         self._config = config
-        self._settings = list(map(public_settings, config.settings))
+        self._settings = with_text_as(digest_of, config.settings)
         self._source = source_of(
             data, config.batch_size, config.shuffle, config.collate, config.drop_last, config.given
         )
@@ -67,8 +73,14 @@ class Training:
         self._arguments = {"model": model, "data": data, "loss": loss}
         functions = ("step", "optimizer", "collate", "schedule", "scheduler", "evaluate")
         self._arguments |= {name: getattr(config, name) for name in functions}
+        refuse_copied_trials(self._arguments, config)
         self.command: Command | None = None
         """How the command line started it, for `run.json`."""
+        self.checksum: int | None = None
+        """Of an estimator's data and parameters, which a run that resumes must have too."""
+        self.model: nn.Module | None = None
+        """The one that is trained, once it is built."""
+        self.history: list[Evaluation] = []
         self._interrupts = Interrupts()
         self._started_again = False
         self._supervisor: Supervisor | None = None
@@ -104,6 +116,7 @@ class Training:
         config = self._config
         strategy = self._strategy
         stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(_without_cached_casts())
         arena = CopyOnWriteArena()
         stack.callback(arena.on_gpu.clear)  # after the children have ended
         stack.enter_context(self._manager)
@@ -121,8 +134,9 @@ class Training:
         start = saved or earlier
         count = strategy.count_models(nodes, start["setup"]["members"] if start else None)
         model, tasks = strategy.build(self._template, self._source, self._loss, seed, count)
+        self.model = model
         plan = strategy.place(nodes, tasks)
-        limits.refuse_many_workers(1 if plan.is_measured else plan.processes)
+        refuse_many_workers(1 if plan.is_measured else plan.processes)
         if nodes.count > 1:
             compare_data(self._source, nodes, plan, strategy.shares_updates)
         functions = {"loss": self._loss, "optimizer": config.optimizer, "scheduler": config.scheduler}
@@ -158,11 +172,14 @@ class Training:
         if unscored and evaluations and evaluations.evaluator:
             self._manager.wait([evaluations.evaluator])  # it is busy until it has started
         if folder:
-            folder.write_record(run_record(config, seed, self.command, self._source.batching()))
+            folder.write_record(RunRecord.of(config, seed, self.command, self._source.batching()))
         reporter = Reporter(config, progress, folder, display, saved, strategy.trains_ensemble)
         stack.enter_context(closing(reporter))
+        self.history = reporter.history
         members = len(tasks) if strategy.trains_ensemble else None
-        best = BestWeights(config, members, folder, saved.get("scores") if saved else None, reporter.history)
+        best = BestWeights(
+            config, members, folder, saved.get("scores") if saved else None, reporter.history, callers_copy.initial
+        )
         return Run(
             config=config,
             strategy=strategy,
@@ -175,6 +192,7 @@ class Training:
                 members=len(tasks),
                 computed_order=computed_order,
                 settings=self._settings,
+                checksum=self.checksum,
             ),
             seed=seed,
             model=model,
@@ -235,7 +253,8 @@ class Training:
         call: dict[str, object] = {"mode": config.mode, "data": self._data, "members": config.members}
         for name, value in [*call.items(), ("seed", config.seed)]:
             resuming.refuse_change(saved, name, value, config.run_dir)
-        resuming.refuse_other_settings(saved, self._settings, config.run_dir)
+        resuming.refuse_other_settings(saved, config.settings, config.run_dir)
+        resuming.refuse_other_fit(saved, self.checksum, config.run_dir)
         call["settings"] = self._settings
         calls = nodes.gather(
             call
@@ -293,10 +312,10 @@ class Training:
             )
         shared_state = None
         if outline and self._strategy.shares_updates:
-            before = saved["shared_state"] if saved else {}
-            shared_state = resuming.allocate_shared_state(
-                outline.shared_layout, len(plan.workers), config.device, before
-            )
+            before = resuming.state_to_share(saved, outline.shared_layout) if saved else {}
+            unused = set(outline.frozen) - before.keys()
+            layout = {name: entries for name, entries in outline.shared_layout.items() if name not in unused}
+            shared_state = resuming.allocate_shared_state(layout, len(plan.workers), config.device, before)
         misfit = workers.load(resuming.learner_states(saved, plan) if saved else {}, shared_state)
         if misfit:
             raise ValueError(
@@ -310,3 +329,15 @@ class Training:
             self._supervisor.monitor.check_step()
         else:
             self._interrupts.check()
+
+
+@contextmanager
+def _without_cached_casts() -> Iterator[None]:
+    """Inside the caller's `torch.autocast`, each weight would be cast once, and no step would see an update."""
+    was_enabled = torch.is_autocast_cache_enabled()
+    torch.clear_autocast_cache()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        yield
+    finally:
+        torch.set_autocast_cache_enabled(was_enabled)

@@ -9,7 +9,7 @@ from hogwild.checkpoint.format import LearnerState, SharedState
 from hogwild.data.order import OrderCheck, OrderSample
 from hogwild.distributed.cluster import Nodes
 from hogwild.errors import WorkerError
-from hogwild.model.encoding import storable
+from hogwild.model.encoding import sendable
 from hogwild.probe.probe import build_probe
 from hogwild.reporting.logged import Logged, Sums
 from hogwild.runtime.console import tell
@@ -171,7 +171,7 @@ class WorkerGroup:
     def share_states(self, nodes: Nodes) -> None:
         """Give every node the states of all learners, and what they have read."""
         own = {slot: state for slot, state in self.states.items() if self._plan.owners[slot] == nodes.rank}
-        for states in nodes.gather(storable(own)):
+        for states in nodes.gather(sendable(own)):
             self.states |= states
         for samples in nodes.gather([astuple(sample) for sample in self.order.samples.values()]):
             for fields in samples:

@@ -9,21 +9,17 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from hogwild.evaluation.held_out import device_of
+from hogwild.estimation.outputs import Matrix, Squashing, as_matrix, outputs_of, squashing_of
+from hogwild.model.sharing import sparse_tables
 
-_CHUNK_VALUES = 1 << 22
-
-
-class Matrix(Protocol):
-    """An array, or one of SciPy's CSR matrices."""
-
-    @property
-    def shape(self) -> tuple[int, ...]: ...
-
-    def __getitem__(self, rows: slice, /) -> "Matrix": ...
+SHORT_BATCH_LOSS = "short batch's loss"
+SHORT_BATCH_TOTAL = "short batch's loss and penalty"
 
 
 class Objective(Protocol):
+    def as_scores(self, outputs: Tensor, squashing: Squashing | None) -> Tensor:
+        """What the other methods take, from the outputs of a module that may end in a softmax or a sigmoid."""
+
     def losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
         """One for each sample."""
 
@@ -36,6 +32,11 @@ class Classes:
     """One of several for each sample. For two, a single output is the logit of the second."""
 
     count: int
+
+    def as_scores(self, outputs: Tensor, squashing: Squashing | None) -> Tensor:
+        if squashing == "softmax":
+            return outputs.clamp_min(torch.finfo(torch.float32).tiny).log()
+        return _logits_of(outputs) if squashing else outputs
 
     def losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
         if self._is_logit(outputs):
@@ -60,15 +61,21 @@ class Classes:
 class Labels:
     """Any number of them for each sample."""
 
+    def as_scores(self, outputs: Tensor, squashing: Squashing | None) -> Tensor:
+        return _logits_of(outputs) if squashing else outputs
+
     def losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
         _refuse_other_width(outputs, targets.shape[1])
-        return functional.binary_cross_entropy_with_logits(outputs, targets, reduction="none").sum(1)
+        return functional.binary_cross_entropy_with_logits(outputs, targets.to(outputs), reduction="none").sum(1)
 
     def score(self, outputs: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
         return _mean(((outputs > 0) == (targets > 0)).all(1), weights)
 
 
 class Amounts:
+    def as_scores(self, outputs: Tensor, squashing: Squashing | None) -> Tensor:
+        return outputs
+
     def losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
         _refuse_other_width(outputs, targets.shape[1])
         return (outputs - targets).square().sum(1) / 2
@@ -82,17 +89,35 @@ class Amounts:
 
 @dataclass
 class WeightedLoss:
-    """A batch is features, targets and perhaps weights, whose mean over all samples is 1."""
+    """A batch is features, targets and perhaps weights, whose mean over all samples is 1.
+
+    The optimizer applies the penalty of a whole batch. Scikit-learn divides its penalty by the rows of each batch, so
+    the loss of a shorter one has the difference.
+    """
 
     objective: Objective
     takes_sparse: bool
+    batch_size: int
+    decay: float
 
-    def __call__(self, model: nn.Module, batch: Sequence[Tensor]) -> Tensor:
+    def __call__(self, model: nn.Module, batch: Sequence[Tensor]) -> Tensor | dict[str, Tensor]:
         features, targets, *weights = batch
         if features.is_sparse_csr and not self.takes_sparse:
             features = features.to_dense()
-        losses = self.objective.losses(_as_matrix(model(features), len(targets)), targets)
-        return (losses * weights[0] if weights else losses).mean()
+        outputs = as_matrix(model(features), len(targets))
+        losses = self.objective.losses(self.objective.as_scores(outputs, squashing_of(outputs)), targets)
+        loss = (losses * weights[0] if weights else losses).mean()
+        if len(targets) == self.batch_size:
+            return loss
+        total = loss + self.decay * (self.batch_size / len(targets) - 1) * penalty_of(model)
+        return {"loss": total, SHORT_BATCH_LOSS: loss, SHORT_BATCH_TOTAL: total}
+
+
+def penalty_of(model: nn.Module) -> Tensor | float:
+    """Without its factor. As in scikit-learn, the biases have none."""
+    tables = sparse_tables(model)  # theirs would make the gradient dense
+    weights = [own for own in model.parameters() if own.dim() > 1 and own.requires_grad and own not in tables]
+    return sum(weight.square().sum() for weight in weights) / 2
 
 
 @dataclass
@@ -101,34 +126,18 @@ class ValidationScore:
     features: Matrix
     targets: np.ndarray
     weights: np.ndarray
+    is_perceptron: bool
 
     def __call__(self, model: nn.Module) -> dict[str, Tensor]:
-        outputs = outputs_of(model, self.features)
+        outputs, squashing = outputs_of(model, self.features, self.is_perceptron)
         targets, weights = (torch.tensor(column, device="cpu") for column in (self.targets, self.weights))
-        return {"val_score": self.objective.score(outputs, targets, weights.double())}
+        scores = self.objective.as_scores(outputs, squashing)
+        return {"val_score": self.objective.score(scores, targets, weights.double())}
 
 
-def outputs_of(model: nn.Module, features: Matrix) -> Tensor:
-    """In float64, on the CPU. Only some rows at a time are dense."""
-    types = (parameter.dtype for parameter in model.parameters() if parameter.is_floating_point())
-    dtype = next(types, torch.float32)
-    rows = min(4096, max(1, _CHUNK_VALUES // features.shape[1]))
-    parts = []
-    for start in range(0, features.shape[0], rows):
-        chunk = features[start : start + rows]
-        inputs = torch.tensor(
-            chunk.toarray() if hasattr(chunk, "toarray") else chunk, dtype=dtype, device=device_of(model)
-        )
-        with torch.no_grad():
-            parts.append(_as_matrix(model(inputs), len(inputs)).cpu())
-    return torch.cat(parts).double()
-
-
-def _as_matrix(outputs: object, rows: int) -> Tensor:
-    if not isinstance(outputs, Tensor) or outputs.dim() > 2 or outputs.numel() % rows:
-        found = f"shape {tuple(outputs.shape)}" if isinstance(outputs, Tensor) else f"a {type(outputs).__name__}"
-        raise ValueError(f"`module` must give a tensor with a row for each sample, but gave {found} for {rows}.")
-    return outputs.reshape(rows, -1)
+def _logits_of(probabilities: Tensor) -> Tensor:
+    tiny = torch.finfo(torch.float32).tiny
+    return probabilities.clamp_min(tiny).log() - (1 - probabilities).clamp_min(tiny).log()
 
 
 def _refuse_other_width(outputs: Tensor, wanted: int) -> None:

@@ -3,32 +3,36 @@
 import copy
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import nn
 
 from hogwild import optim
+from hogwild.context import current_worker
 from hogwild.model.sharing import sparse_tables
 
 
 @dataclass
 class Recipe:
-    module: Callable[[int, int], nn.Module] | None
+    module: Callable[..., nn.Module] | None
     sizes: Sequence[int]
     """Of the inputs, the hidden layers and the outputs."""
     rate: float
     decay: float
+    dtype: torch.dtype
+    arguments: Mapping[str, object]
+    """For `module`."""
     has_sparse_tables: bool = False
 
     def model(self) -> nn.Module:
         if self.module is None:
-            return _perceptron(self.sizes)
+            return _perceptron(self.sizes, self.dtype)
         if isinstance(self.module, nn.Module):
             model = copy.deepcopy(self.module).train()
         else:
-            model = self.module(self.sizes[0], self.sizes[-1])
+            model = self.module(self.sizes[0], self.sizes[-1], **self.arguments)
         if not isinstance(model, nn.Module):
             raise TypeError(f"`module(features, outputs)` must return an nn.Module, not {type(model).__name__}.")
         self.has_sparse_tables |= bool(sparse_tables(model))
@@ -43,12 +47,15 @@ class Recipe:
         return (optim.Adam if self.has_sparse_tables else torch.optim.Adam)(groups, self.rate)
 
 
-def _perceptron(sizes: Sequence[int]) -> nn.Sequential:
+def _perceptron(sizes: Sequence[int], dtype: torch.dtype) -> nn.Sequential:
+    """It draws nothing from torch's global generator, which another thread may be using."""
+    generator = torch.Generator().manual_seed(current_worker().seed)
     layers: list[nn.Module] = []
     for inputs, outputs in itertools.pairwise(sizes):
-        layer = nn.Linear(inputs, outputs, dtype=torch.float32)
+        layer = nn.Linear(inputs, outputs, device="meta")
         bound = math.sqrt(6 / (inputs + outputs))
-        for parameter in layer.parameters():
-            nn.init.uniform_(parameter, -bound, bound)
+        for name, shape in (("weight", (outputs, inputs)), ("bias", (outputs,))):
+            values = torch.empty(shape, dtype=dtype, device="cpu").uniform_(-bound, bound, generator=generator)
+            setattr(layer, name, nn.Parameter(values))
         layers += [layer, nn.ReLU()]
     return nn.Sequential(*layers[:-1])

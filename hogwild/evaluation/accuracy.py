@@ -1,27 +1,46 @@
 """`accuracy`, a ready-made `evaluate` function."""
 
+import copy
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from hogwild.evaluation.autograd import without_autograd_if_possible
 from hogwild.evaluation.held_out import batches_of, held_out
 
+_TORCHS_IGNORED = -100
 
-def accuracy(data: Any) -> Callable[[nn.Module], dict[str, float]]:
+
+def accuracy(data: Any, *, ignore_index: int | None = None) -> Callable[[nn.Module], dict[str, float]]:
     """An `evaluate` function for a classifier: `{"accuracy": the share of labels that it gets right}`.
 
     `data` holds (inputs, labels), in any form that `train` takes. The model gives a score for each class, or for two
-    classes one logit or the probability of the second.
+    classes one logit or the probability of the second. Labels equal to `ignore_index` do not count. By default
+    that is the index of the loss module that `train` is given, or else -100.
     """
-    return Accuracy(data)
+    return Accuracy(data, ignore_index)
+
+
+def ignoring_as(evaluate: Callable | None, loss: object) -> Callable | None:
+    """The same function. If it is `accuracy`, it leaves out the labels that a loss module ignores."""
+    ignored = getattr(loss, "ignore_index", None)
+    if not isinstance(evaluate, Accuracy) or evaluate.ignore_index is not None or not isinstance(ignored, int):
+        return evaluate
+    adapted = copy.copy(evaluate)
+    adapted.ignore_index = ignored
+    return adapted
 
 
 class Accuracy:
-    def __init__(self, data: Any) -> None:
+    ignore_index: int | None = None  # pickles of earlier releases lack it
+
+    def __init__(self, data: Any, ignore_index: int | None) -> None:
         self._source = held_out(data)
+        self.ignore_index = ignore_index
 
     def __call__(self, model: nn.Module) -> dict[str, float]:
         hits: list[Tensor] = []
@@ -31,23 +50,24 @@ class Accuracy:
             if not isinstance(batch, tuple | list) or len(batch) != 2:
                 raise TypeError("accuracy() needs samples of (input, label). For others write evaluate(model).")
             inputs, labels = batch
-            with torch.no_grad():
-                scores = model(inputs)
+            scores = without_autograd_if_possible(partial(model, inputs)).detach()
+            counts = labels.flatten().double() != (_TORCHS_IGNORED if self.ignore_index is None else self.ignore_index)
             if scores.numel() == labels.numel() == len(labels):
-                single_scores.append(scores.flatten())
-                single_labels.append(labels.flatten())
+                single_scores.append(scores.flatten()[counts])
+                single_labels.append(labels.flatten()[counts])
             elif scores.dim() >= 2 and labels.numel() * scores.shape[1] == scores.numel():
-                hits.append(scores.argmax(1).flatten() == labels.flatten())
+                counts &= labels.flatten() >= 0  # no class has a negative number, so that too marks padding
+                hits.append((scores.argmax(1).flatten() == labels.flatten())[counts])
             else:
                 raise ValueError(
                     f"accuracy() needs a score for each class and a class number for each sample, but got "
                     f"shapes {tuple(scores.shape)} and {tuple(labels.shape)}. For others write evaluate(model)."
                 )
-        if single_scores:
+        if any(map(len, single_scores)):
             hits.append(_binary_hits(torch.cat(single_scores), torch.cat(single_labels), model, inputs))
         total = sum(map(len, hits))
         if not total:
-            raise ValueError("the data of accuracy() is empty.")
+            raise ValueError("the data of accuracy() is empty, or all its labels are ignored.")
         return {"accuracy": sum(int(own.sum()) for own in hits) / total}
 
 
@@ -61,8 +81,8 @@ def _binary_hits(scores: Tensor, labels: Tensor, model: nn.Module, inputs: Any) 
     threshold = 0.0
     if scores.min() >= 0 and scores.max() <= 1:
         watch = _SigmoidWatch()
-        with torch.no_grad(), watch:
-            model(inputs)
+        with watch:
+            without_autograd_if_possible(partial(model, inputs))
         threshold = 0.5 if watch.has_seen_one else 0.0
     return (scores > threshold) == (labels > 0)
 

@@ -7,14 +7,15 @@ from dataclasses import asdict, replace
 
 from torch import nn
 
-from hogwild.checkpoint.folder import RunFolder
+from hogwild.checkpoint.folder import BEST, RunFolder, read
 from hogwild.checkpoint.format import BestState, ScoresState
-from hogwild.checkpoint.weights import weights_of
+from hogwild.checkpoint.weights import by_member, weights_of
 from hogwild.config import TrainConfig
 from hogwild.ensemble import Ensemble
 from hogwild.model import attributes
 from hogwild.model.attributes import Changes
-from hogwild.results import Evaluation
+from hogwild.model.encoding import storable
+from hogwild.results import WHOLE, Evaluation, split_name
 from hogwild.runtime.console import printable
 
 
@@ -28,9 +29,11 @@ class BestWeights:
         folder: RunFolder | None,
         saved: ScoresState | None,
         history: Sequence[Evaluation],
+        initial: Sequence[Changes],
     ) -> None:
-        """`members` is None unless the run trains an ensemble."""
+        """`members` is None unless the run trains an ensemble. `initial` has each model's plain attributes."""
         self._config = config
+        self._initial = initial
         self._folder = folder
         self._sign = 1 if config.minimize is None else -1
         self._goal = f"{config.maximize} {config.minimize}"
@@ -50,6 +53,9 @@ class BestWeights:
         self.evaluation: Evaluation | None = None
         """That of `best.pt`."""
         in_file = folder.read_best_evaluation() if folder else None
+        self._in_file = saved.get("in_best_file") if saved else None
+        if folder and in_file and config.patience and history and not self._kept:  # the run had no patience so far
+            self._keep_from_file(read(folder.file(BEST)), in_file)
         if self._kept:
             self.evaluation = self._joined_evaluation()
         elif in_file and config.metric in in_file.metrics and not config.patience:
@@ -75,6 +81,7 @@ class BestWeights:
         self._refuse_missing_metric(evaluation)
         keeps_members = metric is not None and bool(self._config.patience or metric not in evaluation.metrics)
         has_improved = False
+        evaluations = self._split(evaluation) if keeps_members else []
         for member, values in enumerate(self.values):
             if self.is_out_of_patience(member):
                 continue
@@ -82,7 +89,10 @@ class BestWeights:
             is_better = self._is_better(score, self._kept[member]["score"] if member in self._kept else None)
             if is_better and keeps_members and snapshot is not None:
                 kept = self._kept if counts else self._kept_at_end
-                kept[member] = self._keep(member, evaluation, snapshot, steps[member], changes[member])
+                model = snapshot[member] if isinstance(snapshot, Ensemble) and self._is_ensemble else snapshot
+                kept[member] = self._keep(
+                    member, evaluations[member], weights_of(model), steps[member], changes[member]
+                )
                 has_improved = True
             if counts:
                 values.append(score)
@@ -99,7 +109,8 @@ class BestWeights:
         earlier = [attributes.learned(own) for own in changes]
         for member, best in self.by_member.items():
             own = earlier[member]
-            own.update({name: value for name, value in best.get("attributes", {}).items() if name in own})
+            at_best = self._initial[member] | best.get("attributes", {})
+            own.update({name: at_best[name] for name in own.keys() & at_best.keys()})
         return earlier
 
     def restore(self, model: nn.Module, members: Sequence[nn.Module], changes: Sequence[Changes]) -> None:
@@ -110,7 +121,7 @@ class BestWeights:
             members[member].load_state_dict(best["weights"])
         self._write(weights_of(model), earlier, self._joined_evaluation())
         if self._folder:
-            self._folder.write_model(model, earlier)
+            self._folder.write_model(model)
 
     def note_scores(self, model: nn.Module, changes: Sequence[Changes], metrics: dict[str, float]) -> None:
         """Those of a restored ensemble."""
@@ -118,22 +129,37 @@ class BestWeights:
         self._write(weights_of(model), self.attributes_at_best(changes), evaluation)
 
     def state_dict(self) -> ScoresState:
-        return {"goal": self._goal, "values": self.values, "best": self._kept}
+        state: ScoresState = {"goal": self._goal, "values": self.values, "best": storable(self._kept)}
+        if self._in_file:
+            state["in_best_file"] = storable(self._in_file)
+        return state
 
-    def _keep(self, member: int, evaluation: Evaluation, snapshot: nn.Module, step: int, changes: Changes) -> BestState:
-        model = snapshot[member] if isinstance(snapshot, Ensemble) and self._is_ensemble else snapshot
-        prefix = self._prefixes[member]
-        own = evaluation
-        if self._is_ensemble:
-            metrics = {name: value for name, value in evaluation.metrics.items() if name.startswith(prefix)}
-            own = replace(evaluation, metrics=metrics, train={})
+    def _keep(self, member: int, evaluation: Evaluation, weights: dict, step: int, changes: Changes) -> BestState:
         return BestState(
             step=step,
             score=self._score(evaluation, member),
-            weights=copy.deepcopy(weights_of(model)),
-            evaluation=asdict(own),
-            attributes=attributes.learned(attributes.scalar_attributes(model) | changes),
+            weights=copy.deepcopy(weights),
+            evaluation=asdict(evaluation),
+            attributes=attributes.learned(changes),
         )
+
+    def _keep_from_file(self, weights: dict, evaluation: Evaluation) -> None:
+        count = len(self._prefixes)
+        step, changes = self._in_file or (None, [])
+        parts = by_member(weights, count) if self._is_ensemble else [weights]
+        for member, own in enumerate(self._split(evaluation)):
+            if not math.isnan(self._score(own, member)):
+                own_changes = changes[member] if step == evaluation.step else {}
+                self._kept[member] = self._keep(member, own, parts[member], evaluation.step, own_changes)
+
+    def _split(self, evaluation: Evaluation) -> list[Evaluation]:
+        """One for each model, with only its own metrics."""
+        if not self._is_ensemble:
+            return [evaluation]
+        metrics: dict[int, dict[str, float]] = {member: {} for member in range(WHOLE, len(self._prefixes))}
+        for name, value in evaluation.metrics.items():
+            metrics[split_name(name)[0]][name] = value
+        return [replace(evaluation, metrics=metrics[member], train={}) for member in range(len(self._prefixes))]
 
     def _joined_evaluation(self) -> Evaluation:
         metrics: dict[str, float] = {}
@@ -155,7 +181,8 @@ class BestWeights:
     def _write(self, weights: dict, changes: Sequence[Changes], evaluation: Evaluation) -> None:
         self.evaluation = evaluation
         if self._folder:
-            self._folder.write_best(weights, list(map(attributes.learned, changes)), evaluation)
+            self._folder.write_best(weights, evaluation)
+            self._in_file = evaluation.step, list(map(attributes.learned, changes))
 
     def _beats_best(self, evaluation: Evaluation, metric: str) -> bool:
         best = self.evaluation.metrics.get(metric) if self.evaluation else None

@@ -14,7 +14,8 @@ from torch import Tensor, nn
 from hogwild.context import Context, Worker
 from hogwild.ensemble import Ensemble
 from hogwild.evaluation.accuracy import Accuracy
-from hogwild.model.attributes import Changes, set_attributes
+from hogwild.evaluation.autograd import without_autograd_if_possible
+from hogwild.model.attributes import Changes, set_attributes, without_extra_state
 from hogwild.model.bindings import Bindings
 from hogwild.model.encoding import storable
 from hogwild.model.outside import OutsideChanges, set_outside_tensors
@@ -41,11 +42,11 @@ class Moment:
     settings: Sequence[Settings] = ()
 
     def state_dict(self) -> dict[str, Any]:
-        """Without the settings, which a run that resumes has itself."""
+        """Without the settings, which a run that resumes has itself, and the extra state, which the weights have."""
         return {
             "step": self.step,
             "progress": self.progress,
-            "attributes": storable(self.attributes),
+            "attributes": storable([without_extra_state(own, own) for own in self.attributes]),
             "outside": storable(self.outside),
             "channels_last": self.channels_last,
             "diverged": self.diverged,
@@ -97,8 +98,8 @@ def _channels_last() -> AbstractContextManager:
 def score(model: nn.Module, evaluate: Evaluate, with_members: bool, moment: Moment) -> dict[str, float]:
     def scores(module: nn.Module, member: int | None) -> dict[str, float]:
         settings = moment.settings[member] if moment.settings and member is not None else {}
-        with torch.no_grad(), Context(Worker(0, 1, member, 0, 0, settings), moment.step, moment.progress).active():
-            return _numbers(evaluate(module.eval()))
+        with Context(Worker(0, 1, member, 0, 0, settings), moment.step, moment.progress).active():
+            return _numbers(without_autograd_if_possible(lambda: evaluate(module.eval())))
 
     if not (with_members and isinstance(model, Ensemble)):
         return scores(model, 0)

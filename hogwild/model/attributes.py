@@ -3,10 +3,12 @@
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from hogwild.model.encoding import Encoded, Encoder, decode, storable
+from hogwild.model.encoding import Encoded, Encoder, decode
 from hogwild.model.fingerprint import Fingerprint
+from hogwild.model.originals import Original
 from hogwild.runtime import internals
 from hogwild.runtime.serialization import reachable
 
@@ -21,18 +23,22 @@ Changes = dict[str, Encoded]
 class Attributes:
     """Compares a model with what it was when this was built. What has changed once counts as changed from then on."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, marks_unchanged: bool = False) -> None:
+        """With `marks_unchanged`, the parts of a changed attribute that are still the same are marked for a file."""
         self._model = model
         self._parts = parts_of(model)
         self._initial = dict(_attributes(model))
         self._known: dict[int, Any] = {}
         self._contents: dict[str, Fingerprint] = {}
         self._changed: set[str] = set()
+        self._originals: dict[str, Original] = {}
         for name, value in self._initial.items():
             if type(value) not in _SCALARS and id(value) not in self._parts:
                 nodes = list(reachable.walk({name: value}, skip=self._is_foreign))
                 self._known.update((id(node.value), node.value) for node in nodes)
                 self._contents[name] = Fingerprint(nodes)
+                if marks_unchanged:
+                    self._originals[name] = Original(value, self._is_foreign, {})
 
     def changed(self) -> dict[str, Any]:
         """The values themselves."""
@@ -42,11 +48,17 @@ class Attributes:
 
     def encode_changes(self) -> Changes:
         encoder = Encoder(self._known, self._parts)
-        return {name: encoder.encode(value) for name, value in self.changed().items()}
+        changes = {}
+        for name, value in self.changed().items():
+            encoded = encoder.encode(value)
+            changes[name] = self._originals[name].marked(encoded, value) if name in self._originals else encoded
+        return changes
 
     def load_changes(self, changes: Changes) -> None:
         set_attributes(self._model, changes)
         self._changed.update(changes)  # even where the model arrived with these values
+        for name in changes.keys() & self._originals.keys():
+            self._originals[name].note_saved(changes[name])
 
     def _differs(self, name: str, value: Any) -> bool:
         if name not in self._initial:
@@ -83,7 +95,26 @@ def scalar_attributes(model: nn.Module) -> Changes:
 def learned(changes: Changes) -> Changes:
     """What belongs with a model's weights: not its modes, nor the extra state that its `state_dict` has anyway."""
     left_out = (".training", _NEEDS_GRADIENT, EXTRA_STATE)
-    return {name: storable(value) for name, value in changes.items() if not name.endswith(left_out)}
+    return {name: value for name, value in changes.items() if not name.endswith(left_out)}
+
+
+def without_extra_state(changes: Changes, saved: Changes) -> Changes:
+    """Less the extra state that is the same in `saved`."""
+    extra = [name for name in changes if name.endswith(EXTRA_STATE) and name in saved]
+    repeated = {name for name in extra if _is_equal(changes[name], saved[name])}
+    return {name: value for name, value in changes.items() if name not in repeated}
+
+
+def _is_equal(first: Any, second: Any) -> bool:
+    if type(first) is not type(second):
+        return False
+    if isinstance(first, Tensor):
+        return first.layout == second.layout == torch.strided and torch.equal(first, second)
+    if isinstance(first, dict):
+        return first.keys() == second.keys() and all(_is_equal(first[key], second[key]) for key in first)
+    if isinstance(first, list | tuple):
+        return len(first) == len(second) and all(map(_is_equal, first, second))
+    return (first == second) is True
 
 
 def set_attributes(model: nn.Module, changes: Changes, overwrite_shared: bool = False) -> None:

@@ -5,16 +5,18 @@ A plain value or a tensor stands for itself. Anything else is a tuple whose firs
 
 import collections
 import enum
+import hmac
 import pickle
 import sys
 from collections.abc import Container
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from hogwild.checkpoint import private
 from hogwild.model.fingerprint import has_values
 from hogwild.runtime import internals, memory, randomness
 from hogwild.runtime.serialization import usercode
@@ -30,9 +32,38 @@ _DEEPEST = 100
 
 @dataclass(frozen=True)
 class Pickled:
-    """A library's object. It goes only between the processes of one node, never into a file."""
+    """A library's object. A file holds it with the user's signature, since unpickling can run any code."""
 
     content: bytes
+    kind: str
+
+
+@dataclass(frozen=True)
+class Unchanged:
+    """A part that is as it was before training. A file leaves it out."""
+
+    encoded: Encoded
+
+
+class Lost:
+    """In place of a library's object from another user's file. A step that only overwrites it does not notice."""
+
+    def __init__(self, stored: Encoded, name: str) -> None:
+        self.__stored__ = stored
+        self.__name__ = name
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):  # Python and torch ask any object for such names
+            raise AttributeError(name)
+        return self()
+
+    def __call__(self, *_: object, **__: object) -> NoReturn:
+        raise ValueError(
+            f"`{self.__name__}` held a {self.__stored__[1]}, which a checkpoint gives back only to the user who saved "
+            "it, since it could run any code. Save it through get_extra_state(), or start from the weights alone."
+        )
+
+    __bool__ = __getitem__ = __len__ = __iter__ = __call__
 
 
 class Encoder:
@@ -56,8 +87,12 @@ class Encoder:
     def _encode_object(self, value: Any) -> Encoded:
         if isinstance(value, enum.Enum):
             return "enum", _name_of(type(value)), value.name
-        if isinstance(value, np.generic):
-            return self.encode(value.item())
+        if isinstance(value, Lost):
+            return value.__stored__
+        if isinstance(value, np.generic) and value.dtype.kind in "biuf" and value.itemsize <= 8:
+            return "scalar", value.dtype.str, value.item()
+        if isinstance(value, np.str_):
+            return str(value)
         if isinstance(value, int | float):
             return int(value) if isinstance(value, int) else float(value)
         if isinstance(value, Tensor):
@@ -80,7 +115,7 @@ class Encoder:
         if hasattr(value, "__dict__") and (id(value) in self._known or usercode.is_users_class(type(value))):
             return "object", _name_of(type(value)), {key: self.encode(item) for key, item in vars(value).items()}
         try:
-            return Pickled(pickle.dumps(value))
+            return Pickled(pickle.dumps(value), type(value).__name__)
         except Exception:
             return KEEP
 
@@ -90,6 +125,8 @@ def decode(encoded: Encoded, old: Any, overwrite_shared: bool = False) -> Any:
 
     A tensor in shared memory is up to date already. Writing it would undo what the workers have done since.
     """
+    if isinstance(encoded, Unchanged):
+        return decode(encoded.encoded, old, overwrite_shared)
     if isinstance(encoded, Pickled):
         return pickle.loads(encoded.content)
     if isinstance(encoded, Tensor):
@@ -99,6 +136,10 @@ def decode(encoded: Encoded, old: Any, overwrite_shared: bool = False) -> Any:
     kind = encoded[0]
     if kind == "in place":
         return _decode_tensor(encoded[1], old, overwrite_shared)
+    if kind == "scalar":
+        return np.dtype(encoded[1]).type(encoded[2])
+    if kind == "signed":
+        return _decode_signed(encoded)
     if kind == "array":
         return _decode_array(encoded[1].numpy(), old)
     if kind == "mapping":
@@ -116,15 +157,65 @@ def decode(encoded: Encoded, old: Any, overwrite_shared: bool = False) -> Any:
     return old
 
 
-def storable(encoded: Encoded) -> Encoded:
-    """For a checkpoint or another node, which unpickle nothing."""
+def storable(encoded: Encoded, name: str = "") -> Encoded:
+    """For a checkpoint. Each key of a dict on the way names what lies under it."""
     if isinstance(encoded, Pickled):
+        signed = (encoded.content, private.signature(encoded.content))
+        return (
+            "signed",
+            encoded.kind,
+            name,
+            *(torch.tensor(np.frombuffer(part, np.uint8), device="cpu") for part in signed),
+        )
+    if isinstance(encoded, Unchanged):
         return KEEP
     if type(encoded) is dict:
-        return {key: storable(item) for key, item in encoded.items()}
+        return {key: storable(item, key if "." in str(key) else name) for key, item in encoded.items()}
     if type(encoded) in (list, tuple):
-        return type(encoded)(map(storable, encoded))
+        return type(encoded)([storable(item, name) for item in encoded])
     return encoded
+
+
+def sendable(encoded: Encoded) -> Encoded:
+    """For another node, which unpickles nothing."""
+    if isinstance(encoded, Pickled | Unchanged):
+        return KEEP
+    if type(encoded) is dict:
+        return {key: sendable(item) for key, item in encoded.items()}
+    if type(encoded) in (list, tuple):
+        return type(encoded)(map(sendable, encoded))
+    return encoded
+
+
+def is_kept(encoded: Encoded) -> bool:
+    return isinstance(encoded, Unchanged) or (type(encoded) is tuple and encoded[0] == KEEP[0])
+
+
+def parts_in(encoded: Encoded) -> list[tuple[Any, Encoded]]:
+    """The key and encoding of each entry of a dict, list, tuple or object."""
+    kind = encoded[0] if type(encoded) is tuple else None
+    if kind == "mapping":
+        return [(decode(key, None), item) for key, item in encoded[2]]
+    if kind == "object":
+        return list(encoded[2].items())
+    return list(enumerate(encoded[2])) if kind in ("sequence", "named tuple") else []
+
+
+def with_parts(encoded: Encoded, parts: list[Encoded]) -> Encoded:
+    """In the order of `parts_in`."""
+    if not parts:
+        return encoded
+    kind, detail, old = encoded
+    if kind == "mapping":
+        return kind, detail, [(key, part) for (key, _), part in zip(old, parts, strict=True)]
+    return kind, detail, dict(zip(old, parts, strict=True)) if kind == "object" else parts
+
+
+def _decode_signed(encoded: Encoded) -> Any:
+    content, signature = (part.numpy().tobytes() for part in encoded[3:])
+    if signature and hmac.compare_digest(signature, private.signature(content)):
+        return pickle.loads(content)
+    return Lost(encoded, f"model.{str(encoded[2]).removeprefix('.')}")
 
 
 def _decode_tensor(values: Tensor, old: Any, overwrite_shared: bool) -> Tensor:

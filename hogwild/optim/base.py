@@ -79,5 +79,19 @@ class SharedOptimizer(torch.optim.Optimizer):
         tables = vars(self).setdefault("_tables", {})  # not in __init__: an unpickled optimizer skips that
         table = tables.get(parameter)
         if table is None or not table.is_over(tensors):
+            _refuse_misfit(parameter, state, accumulators)
             table = tables[parameter] = rows.Table(tensors)
         return table
+
+
+def _refuse_misfit(
+    parameter: Tensor, state: dict[str, Tensor], accumulators: dict[str, tuple[tuple[int, ...], float]]
+) -> None:
+    """The kernels trust these sizes."""
+    for key, (shape, _) in accumulators.items():
+        if state[key].shape != shape:
+            raise ValueError(
+                f"the optimizer's `{key}` has shape {tuple(state[key].shape)}, but its parameter of shape "
+                f"{tuple(parameter.shape)} needs {shape}. If a table has grown, build a new optimizer, or use "
+                "`warm_start`."
+            )

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from hogwild.optim import kernels, reference
 from hogwild.runtime import internals
+from hogwild.runtime.jit import engine
 
 _SHORTEST_DENSE_ROW = 64
 _OUTSIDE = "a sparse gradient names a row outside its parameter"
@@ -21,7 +22,7 @@ class Table:
         self._parameter, steps, *self._states = self._tensors = tensors
         if self._parameter.is_complex():
             raise TypeError("hogwild.optim takes no complex parameters; give them to an optimizer of torch.optim.")
-        self._addresses = [tensor.data_ptr() for tensor in tensors]
+        self._memory = _memory_of(tensors)
         self.counters: Any = steps.numpy().reshape(-1).data
         self._arrays: list[np.ndarray] = []
         if _compiled_can_take([self._parameter, *self._states]):
@@ -29,12 +30,14 @@ class Table:
 
     def is_over(self, tensors: Sequence[Tensor]) -> bool:
         """False once a tensor has moved, as into shared memory, or been replaced."""
-        return self._addresses == [tensor.data_ptr() for tensor in tensors]
+        return self._memory == _memory_of(tensors)
 
     def update(self, rule: str, gradient: Tensor, settings: Sequence[float], max_norm: float | None) -> None:
         if gradient.is_sparse and gradient.sparse_dim() != 1:
             raise ValueError("a sparse gradient must name whole rows, as that of nn.Embedding does.")
-        if self._arrays:
+        if gradient.shape != self._parameter.shape:
+            raise ValueError(f"a gradient of shape {tuple(gradient.shape)} does not fit its parameter.")
+        if self._arrays and gradient.dtype == self._parameter.dtype:
             self.update_arrays(rule, *as_arrays(gradient), settings, max_norm)
             torch.autograd.graph.increment_version(self._parameter)  # autograd cannot see a write through NumPy
         else:
@@ -110,7 +113,12 @@ def as_arrays(gradient: Tensor) -> tuple[Any, np.ndarray]:
     return rows, np.ascontiguousarray((gradient.detach() if gradient.requires_grad else gradient).numpy())
 
 
+def _memory_of(tensors: Sequence[Tensor]) -> list[tuple]:
+    return [(tensor.data_ptr(), tensor.shape) for tensor in tensors]
+
+
 def _compiled_can_take(tensors: Sequence[Tensor]) -> bool:
     first = tensors[0]
     usual = first.is_cpu and first.dtype in (torch.float32, torch.float64) and first.numel() > 0
-    return usual and all(tensor.is_contiguous() for tensor in tensors)
+    is_alike = all(tensor.is_contiguous() and tensor.is_cpu and tensor.dtype == first.dtype for tensor in tensors)
+    return usual and is_alike and engine.can_run_code()

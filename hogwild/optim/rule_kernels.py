@@ -30,7 +30,8 @@ class Run:
         """The gradient with its factor and the weight decay."""
         _, decay, factor = self.settings[:3]
         for span in self.code.spans(self.size, self.weights.dtype):
-            yield span, factor * self.gradient[span] + decay * self.weights[span]
+            # Without decay, an infinite weight must not give 0 times infinity.
+            yield span, factor * self.gradient[span] + where(decay.differs(0), decay * self.weights[span], 0)
 
 
 def _flushed(value: Value) -> Value:
@@ -109,8 +110,7 @@ def adam(run: Run, states: States) -> None:
             square = at_least(square, peaks[span])
             peaks[span] = square
         change = rate * mean / (at_least(sqrt(square), floor * abs(mean)) + eps)
-        weights = run.weights[span]
-        run.weights[span] = weights - (shrink * weights + change)
+        run.weights[span] = run.weights[span] * (1 - shrink) - change
 
 
 RULES: dict[str, tuple[Callable[[Run, States], None], int]] = {

@@ -17,6 +17,7 @@ from hogwild.model.sharing import refuse_unshareable
 from hogwild.pool.dispatcher import MOST_CHUNKS, Dispatcher, add_up, shrinking_chunks
 from hogwild.pool.service import Call, PoolService, needs_gradient
 from hogwild.runtime.process.cpus import available_cpus
+from hogwild.runtime.process.limits import refuse_many_workers
 from hogwild.runtime.serialization.payload import naming_unpicklable
 
 Key = TypeVar("Key")
@@ -37,6 +38,7 @@ class Pool:
             raise ValueError(f"`workers` must be a whole number, at least 0, not {workers!r}.")
         self._model = model
         self._count = available_cpus() if workers is None else workers
+        refuse_many_workers(self._count)
         self._dispatcher = Dispatcher(nn.Module() if model is None else model, self._count)
         self._lock = threading.RLock()
         self._open = False

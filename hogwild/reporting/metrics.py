@@ -17,8 +17,10 @@ class MetricsLog:
     def __init__(self, folder: RunFolder, keep_bytes: int, tensorboard_from: int | None) -> None:
         """Drops the lines after `keep_bytes`, whose steps were lost with a killed run and are trained again."""
         self._folder = folder
-        with folder.file(METRICS).open("ab") as file:
-            self.size = file.truncate(min(keep_bytes, file.tell()))
+        with folder.file(METRICS).open("ab+") as file:
+            end = min(keep_bytes, file.tell())
+            start = file.seek(max(0, end - _LONGEST_LINE))
+            self.size = file.truncate(start + file.read(end - start).rfind(b"\n") + 1)  # a copy may have broken off
         self._events = None
         self._has_failed = False
         if tensorboard_from is not None:

@@ -95,7 +95,7 @@ class Reporter:
 
     def summarize(self, summary: Summary) -> None:
         totals = self._progress.counters.table.sum(0) - self._start_totals
-        lines = summary.lines(totals, summary.result.seconds - self._start_seconds, self._loss)
+        lines = summary.lines(totals, summary.result.seconds - self._start_seconds)
         if self._folder:
             best = summary.result.best
             score = best.metrics.get(self._metric or "") if best else None

@@ -23,6 +23,8 @@ class Summary:
     progress: RunProgress
     choice: str | None
     worsening: str | None
+    loss: float | None
+    """Of the last steps."""
     is_ensemble: bool
     has_staleness: bool
     speed_ups: list[dict[str, SpeedUpState]]
@@ -32,7 +34,7 @@ class Summary:
     metrics: dict[str, float]
     avoidable_start_up: float | None
 
-    def lines(self, totals: np.ndarray, seconds: float, loss: float | None) -> list[str]:
+    def lines(self, totals: np.ndarray, seconds: float) -> list[str]:
         """`totals` and `seconds` are those of this call, without what was resumed."""
         result = self.result
         count = len(self.progress.schedulers)
@@ -42,7 +44,7 @@ class Summary:
             f"{' each' * (self.is_ensemble and equal)} in {result.seconds:.1f} s; stopped by {result.stopped}."
         ]
         if totals[Counter.STEPS] and seconds > 0:
-            lines += self._how_it_ran(totals, seconds, loss)
+            lines += self._how_it_ran(totals, seconds)
         lines += filter(None, (self.choice, self.worsening))
         if self.avoidable_start_up:
             lines.append(f"Starting took {self.avoidable_start_up:.1f} s. keep_warm=True spares that in the next call.")
@@ -54,7 +56,7 @@ class Summary:
             for best in self.restored.values()
         ]
 
-    def _how_it_ran(self, totals: np.ndarray, seconds: float, loss: float | None) -> list[str]:
+    def _how_it_ran(self, totals: np.ndarray, seconds: float) -> list[str]:
         used = [name for own in self.speed_ups for name in _in_use(own)]
         staleness, shortened = (
             totals[counter] / totals[Counter.STEPS] for counter in (Counter.STALENESS, Counter.DAMPING)
@@ -63,7 +65,7 @@ class Summary:
         facts = [
             f"{workers:g} worker{'s' * (workers != 1)}" if workers else "no workers",
             f"{totals[Counter.SAMPLES] / len(self.progress.schedulers) / seconds:,.0f} samples/s",
-            *([] if loss is None else [f"loss {loss:.4g}"]),
+            *([] if self.loss is None else [f"loss {self.loss:.4g}"]),
             *[f"mean staleness {staleness:.2f}"] * self.has_staleness,
             *(f"{used.count(name)} members stacked" if name == "stacked" else name for name in dict.fromkeys(used)),
         ]

@@ -13,13 +13,16 @@ import torch
 from torch import Tensor
 
 from hogwild.runtime import cuda
+from hogwild.runtime.forks import ForkSafeLock
 
 Generator = torch.Generator | np.random.Generator | np.random.RandomState | random.Random
 _GLOBAL_GENERATORS: tuple[Generator, ...] = (
     torch.default_generator,
     *(vars(module)["shuffle"].__self__ for module in (random, np.random)),
 )
-_lock = threading.RLock()  # runs in two threads would swap the same global generators
+_lock = ForkSafeLock()  # runs in two threads would swap the same global generators
+_thread = threading.local()
+_LIBRARIES = ("torch", "NumPy", "random")
 
 
 class State(TypedDict):
@@ -38,6 +41,25 @@ def derive_seed(*parts: int | str) -> int:
     return int.from_bytes(hashlib.blake2s(repr(parts).encode(), digest_size=4).digest())
 
 
+@contextmanager
+def drawing_only_from(*libraries: str) -> Iterator[None]:
+    """For code that is known to use no other global generator, so that this thread need not set those."""
+    outer = getattr(_thread, "libraries", None)
+    _thread.libraries = libraries
+    try:
+        yield
+    finally:
+        _thread.libraries = outer
+
+
+def _may_set(library: str) -> bool:
+    """Setting a global generator makes other threads repeat their draws. A background thread sets only torch's."""
+    libraries = getattr(_thread, "libraries", None)
+    if libraries is None:
+        libraries = _LIBRARIES if threading.current_thread() is threading.main_thread() else ("torch",)
+    return library in libraries
+
+
 def draw_seed() -> int:
     """One draw from torch's global generator, so that `torch.manual_seed` decides it."""
     with _lock:
@@ -46,17 +68,21 @@ def draw_seed() -> int:
 
 def seed_all(seed: int) -> None:
     """CUDA takes the seed when it starts, if it has not yet."""
-    torch.cuda.manual_seed_all(seed)
+    if _may_set("torch"):
+        torch.cuda.manual_seed_all(seed)
     seed_started(seed)
 
 
 def seed_started(seed: int) -> None:
     """Without CUDA if it has not started, since noting a seed for later takes as long as a pool's call."""
-    torch.default_generator.manual_seed(seed)
-    if torch.cuda.is_initialized():
-        torch.cuda.manual_seed(seed)
-    np.random.seed(seed % 2**32)
-    random.seed(seed)
+    if _may_set("torch"):
+        torch.default_generator.manual_seed(seed)
+        if torch.cuda.is_initialized():
+            torch.cuda.manual_seed(seed)
+    if _may_set("NumPy"):
+        np.random.seed(seed % 2**32)
+    if _may_set("random"):
+        random.seed(seed)
 
 
 def get_state() -> State:
@@ -70,12 +96,15 @@ def get_state() -> State:
 
 
 def set_state(state: State) -> None:
-    torch.set_rng_state(state["torch"])
-    if state["cuda"] is not None and torch.cuda.is_initialized():
-        torch.cuda.set_rng_state(state["cuda"])
-    name, keys, *rest = state["numpy"]
-    np.random.set_state((name, keys.numpy().view(np.uint32), *rest))
-    random.setstate(state["python"])
+    if _may_set("torch"):
+        torch.set_rng_state(state["torch"])
+        if state["cuda"] is not None and torch.cuda.is_initialized():
+            torch.cuda.set_rng_state(state["cuda"])
+    if _may_set("NumPy"):
+        name, keys, *rest = state["numpy"]
+        np.random.set_state((name, keys.numpy().view(np.uint32), *rest))
+    if _may_set("random"):
+        random.setstate(state["python"])
 
 
 def generator_on(device: torch.device) -> torch.Generator:
@@ -96,7 +125,8 @@ def drawn_from(before: State, after: State) -> list[str]:
         "NumPy": [before["numpy"], after["numpy"]],
     }
     drawn = [name for name, (first, second) in pairs.items() if flat(first) != flat(second)]
-    return drawn + ["random"] * (before["python"] != after["python"])
+    drawn += ["random"] * (before["python"] != after["python"])
+    return [] if getattr(_thread, "libraries", None) == () else drawn  # then they are another thread's draws
 
 
 def is_own_generator(value: object) -> bool:

@@ -47,7 +47,8 @@ class Counter(IntEnum):
     FIRST_LOSS = 16
     """That of its first step in this call."""
     RECENT_LOSS = 17
-    """A mean that forgets, over about the last eighth of its steps in this call."""
+    """A mean that forgets, over about the last eighth of its steps in this call, and at most 100."""
+    HAS_LOSS = 18
 
 
 @dataclass(frozen=True)

@@ -245,10 +245,10 @@ class RunProgress:
     def samples(self) -> int:
         return self._count(Counter.SAMPLES)
 
-    def first_and_recent_loss(self) -> tuple[float, float] | None:
-        """Of this call, over all learners. None if no step had a loss."""
-        table = self.counters.table
-        rows = table[(table[:, Counter.LOSS] != 0) | (table[:, Counter.RECENT_LOSS] != 0)]
+    def first_and_recent_loss(self, slots: Sequence[int]) -> tuple[float, float] | None:
+        """Of this call, over these learners. None if none of their steps had a loss."""
+        rows = self.counters.table[list(slots)]
+        rows = rows[rows[:, Counter.HAS_LOSS] > 0]
         if not len(rows):
             return None
         return float(np.median(rows[:, Counter.FIRST_LOSS])), float(rows[:, Counter.RECENT_LOSS].mean())

@@ -8,8 +8,10 @@ from sklearn.base import ClassifierMixin
 from sklearn.utils import Tags, column_or_1d, compute_class_weight
 from sklearn.utils._param_validation import StrOptions
 from sklearn.utils.multiclass import check_classification_targets, type_of_target
+from sklearn.utils.validation import check_is_fitted
 
-from hogwild.estimation.objectives import Classes, Labels, Matrix
+from hogwild.estimation.objectives import Classes, Labels
+from hogwild.estimation.outputs import Matrix
 from hogwild.sklearn.base import NetworkEstimator
 
 
@@ -20,6 +22,7 @@ class Classifier(ClassifierMixin, NetworkEstimator):
 
     Args:
         module: `module(features, outputs)` builds your own network, which gives a logit for each class.
+        module__name: An argument `name` for `module`.
         class_weight: A weight for each class, or "balanced".
         n_estimators: With more than 1, so many networks are trained and their logits are averaged.
         n_jobs: Worker processes. None trains in this process, and -1 lets `hogwild.train` choose.
@@ -52,6 +55,7 @@ class Classifier(ClassifierMixin, NetworkEstimator):
         random_state: int | np.random.RandomState | None = None,
         verbose: int = False,
         train_options: dict[str, Any] | None = None,
+        **module_arguments: Any,
     ) -> None:
         self.hidden_layer_sizes = hidden_layer_sizes
         self.module = module
@@ -69,6 +73,7 @@ class Classifier(ClassifierMixin, NetworkEstimator):
         self.random_state = random_state
         self.verbose = verbose
         self.train_options = train_options
+        self._take_module_arguments(module_arguments)
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """`y` has a class for each row, or a column of 0 and 1 for each label."""
@@ -84,10 +89,11 @@ class Classifier(ClassifierMixin, NetworkEstimator):
         return self
 
     def predict_proba(self, X: Any) -> np.ndarray:
-        outputs = self._outputs(X)
-        return (
-            outputs.sigmoid() if self._is_multilabel else Classes(len(self.classes_)).probabilities(outputs)
-        ).numpy()
+        check_is_fitted(self)
+        if self._is_multilabel:
+            return self._outputs(X, Labels()).sigmoid().numpy()
+        classes = Classes(len(self.classes_))
+        return classes.probabilities(self._outputs(X, classes)).numpy()
 
     def predict_log_proba(self, X: Any) -> np.ndarray:
         with np.errstate(divide="ignore"):

@@ -8,7 +8,7 @@ from sklearn.base import RegressorMixin
 from sklearn.utils import Tags, check_array
 
 from hogwild.estimation.objectives import Amounts
-from hogwild.sklearn.base import NetworkEstimator
+from hogwild.sklearn.base import FLOAT_TYPES, NetworkEstimator
 
 
 class Regressor(RegressorMixin, NetworkEstimator):
@@ -35,6 +35,7 @@ class Regressor(RegressorMixin, NetworkEstimator):
         random_state: int | np.random.RandomState | None = None,
         verbose: int = False,
         train_options: dict[str, Any] | None = None,
+        **module_arguments: Any,
     ) -> None:
         self.hidden_layer_sizes = hidden_layer_sizes
         self.module = module
@@ -51,16 +52,17 @@ class Regressor(RegressorMixin, NetworkEstimator):
         self.random_state = random_state
         self.verbose = verbose
         self.train_options = train_options
+        self._take_module_arguments(module_arguments)
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """`y` has a number for each row, or several."""
         features, y, weights = self._validated(X, y, sample_weight, y_numeric=True)
-        targets = check_array(y.reshape(len(y), -1), dtype=np.float32, order="C", input_name="y")
+        targets = check_array(y.reshape(len(y), -1), dtype=FLOAT_TYPES[::-1], order="C", input_name="y")
         self._fit(features, targets, weights, Amounts(), targets.shape[1])
         return self
 
     def predict(self, X: Any) -> np.ndarray:
-        return self._outputs(X).squeeze(1).numpy()
+        return self._outputs(X, Amounts()).squeeze(1).numpy()
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()

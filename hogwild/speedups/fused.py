@@ -113,6 +113,8 @@ def _taken_from_parameters(updater: Updater, loss: float) -> Gradients:
             continue
         if not gradient.is_cpu or gradient.dtype not in (torch.float32, torch.float64):
             raise NoKernelError
+        if gradient.shape != parameter.shape or gradient.dtype != parameter.dtype:
+            raise NoKernelError
         if gradient.layout == torch.strided and not internals.is_wrapper_subclass(gradient):
             parameters.append(parameter)
             dense.append(gradient.contiguous())

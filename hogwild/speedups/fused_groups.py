@@ -43,7 +43,7 @@ class GroupUpdate:
         self._stabilizer = stabilizer
         self._rule = stock.RULES.get(type(optimizer))
         self._settings = np.zeros(_MOST_SETTINGS, like.dtype)
-        self._held: list[tuple[Any, Any, Tensor, int]] = []
+        self._held: list[tuple[Any, Any, Tensor, int, int]] = []
         self._states: list[tuple[Tensor, dict | None]] = []
         self._members = list(group["params"])
         self._outline = self._current_outline()
@@ -73,8 +73,8 @@ class GroupUpdate:
         for parameter, own in self._states:
             if state.get(parameter) is not own:
                 return False
-        for owner, key, tensor, address in self._held:
-            if owner.get(key) is not tensor or tensor.data_ptr() != address:
+        for owner, key, tensor, address, size in self._held:
+            if owner.get(key) is not tensor or tensor.data_ptr() != address or tensor.nbytes != size:
                 return False
         return all(count[0] == first[0] for first, count in self._counts)
 
@@ -153,8 +153,9 @@ class GroupUpdate:
         state = self._state_of(parameter)
         weights = rows.as_rows(self._hold({0: parameter}, 0))
         if isinstance(optimizer, SharedOptimizer):
-            for key in ["step", *optimizer.accumulators(parameter, group)]:
-                self._hold(state, key)
+            self._hold(state, "step")
+            if any(self._hold(state, key).dtype != parameter.dtype for key in optimizer.accumulators(parameter, group)):
+                raise NoKernelError
             table = optimizer.table_of(parameter, group, state)
 
             def update_ours(ids: np.ndarray | None, values: np.ndarray, rate: float, factor: float) -> None:
@@ -190,5 +191,5 @@ class GroupUpdate:
             raise NoKernelError
         if like is not None and (like.shape != tensor.shape or like.dtype != tensor.dtype):
             raise NoKernelError
-        self._held.append((owner, key, tensor, tensor.data_ptr()))
+        self._held.append((owner, key, tensor, tensor.data_ptr(), tensor.nbytes))
         return tensor

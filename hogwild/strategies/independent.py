@@ -104,6 +104,7 @@ class Independent(Strategy):
         config = self.config
         companions = [loss, config.optimizer, config.scheduler, None if isinstance(source, IndexedSource) else source]
         kept = cloning.ids_in(template) if isinstance(template, list | tuple) else set()
+        size = limits.EnsembleSize([config.settings_of(member) for member in range(count)])
         tasks: list[Task] = []
         for member in range(count):
             if isinstance(template, list | tuple):
@@ -112,8 +113,7 @@ class Independent(Strategy):
             else:
                 # A factory's model is cloned too: it may put one layer, or one tensor, into all that it builds.
                 model, own = cloning.clone(self.instantiate(template, seed, member), companions)
-                if not tasks:
-                    limits.refuse_large_ensemble(model, count)
+                size.add(member, model)
             own_loss, optimizer, scheduler, own_source = own
             if self._subsets and isinstance(source, IndexedSource):
                 own_source = source.subset(self._subsets[member])

@@ -5,6 +5,7 @@ from hogwild.distributed.averaging import Averager, Merger
 from hogwild.distributed.cluster import Nodes
 from hogwild.distributed.touched import TouchedRows
 from hogwild.model.sharing import sparse_tables
+from hogwild.runtime.jit.engine import can_run_code
 from hogwild.scheduling.placement import Placement, PlacementPlan
 from hogwild.strategies.base import Strategy, Supervision
 from hogwild.worker.learner import StepFactory
@@ -16,11 +17,14 @@ _MOST_OWN_STREAMS = 8
 
 class Shared(Strategy):
     shares_updates = True
+    _averages_by_rows = False
 
     def place(self, nodes: Nodes, tasks: list[Task]) -> PlacementPlan:
         is_open = all(nodes.gather(self.config.workers is None))
         wanted = self.wanted_workers(nodes)
         processes = nodes.gather(self._most_workers(wanted, tasks[0]) if is_open else wanted)
+        if nodes.count > 1 and sparse_tables(tasks[0].model):
+            self._averages_by_rows = all(nodes.gather(can_run_code()))
         counts = [max(1, count) for count in processes]
         first = sum(counts[: nodes.rank])
         slots = range(sum(counts))
@@ -51,6 +55,6 @@ class Shared(Strategy):
         return Averager(nodes, tasks[0].model, tasks[0].touched)
 
     def start(self, tasks: list[Task], plan: PlacementPlan, supervision: Supervision) -> StepFactory:
-        if len(set(plan.owners)) > 1 and sparse_tables(tasks[0].model):
+        if self._averages_by_rows:
             tasks[0].touched = TouchedRows(tasks[0].model)
         return super().start(tasks, plan, supervision)

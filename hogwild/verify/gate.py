@@ -47,6 +47,10 @@ class Candidate(Protocol):
         """What has changed so that it no longer means the same. Unless `thorough`, none of the user's code has run."""
         return None
 
+    def wants_check(self) -> bool:
+        """Before its next step, whatever the schedule says."""
+        return False
+
     def bind(self) -> Callable:
         """The code that trains, on the memory that the model has now: a sandbox's, or the real."""
 
@@ -82,7 +86,6 @@ class Policy:
 @dataclass
 class _Entry:
     candidate: Candidate
-    prepared_at: int
     version: int
     source: Callable | None = None
 
@@ -103,6 +106,7 @@ class Gate(Generic[Seen]):
         self._speed_up: SpeedUp[Seen] | None = None
         self._entries: dict[Hashable, _Entry] = {}
         self._admitted: list[str] = []
+        self._prepared_at: dict[str, int] = {}
         self._counts: dict[str, int] = {}
         self.closed_until: float = policy.first_step
         """The step before which it lets nothing through."""
@@ -163,7 +167,7 @@ class Gate(Generic[Seen]):
         state = self.state(kind)
         if state is State.WAITING and not self._is_worth_preparing(kind, steps):
             return None
-        if state is not State.TRUSTED or steps >= self._next_check:
+        if state is not State.TRUSTED or steps >= self._next_check or self._entries[kind].candidate.wants_check():
             seen = observe()  # an error here is the step's own
             if seen is None:
                 return None
@@ -206,6 +210,8 @@ class Gate(Generic[Seen]):
             "final": self.is_refused,
             "closed_until": self.closed_until,
             "counts": self._counts,
+            "backoff": self._backoff,
+            "prepared_at": self._prepared_at,
         }
 
     def load_state_dict(self, state: SpeedUpState) -> None:
@@ -215,6 +221,8 @@ class Gate(Generic[Seen]):
         self._next_check = state["next_check"]
         self._admitted = list(state["shapes"])
         self._counts = dict(state["counts"])
+        self._backoff = state.get("backoff", 0)
+        self._prepared_at = dict(state.get("prepared_at", {}))
         self._is_resumed = bool(self._admitted)
         if not self._policy.required:
             self.reason = state["reason"]
@@ -236,12 +244,13 @@ class Gate(Generic[Seen]):
         """From waiting to preparing, and from there to trusted."""
         entry = self._entries.get(speed_up.kind_of(batch))
         if entry is None:
-            entry = _Entry(speed_up.prepare(seen), steps, version)
+            entry = _Entry(speed_up.prepare(seen), version)
             self._is_resumed = False
             kind = speed_up.kind_of(batch)  # preparing may have shown that some length does not matter
             self._entries[kind] = entry
             if repr(kind) not in self._admitted:
                 self._admitted.append(repr(kind))
+                self._prepared_at[repr(kind)] = steps
                 if entry.candidate.is_recorded:
                     self.reason = None if self._has_run else _UNCHECKED
                     return
@@ -267,7 +276,7 @@ class Gate(Generic[Seen]):
         self._entries.pop(kind).candidate.close()
         self._admitted.remove(repr(kind))
         # What keeps changing is prepared for ever more rarely, so that it costs next to nothing.
-        if steps - entry.prepared_at < _LASTING_STEPS:
+        if steps - self._prepared_at.pop(repr(kind), 0) < _LASTING_STEPS:
             self.closed_until = steps + self._backoff
             self._backoff = 2 * self._backoff + 4
         else:

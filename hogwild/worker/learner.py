@@ -86,7 +86,7 @@ class Learner:
         if not (placement.is_sole_writer or placement.is_measured):
             updater.advice = _STALENESS_ADVICE
         self.step = build_step(StepParts(task, updater, config, placement, self.counters, self.context, optimizers))
-        self.private_state = PrivateState(task)
+        self.private_state = PrivateState(task, config.saves)
         self.loop = TrainingLoop(self.cursor, self.counters, self.context, self.rates, stabilizer)
 
     def run(self, assignment: Assignment, origin: float, until: float) -> None:
@@ -110,6 +110,7 @@ class Learner:
             "random": self.random.state,
             "attributes": self.private_state.attributes.encode_changes() | extra_state(self.task.model),
             "outside": self.private_state.outside.encode_changes(),
+            "gradients": self.optimizers.gradients() if self.config.has_own_step else {},
             "speed_ups": self.step.state_dict(),
             "cursor": self.cursor.state_dict(),
         }
@@ -118,6 +119,7 @@ class Learner:
         self.take_over(state)
         self.random.state = state["random"] or self.random.state
         if state["random"]:  # else this is not the learner that saved it, and it counts its steps anew
+            self.optimizers.load_gradients(state.get("gradients", {}))
             self.cursor.load_state_dict(state.get("cursor", {}))
             self.step.load_state_dict(state.get("speed_ups", {}))
 

@@ -18,6 +18,7 @@ STEPS, SAMPLES, LOSS, STALENESS = map(int, (Counter.STEPS, Counter.SAMPLES, Coun
 DATA_SECONDS, MODEL_SECONDS, UPDATE_SECONDS, HEARTBEAT = range(Counter.DATA_SECONDS, Counter.HEARTBEAT + 1)
 RECENT_LOSS = int(Counter.RECENT_LOSS)
 _FORGETTING = 8
+_LONGEST_MEMORY = 800
 
 
 @dataclass
@@ -80,8 +81,9 @@ class TrainingLoop:
             row[LOSS] += loss
             if not self._losses:
                 row[Counter.FIRST_LOSS] = loss
+                row[Counter.HAS_LOSS] = 1
             row[RECENT_LOSS] += (loss - row[RECENT_LOSS]) * _FORGETTING / (self._losses + _FORGETTING)
-            self._losses += 1
+            self._losses += self._losses < _LONGEST_MEMORY
         row[SAMPLES] += samples
         row[HEARTBEAT] = ended
         row[STEPS] += 1  # last: a step that a kill cuts short is trained again, never skipped

@@ -45,11 +45,12 @@ class Optimizers:
             optimizer for optimizer in self.all if all(callable(getattr(optimizer, name, None)) for name in _MODES)
         ]
         """Those that keep other weights for evaluation than for training, as schedule-free optimizers do."""
-        self._initial = [[dict(group) for group in optimizer.param_groups] for optimizer in self.all]
+        self.note_settings()
         self._shared: dict[Tensor, dict[str, Tensor]] = {}
 
     def note_settings(self) -> None:
         """Take the groups as they are now for those that the run began with."""
+        self._given = [[_numbers_in(group) for group in optimizer.param_groups] for optimizer in self.all]
         self._initial = [[dict(group) for group in optimizer.param_groups] for optimizer in self.all]
 
     @contextmanager
@@ -64,14 +65,13 @@ class Optimizers:
             getattr(optimizer, _MODES[training])()
 
     def shared_layout(self) -> StateLayout:
-        """The state that all workers share, by parameter name."""
+        """The state that all workers can share, by parameter name."""
         return {
             self._names[parameter]: optimizer.state_layout(parameter, group)
             for optimizer in self.all
             if isinstance(optimizer, SharedOptimizer)
             for group in optimizer.param_groups
             for parameter in group["params"]
-            if parameter.requires_grad
         }
 
     def use_shared_state(self, shared: SharedState, writer: int) -> None:
@@ -85,6 +85,13 @@ class Optimizers:
                 own = [parameter for parameter in _parameters(optimizer) if parameter in self._shared]
                 optimizer.use_shared_state({parameter: self._shared[parameter] for parameter in own}, self._writer)
 
+    def gradients(self) -> dict[str, Tensor]:
+        return {name: parameter.grad for name, parameter in self.parameters.items() if parameter.grad is not None}
+
+    def load_gradients(self, gradients: dict[str, Tensor]) -> None:
+        for name, gradient in gradients.items():
+            self.parameters[name].grad = gradient.to(self.parameters[name].device, copy=True)
+
     def describe(self) -> str:
         return ", ".join(
             f"{_name_of(optimizer)} on {[len(group['params']) for group in optimizer.param_groups]} parameters"
@@ -95,7 +102,7 @@ class Optimizers:
     def state_dict(self) -> list[dict[str, Any] | None]:
         """Of a group's settings only those that the optimizer changed itself, so a resumed run takes new ones."""
         states: list[dict[str, Any] | None] = []
-        for optimizer, initial_groups in zip(self.all, self._initial, strict=True):
+        for optimizer, initial_groups, given in zip(self.all, self._initial, self._given, strict=True):
             drift = [
                 {
                     key: value
@@ -105,6 +112,7 @@ class Optimizers:
                 for group, initial in zip(optimizer.param_groups, initial_groups, strict=False)
             ]
             state = {**optimizer.state_dict(), "param_groups": drift, "names": self._names_in(optimizer)}
+            state["given"] = given
             state["added_groups"] = [
                 {**group, "params": [self._names[parameter] for parameter in group["params"]]}
                 for group in optimizer.param_groups[len(initial_groups) :]
@@ -125,7 +133,8 @@ class Optimizers:
             for added in state.get("added_groups", [])[known_groups:]:
                 optimizer.add_param_group({**added, "params": [self.parameters[name] for name in added["params"]]})
             groups = optimizer.state_dict()["param_groups"]
-            for group, drift in zip(groups, state["param_groups"], strict=False):
+            drifts = _drifts_that_hold(state, self._given[place])
+            for group, drift in zip(groups, drifts, strict=False):
                 group.update(drift)
             names = self._names_in(optimizer)
             saved_names = state.get("names") or self._names_in(optimizer)
@@ -140,12 +149,12 @@ class Optimizers:
             }
             for name in (name for name in grown or {} if places.get(name) in by_place):
                 by_place[places[name]] = self._grow(optimizer, name, by_place[places[name]], (grown or {})[name])
-            own = {key: value for key, value in state.items() if key not in ("names", "added_groups")}
+            own = {key: value for key, value in state.items() if key not in ("names", "added_groups", "given")}
             optimizer.load_state_dict({**own, "state": by_place, "param_groups": groups})
             self._complete_state(optimizer)
             self._initial[place] = [
                 {key: value for key, value in group.items() if key not in drift}
-                for group, drift in zip(optimizer.param_groups, state["param_groups"], strict=False)
+                for group, drift in zip(optimizer.param_groups, drifts, strict=False)
             ]
         self._attach_shared_state()
 
@@ -203,6 +212,25 @@ class Optimizers:
                         f"`optimizer` holds a tensor of shape {tuple(parameter.shape)} that is no parameter of the "
                         "model, so its training would be lost. Make it one, or use the `params` that are passed in."
                     )
+
+
+def _numbers_in(group: dict[str, Any]) -> dict[str, float | tuple]:
+    """Its settings, as far as a checkpoint can compare them."""
+    numbers: dict[str, float | tuple] = {}
+    for key, value in group.items():
+        if isinstance(value, int | float) or (isinstance(value, Tensor) and value.numel() == 1):
+            numbers[key] = float(value)
+        elif type(value) is tuple and all(isinstance(part, int | float) for part in value):
+            numbers[key] = tuple(map(float, value))
+    return numbers
+
+
+def _drifts_that_hold(state: dict[str, Any], given: list[dict[str, float | tuple]]) -> list[dict[str, Any]]:
+    """What the steps made of a setting holds, unless this call gives it another value than the saved run was given."""
+    return [
+        {key: value for key, value in drift.items() if before.get(key) == now.get(key)}
+        for drift, before, now in zip(state["param_groups"], state.get("given", given), given, strict=False)
+    ]
 
 
 def needs_closure(optimizer: Optimizer) -> bool:

@@ -20,8 +20,8 @@ class PrivateChanges:
 
 
 class PrivateState:
-    def __init__(self, task: Task) -> None:
-        self.attributes = Attributes(task.model)
+    def __init__(self, task: Task, is_saved: bool) -> None:
+        self.attributes = Attributes(task.model, marks_unchanged=is_saved)
         self.outside = OutsideTensors(task.functions(), task.model)
         self.notices: list[PrivateChanges] = []
         self._has_extra_state = bool(attributes.extra_state(task.model))

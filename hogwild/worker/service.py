@@ -34,6 +34,7 @@ _SHORTEST_TURN_SECONDS = 0.005
 class OptimizerOutline:
     description: str
     shared_layout: StateLayout
+    frozen: list[str]
     with_modes: list[str]
     """The classes of those that have `train()` and `eval()`."""
     with_closures: list[str]
@@ -83,7 +84,8 @@ class WorkerService(Service):
         optimizers = self._learners[0].optimizers
         with_modes = [type(mode).__name__ for learner in self._learners for mode in learner.optimizers.with_modes]
         with_closures = [type(optimizer).__name__ for optimizer in optimizers.all if needs_closure(optimizer)]
-        return OptimizerOutline(optimizers.describe(), optimizers.shared_layout(), with_modes, with_closures)
+        frozen = [name for name, parameter in optimizers.parameters.items() if not parameter.requires_grad]
+        return OptimizerOutline(optimizers.describe(), optimizers.shared_layout(), frozen, with_modes, with_closures)
 
     def load_state_dicts(self, states: dict[int, LearnerState], shared: SharedState | None) -> str | None:
         """Returns how the run that saved them differs, if they do not fit."""

@@ -43,6 +43,7 @@ class WorkerConfig:
     tune: bool = False
     compile: Compile = Compile.NEVER
     progress: bool = False
+    saves: bool = False
     has_own_step: bool = False
     may_stop_early: bool = False
     scheduler_every: str | None = None

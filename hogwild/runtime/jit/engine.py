@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import itertools
+import os
 import struct
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -19,6 +20,8 @@ P = ParamSpec("P")
 Argument = np.ndarray | float
 _SIGNATURE = ctypes.CFUNCTYPE(ctypes.c_double, ctypes.c_char_p)
 _lock = threading.Lock()
+# A fork waits, or its child would find LLVM in the middle of another thread's work.
+os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
 class Compiler:
@@ -68,8 +71,25 @@ class Compiler:
 
 
 @functools.cache
+def can_run_code() -> bool:
+    """False where the system forbids new executable memory, as systemd's MemoryDenyWriteExecute does."""
+    try:
+        with _lock:
+            binding.check_jit_execution()
+    except OSError:
+        return False
+    return True
+
+
+@functools.cache
 def compiler() -> Compiler:
-    return Compiler(binding.get_host_cpu_name(), binding.get_host_cpu_features())
+    if not can_run_code():
+        raise PermissionError("this process may not make memory executable")
+    with _lock:
+        try:
+            return Compiler(binding.get_host_cpu_name(), binding.get_host_cpu_features())
+        except RuntimeError:  # LLVM cannot tell the features of every processor
+            return Compiler("generic", {})
 
 
 class Kernel:

@@ -8,10 +8,7 @@ from pathlib import Path
 
 _CGROUPS = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
-_MEMORY_FILES = (
-    ("memory.max", "memory.current", "inactive_file"),
-    ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
-)
+_MEMORY_FILES = (("memory.max", "memory.current", ""), ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"))
 
 
 def available_cpus() -> int:
@@ -42,11 +39,12 @@ def available_memory(root: Path = _CGROUPS, membership: Path = _MEMBERSHIP) -> f
     free = 1024 * (float(fields.get("MemAvailable:", math.inf)) + float(fields.get("SwapFree:", 0)))
     for folder in _cgroups("memory", root, membership):
         statistics = dict(line.split() for line in _read(folder / "memory.stat").splitlines())
-        for limit_file, usage_file, cache_key in _MEMORY_FILES:
+        for limit_file, usage_file, prefix in _MEMORY_FILES:
             limit = _read(folder / limit_file).strip()
             if limit.isdigit():
                 # Cached files count as used, but the system gives that memory up when it is needed.
-                used = int(_read(folder / usage_file) or 0) - int(statistics.get(cache_key, 0))
+                cached = sum(int(statistics.get(prefix + key, 0)) for key in ("active_file", "inactive_file"))
+                used = int(_read(folder / usage_file) or 0) - cached
                 free = min(free, max(0, int(limit) - used))
     return free
 

@@ -28,6 +28,9 @@ class Settings:
         self.hash_fingerprint = hashing.fingerprint()
         self.environment = {**os.environ, **thread_limits(threads)}
         self.folder = os.getcwd()
+        self.umask = os.umask(0o077)  # it cannot be read without being set, and another thread may create a file
+        os.umask(self.umask)
+        self.cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None
         self.path = list(sys.path)
         self.arguments = list(sys.argv)
         self.recursion_limit = sys.getrecursionlimit()
@@ -49,6 +52,9 @@ class Settings:
         os.environ.clear()
         os.environ.update(self.environment)
         os.chdir(self.folder)
+        os.umask(self.umask)
+        if self.cpus:
+            os.sched_setaffinity(0, self.cpus)
         sys.path[:] = self.path
         sys.argv[:] = self.arguments
         sys.path_importer_cache.clear()

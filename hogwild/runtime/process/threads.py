@@ -1,12 +1,13 @@
 """The caller's own number of threads during a run."""
 
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
 
-_lock = threading.Lock()
+from hogwild.runtime.forks import ForkSafeLock
+
+_lock = ForkSafeLock()
 _originals: list[int] = []
 
 

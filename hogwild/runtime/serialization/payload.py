@@ -6,7 +6,6 @@ import os
 import pickle
 import socket
 import sys
-import threading
 import types
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,6 +19,7 @@ from torch import Tensor, UntypedStorage
 
 from hogwild.runtime import channel, internals, memory
 from hogwild.runtime.channel import BorrowedDescriptor, Descriptor
+from hogwild.runtime.forks import ForkSafeLock
 from hogwild.runtime.serialization import arrays, functions, usercode
 from hogwild.runtime.serialization.module_state import NamedValues
 from hogwild.runtime.serialization.reducers import ModelPickler, Unpickler, attachment, reduce_by_handle
@@ -27,7 +27,7 @@ from hogwild.runtime.serialization.reducers import ModelPickler, Unpickler, atta
 T = TypeVar("T")
 _LARGEST_INLINE = 256
 _BLOCK = 1 << 16
-_registry_lock = threading.RLock()
+_registry_lock = ForkSafeLock()
 
 
 class CopyOnWriteArena:

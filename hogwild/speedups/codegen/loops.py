@@ -8,7 +8,7 @@ from typing import NamedTuple
 from hogwild.runtime.jit.arrays import Array, Span, Variable
 from hogwild.runtime.jit.code import Code
 from hogwild.runtime.jit.engine import Kernel, kernel
-from hogwild.runtime.jit.values import FLOAT, INT, LONG, Value, at_least, at_most, where
+from hogwild.runtime.jit.values import DOUBLE, FLOAT, INT, LONG, Value, at_least, at_most, where
 from hogwild.speedups.codegen import transposing
 from hogwild.speedups.codegen.calls import Address, KernelCall
 from hogwild.speedups.codegen.statements import (
@@ -30,6 +30,8 @@ from hogwild.speedups.codegen.statements import (
 _LONGEST_SHORT_STRIDE = 1 << 26
 _LARGE_TABLE = 1 << 17
 _ROWS_AHEAD = 12
+_LONGEST_FLOAT_SUM = 64
+"""For one lane. A longer sum in float32 would lose more digits than torch's, which adds in stages."""
 
 
 def call_of(statement: Statement, lanes: int) -> KernelCall:
@@ -68,7 +70,9 @@ def _kernel_and_sizes(statement: Statement, lanes: int) -> tuple[Kernel, Sequenc
         return load.as_strided((), load.strides)
 
     general = Statement(without_shape(statement.target), rewrite(statement.value, without_shape))
-    return _loops(general, vector, has_tail), shape
+    summed = [dim for dim, stride in enumerate(statement.target.strides) if not stride]
+    terms = math.prod(shape[dim] for dim in summed) / (lanes if vector in summed else 1)
+    return _loops(general, vector, has_tail, terms > _LONGEST_FLOAT_SUM), shape
 
 
 def _cost(statement: Statement, dim: int, lanes: int) -> float:
@@ -86,8 +90,8 @@ def _dims_of(node: Node) -> set[int]:
 
 
 @kernel
-def _loops(code: Code, statement: Statement, vector: int | None, has_tail: bool) -> None:
-    _Loops(code, statement, vector, has_tail).write()
+def _loops(code: Code, statement: Statement, vector: int | None, has_tail: bool, is_long: bool) -> None:
+    _Loops(code, statement, vector, has_tail, is_long).write()
 
 
 class _Scope(NamedTuple):
@@ -99,7 +103,8 @@ class _Scope(NamedTuple):
 
 
 class _Loops:
-    def __init__(self, code: Code, statement: Statement, vector: int | None, has_tail: bool) -> None:
+    def __init__(self, code: Code, statement: Statement, vector: int | None, has_tail: bool, is_long: bool) -> None:
+        self._is_long = is_long
         self._code = code
         self._statement = statement
         self._vector = vector
@@ -191,19 +196,21 @@ class _Loops:
             array.scatter(others, scope.mask, value)
 
     def _reduce(self, node: Reduce, scope: _Scope) -> Value:
-        neutral = 0.0 if node.kind == "sum" else -math.inf
+        neutral = -math.inf if node.kind == "max" else 0.0
+        dtype = DOUBLE if node.kind == "double sum" or (node.kind == "sum" and self._is_long) else FLOAT
         across_lanes = self._vector in self._reduced
-        so_far = Variable(self._code.constant(neutral, FLOAT, 1 if self._vector is None else self._lanes))
+        so_far = Variable(self._code.constant(neutral, dtype, 1 if self._vector is None else self._lanes))
 
         def take(value: Value, inner: _Scope) -> None:
             if across_lanes and inner.mask is not None:
                 value = where(inner.mask, value, neutral)
-            so_far.value = so_far.value + value if node.kind == "sum" else at_least(so_far.value, value)
+            so_far.value = at_least(so_far.value, value) if node.kind == "max" else so_far.value + value.to(dtype)
 
         self._inside(self._reduced, scope, node.operand, take)
-        if not across_lanes:
-            return so_far.value
-        return so_far.value.sum() if node.kind == "sum" else so_far.value.max()
+        result = so_far.value
+        if across_lanes:
+            result = result.max() if node.kind == "max" else result.sum()
+        return result if node.kind == "double sum" else result.to(FLOAT)
 
     def _places(self, load: Load, scope: _Scope) -> tuple[Value, Value | None]:
         """That of the first lane, and how far each lane is from it, unless all have the same."""

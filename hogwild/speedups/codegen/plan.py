@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from hogwild.runtime import dispatch
-from hogwild.runtime.jit.engine import compiler
+from hogwild.runtime.jit.engine import can_run_code, compiler
 from hogwild.runtime.jit.values import FLOAT
 from hogwild.speedups.codegen import loops, tiles
 from hogwild.speedups.codegen.calls import KernelCall
@@ -31,7 +31,7 @@ class Generated:
 
 def generate(graph: Graph) -> tuple[Graph, list[Operation | Generated]]:
     """The graph with the buffers that the new kernels need, and what to run for it."""
-    lanes = compiler().vector_bytes // FLOAT.itemsize
+    lanes = compiler().vector_bytes // FLOAT.itemsize if can_run_code() else 0
     writer = Writer(graph.buffers, lanes)
     for operation in graph.operations:
         if not operation.is_empty:

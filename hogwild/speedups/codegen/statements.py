@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from hogwild.runtime.jit.values import FLOAT, LONG, Value
+from hogwild.runtime.jit.values import DOUBLE, FLOAT, LONG, Value
 
 POSITION = -1
 """In place of a buffer: the load gives its own address."""
@@ -83,7 +83,8 @@ class Apply(NamedTuple):
 class Reduce(NamedTuple):
     """Over the dimensions that the statement's target lacks."""
 
-    kind: Literal["sum", "max"]
+    kind: Literal["sum", "double sum", "max"]
+    """Only a double sum gives float64."""
     operand: "Node"
 
 
@@ -122,6 +123,13 @@ def apply(function: Callable[..., Value], *operands: Node | float) -> Apply:
 
 def total(operand: Node) -> Reduce:
     return Reduce("sum", operand)
+
+
+def exact_mean(operand: Node, count: int) -> Apply:
+    """Rounded once, so that equal values have themselves as their mean."""
+    return apply(
+        lambda total, count: (total / count.to(DOUBLE)).to(FLOAT), Reduce("double sum", operand), Constant(LONG, count)
+    )
 
 
 def position(shape: Sequence[int], strides: Sequence[int], first: int = 0) -> Load:

@@ -32,7 +32,7 @@ CASTS: dict[np.dtype, Callable[[Value], Value]] = {
     BOOL: lambda value: value.to(BOOL),
 }
 _LONGEST_SUM = 1 << 16
-"""Torch adds longer ones up in stages, and so keeps more digits."""
+"""Torch's kernel is faster on a longer one."""
 
 
 class LeftToTorch(Exception):

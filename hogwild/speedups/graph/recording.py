@@ -40,11 +40,23 @@ class Recording:
     logged: list[tuple[str, Number | float | None]] = field(default_factory=list)
     """None for a value that is among the graph's outputs."""
 
+    def __post_init__(self) -> None:
+        self._owners = [buffer.owner for buffer in self.graph.buffers if buffer.owner is not None]
+        self.addresses = self._addresses_now()
+
     def change(self, thorough: bool) -> str | None:
         position = self.graph.position
         if position.conditions and not position.conditions_hold():
             return "something that the step decides by current_worker()"
-        return self.guards.change() if thorough else None
+        if not thorough:
+            return None
+        # The kernels have these addresses, whether or not the guards can reach their tensors.
+        if self.addresses != self._addresses_now():
+            return self.guards.change() or "the memory of a tensor that the step reads"
+        return self.guards.change()
+
+    def _addresses_now(self) -> list[tuple[int, int]]:
+        return [(owner.data_ptr(), owner.nbytes) for owner in self._owners]
 
 
 class _RecordingContext(Context):

@@ -22,8 +22,8 @@ class Splitting(Candidate):
         self._dispatcher = dispatcher
         self._splitter = Splitter(dispatcher, part_loss, may_replace, step.task, step.context)
         self._batch = Unloaded(None, 0)
-        self._checked_in: tuple[int, int | None] = (0, None)
-        self._uses_worker = False
+        self._models_sent = 0
+        self._checked_epoch: int | None = None
 
     def kind_of(self, batch: Unloaded) -> Hashable:
         self._batch = batch
@@ -38,19 +38,21 @@ class Splitting(Candidate):
             raise Refusal(f"a step changes `{name}`", final=False)
         sandbox = Sandbox({"": self._step.task.model}, leaves=seen.leaves)
         self._splitter.check(self._batch.item, self._batch.samples, sandbox)
-        self._uses_worker = seen.uses_worker
-        self._checked_in = self._situation()
+        self._dispatcher.make_ready()
+        self._models_sent = self._dispatcher.models_sent
+        self._checked_epoch = self._step.context.worker.epoch if seen.uses_worker else None
 
     def change(self, thorough: bool) -> str | None:
-        return None if self._situation() == self._checked_in else "the model or the epoch that the loss reads"
+        self._dispatcher.make_ready()
+        return None if self._dispatcher.models_sent == self._models_sent else "the model"
+
+    def wants_check(self) -> bool:
+        """A loss that asks for the epoch may gain a term in any of them. It is checked as their number doubles."""
+        checked = self._checked_epoch
+        return checked is not None and self._step.context.worker.epoch.bit_length() != checked.bit_length()
 
     def bind(self) -> Callable:
         return self._gradients
-
-    def _situation(self) -> tuple[int, int | None]:
-        """A loss that asks for the epoch may gain a term in any of them. It is checked as their number doubles."""
-        self._dispatcher.make_ready()
-        return self._dispatcher.models_sent, self._step.context.worker.epoch.bit_length() if self._uses_worker else None
 
     def _gradients(self, batch: Unloaded) -> Gradients:
         self._step.updater.clear()

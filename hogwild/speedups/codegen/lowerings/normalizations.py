@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from hogwild.runtime.jit.values import Value, sqrt
 from hogwild.speedups.codegen.lowerings.reductions import reduced_like
-from hogwild.speedups.codegen.statements import Load, Node, apply, total
+from hogwild.speedups.codegen.statements import Load, Node, apply, exact_mean, total
 from hogwild.speedups.codegen.writer import Writer, require
 
 
@@ -14,7 +14,7 @@ def _normalize(
 ) -> Load:
     """Fills `mean` and `scale`, which is 1 over the deviation. Returns the variance."""
     count = x.numel // mean.numel
-    writer.assign(mean, apply(operator.truediv, total(x), count))
+    writer.assign(mean, exact_mean(x, count))
     squares = total(apply(lambda apart: apart * apart, apply(operator.sub, x, mean)))
     variance = writer.assign(writer.temporary(mean.shape), apply(operator.truediv, squares, count))
     writer.assign(scale, apply(lambda variance, eps: 1 / sqrt(variance + eps), variance, eps))
