@@ -107,7 +107,7 @@ RATES = {
     regression: {"SGD": (0.02, 0.2), "momentum": (0.01, 0.1), "Adam": (0.001, 0.03)},
     table: {"SGD": (0.05, 0.2), "momentum": (0.01, 0.1), "Adam": (0.001, 0.03)},
     mnist: {"SGD": (0.1, 0.2), "momentum": (0.02, 0.05), "Adam": (0.001, 0.01)},
-    transformer: {"SGD": (0.1, 0.8), "momentum": (0.02, 0.2), "Adam": (0.001, 0.01)},
+    transformer: {"SGD": (0.1, 0.8), "momentum": (0.02, 0.1), "Adam": (0.001, 0.01)},
     ratings: {"SGD": (5, 20), "momentum": (0.5, 2), "Adam": (0.003, 0.01)},
 }
 """At about twice the second rate a plain loop ends clearly worse, or diverges."""

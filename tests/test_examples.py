@@ -2,13 +2,16 @@
 
 import gzip
 import importlib
+import os
 import random
 import re
 import runpy
 import struct
 import sys
+import threading
 import types
 
+import numpy as np
 import pytest
 import torch
 from toys import REPOSITORY, Program, metrics_lines
@@ -241,3 +244,28 @@ def test_mnist_classifies_a_new_image_whatever_its_size_and_colours(tmp_path, mo
     ImageOps.invert(Image.fromarray(pixels[1].numpy())).resize((200, 200)).convert("RGB").save(tmp_path / "seven.jpg")
     classify.main(tmp_path / "model.pt", [tmp_path / "one.png", tmp_path / "seven.jpg"])
     assert re.findall(r": (\d) \(", capsys.readouterr().out) == ["1", "7"]
+
+
+def piped(path, text):
+    os.mkfifo(path)
+    threading.Thread(target=path.write_text, args=(text,), daemon=True).start()
+    return path
+
+
+def test_the_examples_read_pipes(tmp_path, monkeypatch):
+    corpus = example_module("word2vec", "corpus", monkeypatch).Corpus(piped(tmp_path / "text", two_topics()), 1, 0)
+    assert sum(len(words) for words, _ in corpus.numbered(hogwild.Worker(0, 1), np.random.default_rng(0))) == 36_000
+    read = example_module("ratings", "ratings_file", monkeypatch).read_ratings
+    assert len(read(piped(tmp_path / "ratings", ratings_text())).stars) == len(ratings_text().splitlines()) - 1
+
+
+def test_word2vec_refuses_a_text_without_neighbours(tmp_path, monkeypatch):
+    (tmp_path / "text").write_text("\n".join(two_topics().split()))
+    with pytest.raises(ValueError, match="no word has a neighbour"):
+        example_module("word2vec", "corpus", monkeypatch).Corpus(tmp_path / "text", 1, 0)
+
+
+def test_a_no_break_space_in_a_name_is_a_space(tmp_path, monkeypatch):
+    names = ["Ann Lee", "Ann\u00a0Lee", "Ann\u202fLee", "Ann \u200bLee", "Bo"]
+    (tmp_path / "ratings.csv").write_text("user,item,rating\n" + "".join(f"{name},1,4\n" for name in names))
+    assert example_module("ratings", "ratings_file", monkeypatch).read_ratings(tmp_path).user_ids == ["Ann Lee", "Bo"]

@@ -79,7 +79,7 @@ class Corpus:
         if not path.exists():
             raise FileNotFoundError(f"{path} does not exist. Pass --text a UTF-8 file with spaces between its words.")
         name = path
-        if not path.is_file() or path.is_relative_to("/dev") or path.is_relative_to("/proc"):
+        if not path.is_file() or str(path).startswith(("/dev/stdin", "/dev/fd/", "/proc/self/")):
             path = self._copy_of(path)
         counts: Counter[bytes] = Counter()
         for piece in pieces(path):

@@ -39,8 +39,11 @@ class ShareCursor(Cursor):
         }
         self._own = self._current = self._cursors[placement.slot]
         self._pass: Pass | None = None
-        self._skipped_samples: dict[int, int] | None = None
-        self._is_first_reader = placement.slot == placement.local_slots.start
+        self._skipped_samples: dict[int, int] = {}
+        self._unchecked: set[int] = set()
+        """The shares of a resumed run whose batches may have other sizes now. The first reader checks them."""
+        if placement.slot == placement.local_slots.start:
+            self._unchecked = {slot for slot, cursor in self._cursors.items() if cursor.row[Counter.EPOCH_SAMPLES]}
         self.may_use_model = isinstance(source, PerWorkerSource)
         self.placement = placement
 
@@ -49,6 +52,8 @@ class ShareCursor(Cursor):
         return self._current.epoch
 
     def take(self, assignment: Assignment, steps: int) -> Any:
+        if self._unchecked:
+            self._unchecked.intersection_update(assignment.shares)
         while True:
             rows = [(self._cursors[share].row, share) for share in assignment.shares]
             positions = [(row[_EPOCH], row[_INDEX], share) for row, share in rows if not row[_ENDED]]
@@ -95,8 +100,7 @@ class ShareCursor(Cursor):
         if current and current.epoch == cursor.epoch:
             if current.is_split or current.position <= current.number_of(cursor.placement.rank, index):
                 return current
-        # The first reader of a resumed run checks that the batches still have their sizes.
-        self._skipped_samples = {} if self._is_first_reader and (current is None or self._skipped_samples) else None
+        self._skipped_samples = {}
         worker = worker_at(self._own.placement, self._seed, cursor.epoch, 0)
         self._pass = self._source.begin_pass(worker, self._seed)
         return self._pass
@@ -110,14 +114,15 @@ class ShareCursor(Cursor):
         with current.active():
             for skipped in itertools.islice(current, number - current.position):
                 self._own.row[Counter.HEARTBEAT] = time.monotonic()
-                if self._skipped_samples is not None:
+                if self._unchecked:
                     self._count_skipped(current, skipped)
             item = next(current, END)
-        found = (self._skipped_samples or {}).pop(number % current.count, None)
-        if found is not None and row[Counter.EPOCH_SAMPLES] not in (0, found):
+        is_unchecked = cursor.placement.slot in self._unchecked
+        self._unchecked.discard(cursor.placement.slot)
+        if is_unchecked and row[Counter.EPOCH_SAMPLES] != self._skipped_samples.get(number % current.count):
             for other in self._cursors.values():  # the position is lost, so the epoch starts again
                 other.row[_INDEX] = other.row[Counter.EPOCH_SAMPLES] = 0
-            self._skipped_samples = None
+            self._unchecked.clear()
             return END
         if item is END:
             cursor.end_epoch()
@@ -126,7 +131,6 @@ class ShareCursor(Cursor):
         return current.finish(item)
 
     def _count_skipped(self, current: Pass, item: Any) -> None:
-        assert self._skipped_samples is not None
         share = (current.position - 1) % current.count
         samples = len(item) if self._source.load else count_samples(current.finish(item))
         self._skipped_samples[share] = self._skipped_samples.get(share, 0) + samples

@@ -119,7 +119,8 @@ def _holders(roots: Mapping[str, Any], parts: Mapping[int, object]) -> Iterator[
 def _entries(holder: Any) -> list[tuple[Any, Any]]:
     if isinstance(holder, FunctionType):
         return list(usercode.named_globals(holder).items())
-    return list(islice(reachable.contents(holder), _LONGEST))
+    entries = enumerate(holder) if isinstance(holder, list | tuple) else reachable.contents(holder)
+    return list(islice(entries, _LONGEST))
 
 
 def _variable(node: Node, key: int | str) -> Variable:

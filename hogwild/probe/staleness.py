@@ -16,8 +16,10 @@ from hogwild.worker.step import UpdateObserver
 
 _LARGE_TABLE_BYTES = 1 << 22
 _LARGEST_UPDATE_BY_HAND = 1 << 28
+_TABLE_WEIGHT = 2
 _ADAPTIVE_TABLE_WEIGHT = 1 / 3
-"""The harm to a sparse table lies in its few frequent rows, whose steps an adaptive optimizer shortens by itself."""
+"""The harm to a sparse table lies in its few frequent rows. Plain SGD lets them diverge while the sum over all rows
+still looks harmless. An adaptive optimizer shortens their steps by itself."""
 
 
 @dataclass
@@ -132,7 +134,7 @@ class TapedStep(UpdateObserver):
             summed = parameter.grad.detach().coalesce()
             is_adaptive = isinstance(optimizer, SharedOptimizer | torch.optim.Adagrad | torch.optim.SparseAdam)
             gradient = _Gradient(
-                parameter, mark, summed.indices()[0].clone(), _ADAPTIVE_TABLE_WEIGHT if is_adaptive else 1
+                parameter, mark, summed.indices()[0].clone(), _ADAPTIVE_TABLE_WEIGHT if is_adaptive else _TABLE_WEIGHT
             )
             values = summed.values().clone()
         else:

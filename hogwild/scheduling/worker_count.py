@@ -1,6 +1,7 @@
 """How many workers the measured harm of staleness allows. docs/many-workers.md has the rule and the evidence."""
 
 import math
+import statistics
 from collections import deque
 from collections.abc import Sequence
 
@@ -84,8 +85,10 @@ class WorkerCount:
 
 def _harm_of_one(samples: Sequence[Harm], forgetting: float = 1.0) -> float:
     """At a lag of one update, as a share of the gain."""
+    usual_gain = statistics.median(sample.gain for sample in samples)
     harm = gain = 0.0
     for sample in samples:
-        harm = forgetting * harm + sample.harm / sample.lag**_POWER
-        gain = forgetting * gain + sample.gain
+        weight = min(1.0, 2 * usual_gain / sample.gain)  # one huge gradient must not hide the other samples
+        harm = forgetting * harm + weight * sample.harm / sample.lag**_POWER
+        gain = forgetting * gain + weight * sample.gain
     return harm / gain

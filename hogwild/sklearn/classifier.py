@@ -55,7 +55,7 @@ class Classifier(ClassifierMixin, NetworkEstimator):
         random_state: int | np.random.RandomState | None = None,
         verbose: int = False,
         train_options: dict[str, Any] | None = None,
-        **module_arguments: Any,
+        **module__arguments: Any,
     ) -> None:
         self.hidden_layer_sizes = hidden_layer_sizes
         self.module = module
@@ -73,7 +73,7 @@ class Classifier(ClassifierMixin, NetworkEstimator):
         self.random_state = random_state
         self.verbose = verbose
         self.train_options = train_options
-        self._take_module_arguments(module_arguments)
+        self._take_module_arguments(module__arguments)
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """`y` has a class for each row, or a column of 0 and 1 for each label."""

@@ -40,7 +40,7 @@ class Shared(Strategy):
             processes=processes[nodes.rank],
             all_processes=sum(processes),
             learners_in_caller=not processes[nodes.rank],
-            choice=None if is_measured else self.describe_choice(1, wanted, reason),
+            choice=self.describe_choice(1, wanted, reason) if is_open and not is_measured else None,
             is_measured=is_measured,
         )
 

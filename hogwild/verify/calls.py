@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from hogwild.model.fingerprint import Fingerprint
+from hogwild.runtime.process.imports import collector_paused
 from hogwild.runtime.serialization import functions, reachable
 from hogwild.runtime.serialization.reachable import Node
 from hogwild.verify.refusal import users_line
@@ -78,11 +79,12 @@ class CallWatch:
             self.outside_call = "a profiler is running, so the step cannot be watched"
             yield
             return
-        sys.setprofile(self._watch)
-        try:
-            yield
-        finally:
-            sys.setprofile(None)
+        with collector_paused():  # the finalizers of old garbage would count as calls of the step
+            sys.setprofile(self._watch)
+            try:
+                yield
+            finally:
+                sys.setprofile(None)
 
     def side_effect(self) -> str | None:
         changed = [name for namespace, name, old in self.globals if namespace.get(name, _ABSENT) is not old]

@@ -173,3 +173,8 @@ class WorkerService(Service):
     def release(self) -> None:
         for learner in self._learners:
             learner.step.close()
+            # They refer to each other, and would hold the user's data until Python's next full collection.
+            vars(learner.step).clear()
+            vars(learner).clear()
+        self._learners = []
+        self._tasks = []

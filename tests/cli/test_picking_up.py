@@ -69,7 +69,7 @@ def test_the_record_and_folders_without_a_whole_one(command):
     with open("run/run.json") as file:
         record = json.load(file)
     assert record["versions"]["torch"] == torch.__version__ and record["versions"]["hogwild"] == hogwild.__version__
-    assert (record["options"]["batch_size"], record["command"]["flags"]) == (8, ["--width", "7", "--norm"])
+    assert (record["options"]["batch_size"], record["command"]["names"]) == (8, ["--width", "--norm"])
     os.truncate("run/run.json", 20)
     assert "run.json is damaged" in command("resume run", 2)
     os.remove("run/run.json")

@@ -195,3 +195,14 @@ def test_workers_that_compute_their_order_train_each_sample_once_across_a_resume
     train(mlp(), (torch.arange(103),), notes.loss, steps=6, **options)
     train(mlp(), (torch.arange(103),), notes.loss, workers=1, epochs=1, **options)
     assert sorted(notes.flat()) == list(range(103)) != notes.flat()
+
+
+def test_a_sequence_that_is_resumed_with_another_batch_size_starts_its_epoch_again(tmp_path):
+    def run(batch_size, **limit):
+        loader = DataLoader(TensorDataset(torch.arange(203)), batch_size, sampler=list(range(203)))
+        train(mlp(), loader, notes.loss, workers=None, run_dir=tmp_path / "run", resume=True, **limit)
+
+    notes = Notes(tmp_path)
+    run(4, steps=10)
+    run(8, epochs=1)
+    assert sorted(notes.flat()[40:]) == list(range(203))

@@ -35,7 +35,7 @@ class ImportWatch:
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """Importing makes many objects and no garbage, and each full collection would walk over all of torch's."""
+    """As for imports, which make many objects and no garbage: each full collection would walk over all of torch's."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

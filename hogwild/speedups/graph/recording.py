@@ -39,9 +39,12 @@ class Recording:
     lookups: list[Lookup] = field(default_factory=list)
     logged: list[tuple[str, Number | float | None]] = field(default_factory=list)
     """None for a value that is among the graph's outputs."""
+    owners: list[Tensor] = field(default_factory=list)
+    addresses: list[tuple[int, int]] = field(default_factory=list)
 
-    def __post_init__(self) -> None:
-        self._owners = [buffer.owner for buffer in self.graph.buffers if buffer.owner is not None]
+    def note_addresses(self) -> None:
+        """Call it outside the sandbox, where the model's tensors are in their own memory."""
+        self.owners = [buffer.owner for buffer in self.graph.buffers if buffer.owner is not None]
         self.addresses = self._addresses_now()
 
     def change(self, thorough: bool) -> str | None:
@@ -56,7 +59,7 @@ class Recording:
         return self.guards.change()
 
     def _addresses_now(self) -> list[tuple[int, int]]:
-        return [(owner.data_ptr(), owner.nbytes) for owner in self._owners]
+        return [(owner.data_ptr(), owner.nbytes) for owner in self.owners]
 
 
 class _RecordingContext(Context):
@@ -108,6 +111,7 @@ class StepRecorder:
 
         Sandbox({"": task.model}, leaves=seen.leaves, written=seen.written.keys()).run(run)
         [recording] = found
+        recording.note_addresses()
         if self._ragged is None:
             self._ragged = recording.graph.ragged
         if not self._ragged <= recording.graph.ragged:
