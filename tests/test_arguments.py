@@ -70,7 +70,7 @@ REFUSED = [
     ({"maximize": "a"}, "pass `evaluate`"),
     ({"maximize": "a", "minimize": "b"}, "not both"),
     ({"maximize": "acc", "evaluate": holding({"accuracy": 1})}, "'acc', but `evaluate` returned accuracy"),
-    ({"loss": None}, "either `loss`"),
+    ({"loss": None}, "`loss` is missing"),
     ({"step": holding(None)}, "not both"),
     ({"loss": None, "step": holding(None), "mode": "sync"}, "needs `loss`"),
     ({"loss": None, "step": holding(None), "compile": True}, "`step` cannot be compiled"),

@@ -25,7 +25,7 @@ LAYERS = [
     "data reporting distributed pool",
     "worker",
     "verify",
-    "speedups",
+    "speedups probe",
     "evaluation strategies",
     "driver",
     "trainer estimation",

@@ -37,10 +37,7 @@ def interval(text: str) -> float | str:
 
 _SWITCH: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
 _FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
-    "workers": (
-        "worker processes (default: up to one a CPU; 0: none, for debuggers)",
-        {"type": _whole(0), "metavar": "N"},
-    ),
+    "workers": ("worker processes (default: measured; 0: none, for debuggers)", {"type": _whole(0), "metavar": "N"}),
     "threads": ("threads in each worker (default: 1)", {"type": _whole(1), "metavar": "N"}),
     "members": ("size of an ensemble (default: workers)", {"type": _whole(1), "metavar": "N"}),
     "batch-size": ("samples in a batch (default: 64)", {"type": _whole(1), "metavar": "N"}),

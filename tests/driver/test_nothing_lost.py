@@ -221,10 +221,14 @@ def test_an_optimizers_train_and_eval_are_called(options, tmp_path):
         ({"workers": 100_000}, "`workers` must be at most 2,048"),
         ({"mode": "independent", "members": 10**6}, "`members` must be at most 20,000"),
         ({"workers": 2000}, "2,000 `workers` need at least 29.3 GB, but 1.0 GB are free"),
-        ({"mode": "independent", "members": 500, "model": lambda: nn.Linear(1024, 1024)}, "500 `members` of 4.0 MB"),
+        (
+            {"mode": "independent", "members": 500, "model": lambda: nn.Linear(1024, 1024)},
+            "500 `members` need at least 2.0",
+        ),
     ],
 )
 def test_a_run_that_cannot_fit_is_refused_at_once(options, message, monkeypatch):
     monkeypatch.setattr("hogwild.strategies.limits.available_memory", lambda: 2**30)
+    monkeypatch.setattr("hogwild.runtime.process.limits.available_memory", lambda: 2**30)
     with pytest.raises(ValueError, match=message):
         train(**{"model": mlp, **options})

@@ -20,12 +20,13 @@ from hogwild.runtime.jit import engine
 def test_flat_and_long_rows_of_a_large_value_keep_their_digits(layer, shape, ran):
     def loss(model, batch):
         outputs = model[0](batch[0])
-        model.mean.copy_(outputs.detach().mean(0).flatten()[0])
-        return model[1](outputs[:, :1] * 1e-6).square().mean()
+        model.mean += batch[0].mean(0)[0]
+        scale = 1e-6 if isinstance(layer, nn.Identity) else 1
+        return (model[1](scale * outputs[:, :1]) - batch[0][:, :1].tanh()).square().mean()
 
     model = nn.Sequential(layer, nn.Linear(1, 1))
     model.register_buffer("mean", torch.zeros(()))
-    batches = [(torch.randn(shape) if step < 5 else torch.full(shape, 101_325.7),) for step in range(10)]
+    batches = [(torch.randn(shape) + 1 if step < 5 else torch.full(shape, 101_325.7),) for step in range(10)]
     expected = serial(copy.deepcopy(model).double(), [(batch[0].double(),) for batch in batches], torch.optim.SGD, loss)
     train(model, lambda worker: batches, loss, optimizer=torch.optim.SGD, workers=0, compile="replay")
     assert ran["replayed step"] >= 5

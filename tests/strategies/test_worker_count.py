@@ -69,9 +69,13 @@ def test_a_rate_that_a_plain_loop_just_bears_is_safe(capsys):
 
 
 def test_a_given_number_that_makes_the_loss_rise_is_named_as_the_likely_cause():
-    options = {"optimizer": with_momentum, "stabilize": False, "steps": 120}
-    with pytest.warns(UserWarning, match="With 8 workers, staleness is the likely cause"):
-        assert train(nn.Linear(6, 1), blobs(640), overlapping, workers=8, **options).workers == 8
+    def rising(model, batch):
+        return classify(model, batch) * (1 + hogwild.current_worker().step)
+
+    with pytest.warns(UserWarning, match="With 3 workers, staleness is the likely cause"):
+        assert train(mlp(), loss=rising, workers=3, steps=60).workers == 3
+    with pytest.raises(hogwild.WorkerError, match="staleness is the likely cause"):
+        train(mlp(), loss=lambda model, batch: classify(model, batch) / 0)
 
 
 def table_loss(model, batch):
