@@ -34,7 +34,10 @@ def combining_of(tape: Tape, buffers: Mapping[str, Tensor]) -> dict[str, Combini
 def keeps_others_updates(tape: Tape, parameters: Sequence[Tensor]) -> bool:
     """False for an update that sets the weights from a state of its own. Call it when the tape has ended."""
     marks = [tape.mark(parameter) for parameter in parameters]
-    [kept] = _kept_shares(tape, parameters, marks, [_NEAR])
+    try:
+        [kept] = _kept_shares(tape, parameters, marks, [_NEAR])
+    except (RuntimeError, IndexError):  # what cannot be tried is not trusted
+        return False
     return all(share.real.median() >= _LEAST_KEPT for share in kept if share.numel())
 
 

@@ -19,6 +19,8 @@ from hogwild.scheduling.worker_count import WorkerCount
 
 _TURN_SECONDS = 0.25
 _SHORTEST_TURN_STEPS = 16
+_SETTLING_SHARE = 0.05
+_MOST_SETTLING_STEPS = 64
 
 
 class ActiveWorkers:
@@ -70,7 +72,7 @@ class ActiveWorkers:
     def assign(self, scheduler: BatchScheduler, until: Span | None, scores: Sequence[float]) -> dict[int, Assignment]:
         """As `BatchScheduler.assign`, to some of the workers."""
         self._chosen_for = self._circumstances()
-        assignments = scheduler.assign(until, scores, self._select())
+        assignments = scheduler.assign(until, scores, self._select(scheduler))
         active = [slot for slot, assignment in assignments.items() if assignment.end > assignment.start]
         nodes = [self._owners[slot] for slot in active]
         for slot in active:
@@ -141,11 +143,11 @@ class ActiveWorkers:
         lag = max(self._count.count, steps / max(1, self._merges))
         self._uses_all_nodes = self._count.dense_weights_bear(lag)
 
-    def _select(self) -> Selection:
+    def _select(self, scheduler: BatchScheduler) -> Selection:
         wanted = self._wanted()
         sole = self.one_writer.slot if self.one_writer else None
         if self._shares is None:
-            return Selection({slot: (slot,) for slot in (range(wanted) if sole is None else [sole])})
+            return self._select_for_numbered_batches(scheduler) if sole is None else Selection({sole: (sole,)})
         waiting = self._shares.readers(wanted, sole)
         first = next(iter(waiting))
         allowed = [slot for slot in waiting if self._uses_all_nodes or self._owners[slot] == self._owners[first]]
@@ -156,6 +158,16 @@ class ActiveWorkers:
         # They take turns. None begins a new epoch while another has not ended the old one.
         epoch = min(self._table[share, Counter.EPOCH] for share in waiting[first])
         return Selection(chosen, self._steps_of_a_turn(len(waiting)), int(epoch) + 1)
+
+    def _select_for_numbered_batches(self, scheduler: BatchScheduler) -> Selection:
+        """Racing makes dense weights swing now and then. One worker takes the last steps, so that they settle."""
+        left = scheduler.steps_left()
+        all_steps = scheduler.total(Counter.STEPS) + left
+        settling = min(_MOST_SETTLING_STEPS, int(_SETTLING_SHARE * all_steps)) if self._count.harm_is_dense else 0
+        wanted = self._wanted()
+        if wanted == 1 or left <= settling:
+            return Selection({0: (0,)})
+        return Selection({slot: (slot,) for slot in range(wanted)}, -(-(left - settling) // wanted))
 
     def _steps_of_a_turn(self, readers: int) -> int:
         """Long enough to repay the pause, and short enough for each reader to have two turns in the run."""

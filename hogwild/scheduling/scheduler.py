@@ -121,14 +121,17 @@ class BatchScheduler:
             raise ValueError("`data` is empty: data(worker) gave no batch to any worker in a whole epoch.")
         return "epochs"
 
+    def steps_left(self) -> int:
+        """A huge number if that is not known. Call it while the workers rest."""
+        self._update_remaining()
+        left = _ENDLESS if self._step_limit is None else max(0, self._step_limit - self.total(Counter.STEPS))
+        return left if self._length is None else min(left, self._batches_left())
+
     def assign(
         self, until: Span | None = None, scores: Sequence[float] = (), selection: Selection | None = None
     ) -> dict[int, Assignment]:
         """Spread evenly the work that is left, or that up to a point. Call it while the workers rest."""
-        self._update_remaining()
-        left = _ENDLESS if self._step_limit is None else max(0, self._step_limit - self.total(Counter.STEPS))
-        if self._length is not None:
-            left = min(left, self._batches_left())
+        left = self.steps_left()
         selection = selection or Selection({slot: (slot,) for slot in self.slots})
         end_epoch = selection.end_epoch
         if until and until.in_epochs and self._length is None:

@@ -39,6 +39,10 @@ class WorkerCount:
         """The learning rate up to which the count holds."""
         return _MOST_RISE_OF_RATE * self._rate if self.count > 1 else math.inf
 
+    @property
+    def harm_is_dense(self) -> bool:
+        return 2 * sum(sample.dense_harm for sample in self._samples) > sum(sample.harm for sample in self._samples)
+
     def add(self, sample: Harm) -> None:
         if not (sample.gain > 0 and math.isfinite(sample.gain + sample.harm)):
             return

@@ -210,3 +210,12 @@ def test_a_sequence_that_is_resumed_with_another_batch_size_starts_its_epoch_aga
     run(4, steps=10)
     run(8, epochs=1)
     assert sorted(notes.flat()[40:]) == list(range(203))
+
+
+def test_one_worker_takes_the_last_steps_of_a_dense_model():
+    def loss(model, batch):
+        return {"loss": overlapping(model, batch), "rank": hogwild.current_worker().rank}
+
+    options = {"optimizer": lambda params: torch.optim.SGD(params, 1e-3), "steps": 400, "eval_every": "385 steps"}
+    racing, last = train(regressor(), blobs(640), loss, workers=None, **options).history
+    assert racing.train["rank"] > 0.5 and last.train["rank"] == 0
