@@ -89,49 +89,35 @@ class Columns:
                 )
 
     def gatherer(self, buffers: Sequence[Tensor | None]) -> Callable[[np.ndarray], None]:
-        """A function that writes the batch of some rows into these buffers, one for each column."""
-        pairs = zip(self.columns, buffers, strict=True)
-        gatherers = [_Gatherer(column, buffer) for column, buffer in pairs if buffer is not None]
+        """A function that writes the batch of some rows into these buffers, one for each column.
+
+        It holds the columns' addresses, so it must be built again once a tensor has moved, as into shared memory.
+        """
+        direct = []
+        others = []
+        for column, buffer in zip(self.columns, buffers, strict=True):
+            if buffer is None:
+                continue
+            with suppress(TypeError, RuntimeError):  # NumPy lacks some of torch's types
+                array = np.asarray(column)
+                if array.flags.c_contiguous and array.dtype == buffer.numpy().dtype and buffer.is_contiguous():
+                    direct.append(row_copier(array, buffer.numpy()))
+                    continue
+            others.append((column, buffer))
 
         def gather(rows: np.ndarray) -> None:
             if self.indices is not None:
                 rows = self.indices[rows]
-            for gatherer in gatherers:
-                gatherer.gather(rows)
+            for copy_rows in direct:
+                copy_rows(rows)
+            for column, buffer in others:
+                buffer.copy_(_take(column, rows))
 
         return gather
 
     @property
     def is_dense(self) -> bool:
         return not any(isinstance(column, SparseRows) for column in self.columns)
-
-
-class _Gatherer:
-    """A tensor's memory moves when it is shared or sent to a process, and NumPy's view of it does not follow."""
-
-    def __init__(self, column: Any, buffer: Tensor) -> None:
-        self._column = column
-        self._buffer = buffer
-        self._is_tensor = isinstance(column, Tensor) and column.layout == torch.strided
-        self._shape = column.shape
-        self._bind()
-
-    def gather(self, rows: np.ndarray) -> None:
-        column = self._column
-        if self._is_tensor and (column.data_ptr() != self._address or column.shape != self._shape):
-            self._bind()
-        self._copy_rows(rows)
-
-    def _bind(self) -> None:
-        column = self._column
-        buffer = self._buffer
-        self._address = column.data_ptr() if self._is_tensor else 0
-        self._copy_rows: Callable[[np.ndarray], object] = lambda rows: buffer.copy_(_take(column, rows))
-        with suppress(TypeError, RuntimeError):  # NumPy lacks some of torch's types
-            array = np.asarray(column)
-            is_alike = array.shape == self._shape and array.dtype == buffer.numpy().dtype
-            if is_alike and array.flags.c_contiguous and buffer.is_contiguous():
-                self._copy_rows = row_copier(array, buffer.numpy())
 
 
 def _take(column: Any, rows: np.ndarray) -> Tensor:

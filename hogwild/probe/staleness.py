@@ -115,8 +115,9 @@ class TapedStep(UpdateObserver):
 
     def harm(self, old: Sequence[Tensor], new: Sequence[Tensor]) -> tuple[float, float]:
         """The change of the gradient along the move from `old` to `new`: of all weights, and of the dense ones."""
-        old_gradients = self._gradients_at(old)
-        new_gradients = self._gradients_at(new)
+        storages = {key_of(gradient.parameter): _stand_in(gradient) for gradient in self._gradients}
+        old_gradients = self._gradients_at(old, storages)
+        new_gradients = self._gradients_at(new, storages)
         if self._is_by_hand:
             self.gain = sum(_dot(update, update) for update in old_gradients)
         moves = list(map(_difference, new, old))
@@ -149,13 +150,9 @@ class TapedStep(UpdateObserver):
         parameter.data = before.clone()
         return _Update(gradient, values, before, shared)
 
-    def _gradients_at(self, weights: Sequence[Tensor]) -> list[Tensor]:
-        storages: dict[int, UntypedStorage] = {}
+    def _gradients_at(self, weights: Sequence[Tensor], storages: dict[int, UntypedStorage]) -> list[Tensor]:
         for gradient, values in zip(self._gradients, weights, strict=True):
-            key = key_of(gradient.parameter)
-            if key not in storages:
-                storages[key] = _stand_in(gradient)
-            whole = viewed_like(gradient.parameter, storages[key])
+            whole = viewed_like(gradient.parameter, storages[key_of(gradient.parameter)])
             if gradient.rows is None:
                 whole.copy_(values)
             else:

@@ -36,6 +36,7 @@ class ActiveWorkers:
         self._worker_steps = 0.0
         self._merges = 0
         self._uses_all_nodes = False
+        self._is_settling = False
         self._unmeasured: str | None = None
         self._chosen_for: tuple = (1,)
         self.one_writer: OneWriter | None = None
@@ -80,7 +81,7 @@ class ActiveWorkers:
                 assignments[slot],
                 one_pass=bool(self._shares and self._shares.one_pass),
                 writers=nodes.count(self._owners[slot]),
-                measures=slot == active[0] and self.one_writer is None,
+                measures=slot == active[0] and self.one_writer is None and not self._is_settling,
                 highest_rate=self._count.highest_rate,
             )
         return assignments
@@ -165,7 +166,8 @@ class ActiveWorkers:
         all_steps = scheduler.total(Counter.STEPS) + left
         settling = min(_MOST_SETTLING_STEPS, int(_SETTLING_SHARE * all_steps)) if self._count.harm_is_dense else 0
         wanted = self._wanted()
-        if wanted == 1 or left <= settling:
+        self._is_settling = left <= settling
+        if wanted == 1 or self._is_settling:
             return Selection({0: (0,)})
         return Selection({slot: (slot,) for slot in range(wanted)}, -(-(left - settling) // wanted))
 

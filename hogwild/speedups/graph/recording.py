@@ -42,9 +42,10 @@ class Recording:
     owners: list[Tensor] = field(default_factory=list)
     addresses: list[tuple[int, int]] = field(default_factory=list)
 
-    def note_addresses(self) -> None:
+    def note_addresses(self, columns: Sequence[object]) -> None:
         """Call it outside the sandbox, where the model's tensors are in their own memory."""
         self.owners = [buffer.owner for buffer in self.graph.buffers if buffer.owner is not None]
+        self.owners += [column for column in columns if isinstance(column, Tensor) and has_values(column)]
         self.addresses = self._addresses_now()
 
     def change(self, thorough: bool) -> str | None:
@@ -111,7 +112,7 @@ class StepRecorder:
 
         Sandbox({"": task.model}, leaves=seen.leaves, written=seen.written.keys()).run(run)
         [recording] = found
-        recording.note_addresses()
+        recording.note_addresses(self._step.columns.columns if self._step.columns else ())
         if self._ragged is None:
             self._ragged = recording.graph.ragged
         if not self._ragged <= recording.graph.ragged:
