@@ -62,7 +62,7 @@ class _BufferTrials:
 
     def step_and_try(self, batch: Any, rate_scale: float) -> Outcome:
         tape = Tape(self._unknown.values())
-        with tape, self._step.observed_by(tape):
+        with tape.around_step(), self._step.observed_by(tape):
             outcome = self._step.run_eagerly(batch, rate_scale)
         rules = retention.combining_of(tape, self._unknown)
         self._trials += 1

@@ -134,7 +134,7 @@ class HarmSampler:
         started = clock()
         step = self._step
         taped = TapedStep(list(step.updater.named.values()), self._writers == 1, self._optimizer_tries > 0)
-        with self._taping.charged(), taped.tape, step.observed_by(taped):
+        with self._taping.charged(), taped.tape.around_step(), step.observed_by(taped):
             outcome = step.run_eagerly(batch, rate_scale)
         self._taped = taped, rate_scale * step.updater.highest_rate()
         self._step_seconds = clock() - started

@@ -1,8 +1,10 @@
 """The kernels of one real step, to be run again on other weights without any of the user's code."""
 
 import functools
+import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -70,6 +72,13 @@ class Tape(dispatch.DispatchMode):
         self._calls.append(_Call(None, (self._view(tensor),), {}, [], False, None, {key_of(tensor)}))
         self._marks += 1
         return self._marks - 1
+
+    @contextmanager
+    def around_step(self) -> Iterator[None]:
+        """Code under `torch.compile` runs eagerly meanwhile, or its kernels would not be seen."""
+        may_compile = "torch._dynamo" in sys.modules
+        with torch.compiler.set_stance("force_eager") if may_compile else nullcontext(), self:
+            yield
 
     def before_update(self, optimizers: object) -> None:
         self.is_paused = True

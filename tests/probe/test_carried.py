@@ -212,3 +212,7 @@ def test_with_a_given_number_an_assigned_buffer_counts_every_workers_share():
     model.register_buffer("highest", torch.tensor(0.0))
     result = train(model, loss=loss, batch_size=8, epochs=100)
     assert model.seen >= 0.99 * result.samples and model.highest == blobs()[0].max()
+
+
+def test_a_model_under_torch_compile_is_measured():
+    assert train(torch.compile(mlp(), backend="eager"), optimizer=slowly, **OPTIONS | {"epochs": 60}).workers > 1
