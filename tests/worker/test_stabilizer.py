@@ -1,6 +1,7 @@
 """Many workers, emulated by a sleep between a worker's read and its write."""
 
 import re
+import statistics
 import time
 
 import pytest
@@ -41,7 +42,7 @@ def test_twelve_workers_converge_where_textbook_hogwild_diverges(tmp_path, capsy
     assert stable[-1] < 0.1 and max(stable) < 5 and max(textbook) > 10
     assert re.search("Stabilizing made dense steps [5-8].% shorter", told.out) and "Stabilizing" not in untold.out
     assert "mean staleness" in told.out
-    assert 7 < max(line["staleness"] for line in metrics_lines(tmp_path / "True")) < 30  # a line may have few steps
+    assert 7 < statistics.median(line["staleness"] for line in metrics_lines(tmp_path / "True")) < 14
 
 
 def test_one_worker_has_no_staleness_and_no_change(tmp_path):
