@@ -8,6 +8,10 @@ from torch import Tensor, nn
 
 from hogwild.runtime import internals
 
+_FIRST_STEPS = 5
+"""They are slow, so the other workers may take hundreds meanwhile. A rule is known after the second."""
+_LARGEST_NOTED = 1 << 20
+
 
 class Combining(Enum):
     """How the writes of several workers to one entry of a buffer come together."""
@@ -28,6 +32,10 @@ class _Binding:
     name: str
     start: Tensor | None = None
     """Of a count, while a step has a private copy of it: the value that this was made from."""
+    seen: Tensor | None = None
+    """Until its rule is known: the shared value before the step."""
+    erased: Tensor | int = 0
+    """What other workers added during those steps, and their assignments wrote over."""
 
 
 class Bindings:
@@ -38,6 +46,7 @@ class Bindings:
         self._names = set(self._saved_names())
         self._bound: list[_Binding] = []
         self._counts: list[_Binding] = []
+        self._first_steps_left = _FIRST_STEPS
         self.assigned: set[str] = set()
         """The buffers that a step has assigned to."""
         self.rules: dict[str, Combining] = {}
@@ -49,8 +58,14 @@ class Bindings:
                         name = f"{prefix}.{key}".lstrip(".")
                         self._bound.append(_Binding(table, key, tensor, tensor.data_ptr(), tensor.data, name))
 
-    def before_step(self) -> None:
+    def before_step(self, sole_writer: bool) -> None:
         """`count = count + 1` would erase what others add meanwhile. On a copy, the step's own part can be told."""
+        if self._first_steps_left and not sole_writer:
+            self._first_steps_left -= 1
+            for binding in self._bound:
+                is_number = not isinstance(binding.tensor, nn.Parameter) and binding.home.dtype != torch.bool
+                is_noted = is_number and self._first_steps_left and binding.home.nbytes <= _LARGEST_NOTED
+                binding.seen = binding.home.clone() if is_noted else None
         for binding in self._counts:
             if binding.start is None:
                 binding.start = binding.home.clone()
@@ -97,8 +112,11 @@ class Bindings:
         elif rule is Combining.MINIMUM:
             binding.home.clamp_(max=value)
         else:
+            if binding.seen is not None:
+                binding.erased = binding.erased + (binding.home - binding.seen)
             binding.home.copy_(value)
             if rule is Combining.SUM:
+                binding.home.add_(binding.erased)
                 self._counts.append(binding)
 
     def refuse_new_tensors(self) -> None:

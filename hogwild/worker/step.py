@@ -86,7 +86,7 @@ class EagerStep(Step):
         return int(self.counters.row[_STEPS])
 
     def load(self, item: Any) -> tuple[Any, int]:
-        self.bindings.before_step()
+        self.bindings.before_step(sole_writer=self.writers == 1)
         batch, samples = load_batch(self.task, item)
         if self.config.device.type != "cpu":
             batch = batches.move(batch, self.config.device)
