@@ -32,6 +32,8 @@ class WorkerCount:
         self._samples: deque[Harm] = deque(maxlen=_SAMPLES)
         self._since_change = 0
         self._rate = 0.0
+        self._young_since: int | None = 0
+        """The step of the first sample after the learning rate last jumped. The model then changes as a young one."""
         self.has_measured = False
 
     @property
@@ -47,6 +49,8 @@ class WorkerCount:
         if not (sample.gain > 0 and math.isfinite(sample.gain + sample.harm)):
             return
         self._samples.append(sample)
+        if self._young_since is None:
+            self._young_since = sample.steps
         while len(self._samples) > 2 and _MOST_AGEING * self._samples[0].steps < sample.steps:
             self._samples.popleft()
         self._since_change = min(self._since_change + 1, len(self._samples))
@@ -57,7 +61,9 @@ class WorkerCount:
             harm = max(self._recent_harm(), _harm_of_one(list(self._samples)[-self._since_change :]))
             harm *= max(1, _SAMPLES_BEFORE_GROWTH / self._since_change) ** 2
             allowed = min(
-                self._allowed(_LIMIT, harm), _MOST_GROWTH * self.count, 2 + sample.steps // _STEPS_FOR_A_WORKER
+                self._allowed(_LIMIT, harm),
+                _MOST_GROWTH * self.count,
+                2 + (sample.steps - self._young_since) // _STEPS_FOR_A_WORKER,
             )
             if allowed > self.count and (allowed >= _LEAST_GROWTH * self.count or allowed == self.most):
                 self._change(allowed, sample.rate)
@@ -66,6 +72,8 @@ class WorkerCount:
         """The harm grows with the rate, so the count falls before any sample can show it."""
         if rate > self.highest_rate:
             self._samples.clear()
+            if rate > 2 * self.highest_rate:  # a warm-up rises more slowly
+                self._young_since = None
             self._change(max(1, int(self.count * self._rate / rate)), rate)
 
     def dense_weights_bear(self, lag: float) -> bool:
