@@ -102,7 +102,9 @@ class Monitor:
         if run.nodes.rank == 0:
             may_pause = monotonic() >= self.no_pause_until
             opinions[Vote.SAVE] = may_pause and self._saver.is_due
-            opinions[Vote.REST] = may_pause and self._needs_rest(elapsed)
+            # However long a slow worker makes that pause, the others must not go on racing.
+            has_too_many = run.active is not None and run.active.has_too_many
+            opinions[Vote.REST] = has_too_many or (may_pause and self._needs_rest(elapsed))
             opinions[Vote.MERGE] = self._merging.is_due
         votes = exchange(opinions, run.nodes, self._counters, self.own_rows)
         if Vote.NEWS in votes:

@@ -78,9 +78,6 @@ class HarmSampler:
         self._samples_at_this_count = 0
         self._failures = 0
         self._next_step = 0.0
-        self._rate = math.inf
-        self._young_since = 0.0
-        """The step at which the learning rate last jumped. `_next_step` counts from there."""
         self._jump = _LEAST_JUMP
         self._is_alarmed = False
         self._harm = 0.0
@@ -128,7 +125,7 @@ class HarmSampler:
         most_share = 2 * share if has_all else _MOST_SHARE_OF_OWN_TIME  # a sample may win idle CPUs
         if spent > most_share * self._counters.seconds + _FREE_SECONDS * self._most_writers:
             return 1 if self._open else None
-        steps_left = self._young_since + self._next_step * spacing - sum(self._counters.model_steps)
+        steps_left = self._next_step * spacing - sum(self._counters.model_steps)
         if steps_left <= 0 or (self._samples_at_this_count < _FIRST_SAMPLES and not is_calm):
             return 0
         return 1 if self._open else int(steps_left / self._writers) + 1
@@ -165,11 +162,7 @@ class HarmSampler:
         self._attempts += 1
         self._is_alarmed = False
         self._optimizer_tries = max(0, self._optimizer_tries - 1)
-        steps = sum(self._counters.model_steps)
-        if rate > 2 * self._rate:
-            self._young_since = steps
-        self._rate = rate
-        self._next_step = _GROWTH * (steps - self._young_since)
+        self._next_step = _GROWTH * sum(self._counters.model_steps)
         has_updated = taped.end()
         if taped.needs_one_writer:
             self._findings.append(OneWriter(self._step.placement.slot, taped.needs_one_writer))

@@ -48,6 +48,10 @@ class ActiveWorkers:
         """Whether each has a stream of its own, so that all must train sooner or later."""
         return self._shares is not None and not self._shares.one_pass and self.one_writer is None
 
+    @property
+    def has_too_many(self) -> bool:
+        return self._wanted() < self._chosen_for[0]
+
     def wants_change(self, are_starting: bool) -> bool:
         """While workers start, a pause would wait for them. That is worth it only to take fewer."""
         if are_starting and self._wanted() > self._chosen_for[0]:

@@ -4,6 +4,7 @@ import math
 import statistics
 from collections import deque
 from collections.abc import Sequence
+from dataclasses import replace
 
 from hogwild.scheduling.findings import Harm
 
@@ -23,6 +24,9 @@ _LEAST_GROWTH = 1.2
 _STEPS_FOR_A_WORKER = 8
 """A young model changes so fast that its samples say little of the next steps."""
 _MOST_RISE_OF_RATE = 2
+_JUMP_OF_RATE = 4
+_STEPS_AFTER_JUMP = 100
+"""The weights swing after a jump of the rate, and samples from one swing can all look harmless."""
 
 
 class WorkerCount:
@@ -32,8 +36,8 @@ class WorkerCount:
         self._samples: deque[Harm] = deque(maxlen=_SAMPLES)
         self._since_change = 0
         self._rate = 0.0
-        self._young_since: int | None = 0
-        """The step of the first sample after the learning rate last jumped. The model then changes as a young one."""
+        self._grows_from = 0
+        """The step before which the count may only fall."""
         self.has_measured = False
 
     @property
@@ -48,22 +52,22 @@ class WorkerCount:
     def add(self, sample: Harm) -> None:
         if not (sample.gain > 0 and math.isfinite(sample.gain + sample.harm)):
             return
+        self._rescale_to(sample)
+        if self._samples and self._samples[-1].steps < self._grows_from <= sample.steps:
+            self._samples.clear()  # the large gains of the swing would hide the harm after it
+            self._since_change = 0
         self._samples.append(sample)
-        if self._young_since is None:
-            self._young_since = sample.steps
         while len(self._samples) > 2 and _MOST_AGEING * self._samples[0].steps < sample.steps:
             self._samples.popleft()
         self._since_change = min(self._since_change + 1, len(self._samples))
         if self._allowed(_TOLERATED * _LIMIT, self._recent_harm()) < self.count:
             self._change(self._allowed(_LIMIT, self._recent_harm()), sample.rate)
-        elif 2 * self._since_change >= _SAMPLES_BEFORE_GROWTH:
+        elif 2 * self._since_change >= _SAMPLES_BEFORE_GROWTH and sample.steps >= self._grows_from:
             self.has_measured = True
             harm = max(self._recent_harm(), _harm_of_one(list(self._samples)[-self._since_change :]))
             harm *= max(1, _SAMPLES_BEFORE_GROWTH / self._since_change) ** 2
             allowed = min(
-                self._allowed(_LIMIT, harm),
-                _MOST_GROWTH * self.count,
-                2 + (sample.steps - self._young_since) // _STEPS_FOR_A_WORKER,
+                self._allowed(_LIMIT, harm), _MOST_GROWTH * self.count, 2 + sample.steps // _STEPS_FOR_A_WORKER
             )
             if allowed > self.count and (allowed >= _LEAST_GROWTH * self.count or allowed == self.most):
                 self._change(allowed, sample.rate)
@@ -71,14 +75,27 @@ class WorkerCount:
     def note_rate(self, rate: float) -> None:
         """The harm grows with the rate, so the count falls before any sample can show it."""
         if rate > self.highest_rate:
-            self._samples.clear()
-            if rate > 2 * self.highest_rate:  # a warm-up rises more slowly
-                self._young_since = None
             self._change(max(1, int(self.count * self._rate / rate)), rate)
 
     def dense_weights_bear(self, lag: float) -> bool:
         harm = sum(sample.dense_harm * (lag / sample.lag) ** _POWER for sample in self._samples)
         return bool(self._samples) and harm <= _LIMIT * sum(sample.gain for sample in self._samples)
+
+    def _rescale_to(self, new: Harm) -> None:
+        """The gain grows with the rate and the harm with its square, so samples at a lower rate still tell much."""
+        for index, old in enumerate(list(self._samples)):
+            rise = new.rate / old.rate if old.rate else 1.0
+            if rise > _JUMP_OF_RATE:
+                self._grows_from = new.steps + _STEPS_AFTER_JUMP
+                self._since_change = 0
+            if rise > 1:
+                self._samples[index] = replace(
+                    old,
+                    harm=old.harm * rise**2,
+                    dense_harm=old.dense_harm * rise**2,
+                    gain=old.gain * rise,
+                    rate=new.rate,
+                )
 
     def _recent_harm(self) -> float:
         """Each sample counts half as much as the next, so that one which is far off acts at once."""

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, SubsetRandomSampler, TensorDataset, get_worker_info
-from toys import Notes, blobs, classify, in_order, mlp, serial, train
+from toys import Notes, blobs, classify, first_time, in_order, mlp, serial, train
 
 import hogwild
 from hogwild.scheduling.findings import Harm
@@ -17,10 +17,10 @@ from hogwild.scheduling.worker_count import WorkerCount
 pytestmark = pytest.mark.usefixtures("four_cpus")
 
 
-def fed(count, harm_of_one, samples, steps=10_000):
+def fed(count, harm_of_one, samples, steps=10_000, rate=0.1):
     for _ in range(samples):
         lag = max(1, count.count - 1)
-        count.add(Harm(steps, lag, harm_of_one * lag**1.5, 0.0, 1.0, 0.1, 1.0))
+        count.add(Harm(steps, lag, harm_of_one * lag**1.5, 0.0, 1.0, rate, 1.0))
     return count.count
 
 
@@ -38,6 +38,13 @@ def test_a_higher_learning_rate_lowers_the_count_before_any_sample():
     assert count.count == 16
     count.note_rate(0.4)
     assert count.count == 4
+
+
+def test_harmless_samples_right_after_a_jump_of_the_rate_win_no_worker():
+    count = WorkerCount(16)
+    fed(count, 0.001, 12)
+    count.note_rate(50)
+    assert fed(count, 0.0, 12, rate=50) == 1 and fed(count, 0.0, 4, steps=10_100, rate=50) > 1
 
 
 def squared_error(model, batch):
@@ -88,14 +95,20 @@ def test_a_sparse_model_takes_every_cpu():
     assert train(model, (torch.arange(100_000),), table_loss, workers=None).workers > 3.5
 
 
-def test_a_rate_that_jumps_gives_workers_back():
+@pytest.mark.parametrize("has_slow_worker", [False, True])
+def test_a_rate_that_jumps_gives_workers_back(has_slow_worker, monkeypatch, tmp_path):
+    monkeypatch.setattr("hogwild.driver.supervisor.PAUSE_PATIENCE_SECONDS", 0.2 if has_slow_worker else 5)
+
     def loss(model, batch):
+        worker = hogwild.current_worker()
+        if has_slow_worker and worker.rank == 1 and worker.step >= 400 and first_time(tmp_path / "slept"):
+            time.sleep(1.5)
         return {"loss": overlapping(model, batch), "rank": hogwild.current_worker().rank}
 
-    options = {"schedule": lambda progress: 0.002 if progress < 0.5 else 1, "eval_every": "20 steps"}
+    options = {"schedule": lambda progress: 0.002 if progress < 0.5 else 1, "eval_every": "400 steps"}
     result = train(regressor(), blobs(51_200), loss, optimizer=with_momentum, workers=None, **options)
-    ranks = [evaluation.train["rank"] for evaluation in result.history]
-    assert max(ranks[:20]) > 1 > min(ranks[20:23])
+    early, late = (evaluation.train for evaluation in result.history)
+    assert early["rank"] > 0.7 > late["rank"] and late["loss"] < early["loss"]
 
 
 def test_a_worker_that_joins_has_the_optimizer_state_and_one_that_is_not_needed_never_starts(tmp_path):
