@@ -7,13 +7,14 @@ from typing import TYPE_CHECKING, Any
 from hogwild import compat
 
 if TYPE_CHECKING:
-    from hogwild import optim
+    from hogwild import jit, optim
     from hogwild.batching.decorator import batched
     from hogwild.context import Worker, current_worker
     from hogwild.ensemble import Ensemble
     from hogwild.errors import WorkerError
     from hogwild.evaluation.accuracy import accuracy
     from hogwild.evaluation.validation_loss import validation_loss
+    from hogwild.jit.refusal import SlowStepWarning
     from hogwild.pool.pool import Pool
     from hogwild.results import Evaluation, Result
     from hogwild.trainer import train
@@ -24,11 +25,13 @@ __all__ = [
     "Evaluation",
     "Pool",
     "Result",
+    "SlowStepWarning",
     "Worker",
     "WorkerError",
     "accuracy",
     "batched",
     "current_worker",
+    "jit",
     "optim",
     "train",
     "validation_loss",
@@ -37,6 +40,7 @@ __all__ = [
 # Names load on first use, so that the command line can answer before torch is imported.
 _HOMES = {
     "Ensemble": "ensemble",
+    "SlowStepWarning": "jit.refusal",
     "Evaluation": "results",
     "Pool": "pool.pool",
     "Result": "results",
@@ -54,7 +58,7 @@ sys.meta_path.append(compat.OldModuleFinder())
 def __getattr__(name: str) -> Any:
     if sys.platform == "win32" and name in ("train", "Pool"):
         raise ImportError("hogwild needs fork and Unix sockets, which Windows lacks. Use WSL, on the CPU.")
-    if name in ("optim", "sklearn"):
+    if name in ("jit", "optim", "sklearn"):
         return import_module(f"hogwild.{name}")
     if name in _HOMES:
         return getattr(import_module(f"hogwild.{_HOMES[name]}"), name)

@@ -9,7 +9,6 @@ import re
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from enum import Enum
 
 import torch
 
@@ -36,19 +35,6 @@ class Span:
 
     count: int
     in_epochs: bool
-
-
-class Compile(Enum):
-    """What `compile` asks for."""
-
-    WHEN_IT_PAYS = None
-    NEVER = False
-    REPLAY = "replay"
-    ALWAYS = True
-
-    @property
-    def is_required(self) -> bool:
-        return self in (Compile.REPLAY, Compile.ALWAYS)
 
 
 @dataclass
@@ -81,7 +67,8 @@ class TrainConfig:
     seed: int | None
     device: torch.device
     progress: bool
-    compile: Compile
+    compile: bool | None
+    """True also stands for "replay"."""
     keep_warm: bool
     step: Callable | None
     scheduler: Callable | None
@@ -94,6 +81,8 @@ class TrainConfig:
     """The options that the user did not leave out, as far as that can be told."""
     settings: list[Settings] = field(init=False)
     """Each member's, if `members` was a list of them. It is their number from then on."""
+    most_cpus: int = field(init=False)
+    """With `threads` left out: how many CPUs may go to threads. `threads` itself is 1 from then on."""
 
     def settings_of(self, member: int) -> Settings:
         return self.settings[member] if self.settings else {}
@@ -146,13 +135,15 @@ class TrainConfig:
         self.settings = settings_in(self.members)
         if self.settings:
             self.members = len(self.settings)
+        self.most_cpus = torch.get_num_threads() if self.threads is None else 0
+        self.threads = 1 if self.threads is None else self.threads
         self._check_numbers()
         self._check_functions()
         self._check_combinations()
         self._check_loop()
         self.device = usable_device(self.device)
-        if self.compile.is_required and self.device.type != "cpu":
-            raise ValueError("the step is compiled or replayed on the CPU only. On a GPU, leave `compile` out.")
+        if self.compile and self.device.type != "cpu":
+            raise ValueError("the step is replayed on the CPU only. On a GPU, leave `compile` out.")
         if self.epochs is None and self.steps is None and self.seconds is None:
             self.epochs = 1
 
@@ -184,10 +175,9 @@ class TrainConfig:
         for name in ("shuffle", "stabilize", "tune", "resume", "tensorboard", "progress", "keep_warm", "drop_last"):
             if getattr(self, name) not in (True, False):
                 raise TypeError(f"`{name}` must be True or False, not {getattr(self, name)!r}.")
-        try:
-            self.compile = Compile(self.compile)
-        except ValueError:
-            raise TypeError(f'`compile` must be True, False, "replay" or None, not {self.compile!r}.') from None
+        if self.compile not in (True, False, "replay", None):
+            raise TypeError(f'`compile` must be True, False, "replay" or None, not {self.compile!r}.')
+        self.compile = None if self.compile is None else bool(self.compile)
 
     def _check_functions(self) -> None:
         if isinstance(self.optimizer, torch.optim.Optimizer):
@@ -241,8 +231,6 @@ class TrainConfig:
             raise ValueError('scheduler_every="evaluation" needs evaluations, so pass `evaluate` or `eval_every`.')
         if self.patience is not None and self.metric is None:
             raise ValueError("`patience` needs the metric to watch, so pass `evaluate` and `maximize` or `minimize`.")
-        if self.compile.is_required and self.has_own_step:
-            raise ValueError("your own `step` cannot be compiled or replayed. Leave `compile` out, or pass `loss`.")
 
 
 def usable_device(name: str | torch.device) -> torch.device:

@@ -1,10 +1,13 @@
 """`current_worker`: what the user's functions can learn about the run that calls them."""
 
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
+
+from hogwild.jit import seams
 
 
 @dataclass(frozen=True)
@@ -28,16 +31,16 @@ class Worker:
     @property
     def step(self) -> int:
         """The steps that this model has taken, over all its workers."""
-        return _active.step
+        return _live(_step)
 
     @property
     def progress(self) -> float:
         """From 0 to 1, as `schedule` sees it."""
-        return _active.progress
+        return _live(_progress)
 
     def log(self, **values: Any) -> None:
         """Numbers to average, for the bar, the metrics and `Evaluation.train`."""
-        _active.log(values)
+        log(values)
 
 
 class Context:
@@ -97,4 +100,38 @@ def activate(context: Context) -> Context:
 
 def current_worker() -> Worker:
     """The worker that runs this code. Outside a run it is rank 0 of 1, and its `log` does nothing."""
-    return _active.worker
+    if not seams.this_thread.rehearsal:
+        return _active.worker
+    return replace(_active.worker, **{name: _live(read) for name, read in _FIELDS.items()})
+
+
+def log(values: Mapping[str, Any]) -> None:
+    rehearsal = seams.this_thread.rehearsal
+    if not rehearsal:
+        _active.log(values)
+    elif values:
+        is_single = {name: hasattr(value, "numel") and value.numel() == 1 for name, value in values.items()}
+        rehearsal.later(
+            log, {name: rehearsal.number_of(value) if is_single[name] else value for name, value in values.items()}
+        )
+
+
+def _live(read: Callable[[], Any]) -> Any:
+    """A replay reads it anew."""
+    rehearsal = seams.this_thread.rehearsal
+    return rehearsal.live(read) if rehearsal else read()
+
+
+def _step() -> int:
+    return _active.step
+
+
+def _progress() -> float:
+    return _active.progress
+
+
+def _field(name: str) -> Any:
+    return getattr(_active.worker, name)
+
+
+_FIELDS = {name: partial(_field, name) for name in ("rank", "count", "member", "epoch", "seed")}

@@ -47,6 +47,10 @@ class Result:
     """A dict for each member of an ensemble."""
     workers: float | None = None
     """The mean number of workers that trained at once in this call. None in a pickle of release 0.3.0 or earlier."""
+    replayed_share: float = 0.0
+    """The share of the steps that were replayed, from 0 to 1."""
+    reason: str | None = None
+    """Why steps were not replayed, other than for being the first of their kind."""
 
     def records(self) -> list[dict[str, object]]:
         """The history as flat dicts, for `pandas.DataFrame`. An ensemble has one for each member and evaluation."""

@@ -45,7 +45,7 @@ def train(
     optimizer: Callable[[list[nn.Parameter]], Any] | None = None,
     mode: str = "shared",
     workers: int | None = None,
-    threads: int = 1,
+    threads: int | None = None,
     members: int | Sequence[Mapping[str, Any]] | None = None,
     batch_size: int = _BATCH_SIZE,
     shuffle: bool = _SHUFFLE,
@@ -97,7 +97,7 @@ def train(
         mode: "shared" (Hogwild), "independent" (an ensemble) or "sync" (one exact update a batch).
         workers: Default: as many as train at once without changing the result, measured during the run.
             0 trains in the caller, for debuggers.
-        threads: Threads in each worker.
+        threads: Threads in each worker. By default the CPUs that get no worker go to the threads of large steps.
         members: The size of an ensemble, or a dict of settings for each member. Default: `workers`.
         batch_size, shuffle, collate: For data that is batched here. `collate=list` keeps samples as they are.
         epochs, steps, seconds: The first limit reached ends the run; with none, one epoch.
@@ -116,8 +116,8 @@ def train(
         seed: Covers torch, NumPy, `random` and the data order. Default: one draw from torch's generator.
         device: "cpu" or a CUDA device.
         progress: Show a bar and a summary.
-        compile: None goes from the eager step to the replayed and then the compiled one, each when it pays.
-            "replay" and True take that step from the start, or raise an error. False always runs your Python.
+        compile: None replays the step once that pays. True, or "replay", replays it from the start or raises an error
+            that says why not. False always runs your Python.
         keep_warm: Leaves the fork server idle after the run, so that the next `train` or `Pool` starts at once.
         step: In place of `loss`: `step(model, batch, optimizer)` does its own backward pass and optimizer steps.
         scheduler: `scheduler(optimizer)` builds one of torch's learning-rate schedulers, or a list.
@@ -132,7 +132,7 @@ def train(
     with ExitStack() as stack:
         # The workers' torch loads beside the rest of this package, which only a first call still has to import.
         if "hogwild.driver.training" not in sys.modules and config_of(arguments).workers != 0:
-            stack.enter_context(fork_server(int(threads), WORKER_MODULES))
+            stack.enter_context(fork_server(int(threads or 1), WORKER_MODULES))
         return prepare(arguments).run()
 
 

@@ -12,7 +12,7 @@ from hogwild.speedups.stacking import turns
 from hogwild.speedups.step import GatedStep
 from hogwild.worker import WORKER_MODULES
 
-SPEED_UPS = ["hogwild.speedups.fusing", "hogwild.speedups.inductor.speed_up"]
+SPEED_UPS = ["hogwild.jit.update.checked", "hogwild.speedups.inductor.speed_up"]
 # A shell starts background jobs with Ctrl-C ignored, and children would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

@@ -17,10 +17,11 @@ from hogwild.batching.group import CallGroup
 from hogwild.batching.placeholder import Placeholder, placeholder_for, row_of, value_of
 from hogwild.batching.queue import local
 from hogwild.batching.signature import Habits, Signature
-from hogwild.batching.structure import TENSOR, Form, flatten, outline, rebuild
 from hogwild.batching.surroundings import Modes, Surroundings, current_modes, under
+from hogwild.jit import seams
 from hogwild.runtime import internals, randomness
 from hogwild.runtime.functorch import any_autocast, counted_writes, in_functorch
+from hogwild.runtime.nested import OBJECT, PLAIN_TYPES, TENSOR, Form, flatten, rebuild
 from hogwild.runtime.operations import VmapCheck
 from hogwild.runtime.serialization import reachable
 
@@ -56,7 +57,7 @@ def uses_batched(*holders: object) -> bool:
 
 def defer(function: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
     """It runs once for every node, so it is written for speed: few calls and few new objects."""
-    if is_compiling() or local.queue.is_running_here or in_functorch():
+    if is_compiling() or local.queue.is_running_here or in_functorch() or seams.this_thread.rehearsal:
         return function(*args, **kwargs)
     queue = local.queue
     if any_autocast():
@@ -125,7 +126,7 @@ def _signature_of(function: Callable, arguments: Form, inputs: list, objects: li
     ):
         return None  # a change to such an argument could not be seen
     surroundings = Surroundings(function, objects)  # it runs the placeholders that the function holds
-    key = outline(arguments), surroundings.settings
+    key = _outline(arguments), surroundings.settings
     if key not in habits.results:
         if len(habits.results) > _MOST_RESULTS:
             habits.results.clear()
@@ -176,6 +177,15 @@ def _try_out(
     elif check.unknown:
         habits.give_up(function, f"it needs {check.unknown}, of which it is not known that vmap keeps its meaning.")
     return result, len(outputs)
+
+
+def _outline(form: Any) -> Form:
+    """Without the ids and the floats, which do not decide what kind of result a function gives."""
+    if form is TENSOR or (form[0] in PLAIN_TYPES and form[0] is not float):
+        return form
+    if form[0] is OBJECT or form[0] is float:
+        return (form[-1],) if form[0] is OBJECT else (float,)
+    return form[0], tuple((part[0], _outline(part[1])) if form[0] is dict else _outline(part) for part in form[1])
 
 
 def _holds_numbers(form: Any) -> bool:

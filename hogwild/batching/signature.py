@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
-from hogwild.batching.structure import Form, flatten, rebuild
 from hogwild.batching.surroundings import Modes, Surroundings
+from hogwild.runtime.nested import Form, flatten, rebuild
 from hogwild.runtime.process.child import warn_caller
 
 

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hogwild.batching.structure import PLAIN_TYPES
 from hogwild.runtime import functorch, internals
 from hogwild.runtime.functorch import counted_writes
+from hogwild.runtime.nested import PLAIN_TYPES
 from hogwild.runtime.serialization import functions, usercode
 
 _LARGEST_CONTAINER = 256

@@ -8,6 +8,7 @@ from typing import Any, NotRequired, TypedDict, cast
 
 from torch import Tensor
 
+from hogwild.jit.schedule import SpeedUpState
 from hogwild.runtime import randomness
 
 FORMAT = "hogwild checkpoint"
@@ -41,18 +42,6 @@ class SchedulerState(TypedDict):
     """For iterable data, each learner's epoch and how many batches of it are done."""
     epoch_samples: NotRequired[list[int]]
     """How many samples those batches held."""
-
-
-class SpeedUpState(TypedDict):
-    next_check: int
-    shapes: list[str]
-    reason: str | None
-    final: bool
-    closed_until: NotRequired[float]
-    backoff: NotRequired[int]
-    prepared_at: NotRequired[dict[str, int]]
-    counts: NotRequired[dict[str, int]]
-    """How often each kind of batch has come that is not among `shapes`."""
 
 
 class CursorState(TypedDict, total=False):

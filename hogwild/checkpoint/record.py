@@ -78,7 +78,8 @@ class RunRecord:
     @classmethod
     def of(cls, config: "TrainConfig", seed: int, command: Command | None, batching: dict[str, object]) -> "RunRecord":
         given = {field.name: getattr(config, field.name) for field in fields(config)}
-        given |= {"seed": seed, "device": str(config.device), "compile": config.compile.value, **batching}
+        given |= {"seed": seed, "device": str(config.device), "compile": config.compile, **batching}
+        given["threads"] = None if config.most_cpus else config.threads
         options = {name: value for name, value in given.items() if isinstance(value, PLAIN_TYPES)}
         return cls(_without_paths(options), config.settings, command)
 

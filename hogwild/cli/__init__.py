@@ -61,7 +61,7 @@ def _run(argv: list[str]) -> int:
     with ExitStack() as stack:
         if command != "evaluate" and options.get("workers") != 0:
             # The workers' torch loads beside ours.
-            stack.enter_context(fork_server(options.get("threads", 1), WORKER_MODULES))
+            stack.enter_context(fork_server(options.get("threads") or 1, WORKER_MODULES))
         gc.disable()  # importing torch makes a million objects and no garbage
         with Interrupts():  # torch can swallow a Ctrl-C while it imports NumPy, and leave that half loaded
             module = importlib.import_module(f"hogwild.cli.{command}")

@@ -38,7 +38,10 @@ def interval(text: str) -> float | str:
 _SWITCH: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
 _FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
     "workers": ("worker processes (default: measured; 0: none, for debuggers)", {"type": _whole(0), "metavar": "N"}),
-    "threads": ("threads in each worker (default: 1)", {"type": _whole(1), "metavar": "N"}),
+    "threads": (
+        "threads in each worker (default: large steps share the CPUs that get no worker)",
+        {"type": _whole(1), "metavar": "N"},
+    ),
     "members": ("size of an ensemble (default: workers)", {"type": _whole(1), "metavar": "N"}),
     "batch-size": ("samples in a batch (default: 64)", {"type": _whole(1), "metavar": "N"}),
     "shuffle": ("a new order each epoch (default: on)", _SWITCH),
@@ -48,7 +51,7 @@ _FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
     "clip-grad-norm": ("clip each gradient to this norm", {"type": number, "metavar": "X"}),
     "stabilize": ("keep many workers from diverging (default: on)", _SWITCH),
     "tune": ("pick faster layouts and kernels (default: on)", _SWITCH),
-    "compile": ("run the whole step as compiled code (default: when that pays)", _SWITCH),
+    "compile": ("replay the step from the start, or say why not (default: from step 31)", _SWITCH),
     "keep-warm": ("leave the fork server idle for the job's next run (default: off)", _SWITCH),
     "eval-every": (
         'seconds between evaluations, or "epoch", "5 epochs" or "500 steps" (default: 5%% of CPU time)',
@@ -123,7 +126,7 @@ def parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
         for flag in shared_flags:
             command.add_argument(f"--{flag}", help=_FLAGS[flag][0], **_FLAGS[flag][1])
             if flag == "compile":
-                replay = "replay the step from the start, and never compile it"
+                replay = "the same as --compile"
                 command.add_argument("--replay", dest=flag, action="store_const", const="replay", help=replay)
         return command
 

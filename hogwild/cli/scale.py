@@ -51,14 +51,11 @@ class Trial:
     """Spent on data, model and optimizer."""
     memory: int
     staleness: float | None = None
-    compiled: bool = False
 
     @property
     def name(self) -> str:
         count, noun = (self.workers, "worker") if self.workers else (self.threads, "thread")
-        return (
-            f"{'' if self.workers else 'plain loop, '}{count} {noun}{'s' * (count > 1)}{', compiled' * self.compiled}"
-        )
+        return f"{'' if self.workers else 'plain loop, '}{count} {noun}{'s' * (count > 1)}"
 
 
 def run(invocation: Invocation) -> None:
@@ -68,7 +65,7 @@ def run(invocation: Invocation) -> None:
     most = options.pop("workers", cpus)
     given = jobs.invoke(replace(invocation, options=options))[0]
     arguments = {key: value for key, value in given.items() if key in _KEPT.split()}
-    if given.get("compile") in (False, "replay"):
+    if "compile" in given:
         arguments["compile"] = given["compile"]
     counts = sorted({most, *(2**power for power in range(most.bit_length()))})
     threads = sorted({cpus, 1}, reverse=True)
@@ -86,25 +83,10 @@ def run(invocation: Invocation) -> None:
             print(_row(trials[-1], trials[0]), flush=True)
             if trials[-1].workers == 1:  # by now our own start-up is over
                 busy = busy_cpus()
-        gain = _compiling_gain(arguments, trials, seconds) if "compile" not in arguments else ""
-    print(f"\n{gain}{recommend(trials)}")
+    print(f"\n{recommend(trials)}")
     busy = max(busy, busy_cpus())
     if busy >= 0.4:
         print(f"Warning: other programs keep {busy:.1f} CPUs busy, so these figures mislead. Try again later.")
-
-
-def _compiling_gain(arguments: dict[str, Any], trials: list[Trial], seconds: float) -> str:
-    """Tries the fastest number of workers again, compiled."""
-    fastest = max((trial for trial in trials if trial.workers), key=lambda trial: trial.rate)
-    try:
-        trial = _workers(arguments, fastest.workers, seconds, compiled=True)
-    except (ValueError, WorkerError) as error:
-        return f"Not compiled: {str(error).splitlines()[0].split('cannot be compiled:')[-1].strip()}\n"
-    print(_row(trial, trials[0]))
-    if trial.rate < fastest.rate * _NOISE:
-        return "Compiling gains nothing here.\n"
-    gain = trial.rate / fastest.rate
-    return f"Compiling gains {gain:.1f} times. It takes half a minute, once: pass --compile.\n"
 
 
 def recommend(trials: list[Trial]) -> str:
@@ -189,13 +171,8 @@ def _plain_loop(arguments: dict[str, Any], threads: int, seconds: float) -> Tria
     return Trial(0, threads, totals[Counter.SAMPLES] / sum(spent), spent, memory_of([os.getpid()]))
 
 
-def _workers(arguments: dict[str, Any], workers: int, seconds: float, compiled: bool = False) -> Trial:
-    options = {
-        "workers": workers,
-        "seconds": seconds,
-        "progress": False,
-        "compile": True if compiled else arguments.get("compile"),
-    }
+def _workers(arguments: dict[str, Any], workers: int, seconds: float) -> Trial:
+    options = {"workers": workers, "seconds": seconds, "progress": False}
     training = trainer.prepare({**arguments, **options})
     memory = [0]
     done = threading.Event()
@@ -211,7 +188,7 @@ def _workers(arguments: dict[str, Any], workers: int, seconds: float, compiled: 
     stale = STRATEGIES[arguments.get("mode", "shared")].shares_updates
     staleness = totals[Counter.STALENESS] / max(1, totals[Counter.STEPS]) if stale else None
     spent = totals[Counter.DATA_SECONDS : Counter.UPDATE_SECONDS + 1].tolist()
-    return Trial(workers, 1, totals[Counter.SAMPLES] / result.seconds, spent, max(memory), staleness, compiled)
+    return Trial(workers, 1, totals[Counter.SAMPLES] / result.seconds, spent, max(memory), staleness)
 
 
 def _sample_memory(training: Training, every: float, done: threading.Event, samples: list[int]) -> None:

@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hogwild.runtime.nested import leaves
+
 _INDEX_TYPES = (torch.int64, torch.int32)
 
 
@@ -16,7 +18,7 @@ class ColumnList(list):
 
 
 class CsrParts(NamedTuple):
-    """Stands in for a CSR tensor where only dense tensors can go, as into a compiled graph."""
+    """Stands in for a CSR tensor where only dense tensors can go, as into a recording."""
 
     starts: Tensor
     ids: Tensor
@@ -34,7 +36,7 @@ class CsrParts(NamedTuple):
 
 def with_csr_parts(batch: Any) -> Any:
     def split(leaf: Any) -> Any:
-        # Through NumPy, or Dynamo would follow each view to the sparse tensor behind it.
+        # Through NumPy, since a view of a sparse tensor keeps that as its base.
         parts = (leaf.crow_indices, leaf.col_indices, leaf.values) if _is_csr(leaf) else ()
         return CsrParts(*(torch.from_numpy(part().numpy()) for part in parts)) if parts else leaf
 
@@ -111,13 +113,6 @@ def map_tensors(batch: Any, function: Callable[[Any], Any]) -> Any:
     if isinstance(batch, dict):
         return {key: map_tensors(part, function) for key, part in batch.items()}
     return batch
-
-
-def leaves(batch: Any) -> list[Any]:
-    """What a batch holds inside its tuples, lists and dicts."""
-    if not isinstance(batch, tuple | list | Mapping):
-        return [batch]
-    return [leaf for part in (batch.values() if isinstance(batch, Mapping) else batch) for leaf in leaves(part)]
 
 
 def signature(batch: Any) -> tuple:

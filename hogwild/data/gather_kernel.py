@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from hogwild.runtime.jit.code import Code
-from hogwild.runtime.jit.engine import can_run_code, kernel
-from hogwild.runtime.jit.values import INT, LONG, at_most
+from hogwild.jit.codegen.llvm.code import Code
+from hogwild.jit.codegen.llvm.engine import can_run_code, kernel
+from hogwild.jit.codegen.llvm.values import INT, LONG, at_most
 
 _BYTES_AHEAD = 8192
 _SHORTEST_ROW_BYTES = 1024

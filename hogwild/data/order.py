@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from hogwild.context import Worker
-from hogwild.model.fingerprint import has_values
 from hogwild.runtime import randomness
+from hogwild.runtime.internals import has_values
 from hogwild.runtime.process.child import notify_caller
 from hogwild.runtime.serialization import reachable
 

@@ -4,10 +4,10 @@ import functools
 
 import numpy as np
 
-from hogwild.runtime.jit.arrays import Array, Variable
-from hogwild.runtime.jit.code import Code
-from hogwild.runtime.jit.engine import can_run_code, kernel
-from hogwild.runtime.jit.values import FLOAT, INT, LONG, Value, where
+from hogwild.jit.codegen.llvm.arrays import Array, Variable
+from hogwild.jit.codegen.llvm.code import Code
+from hogwild.jit.codegen.llvm.engine import can_run_code, kernel
+from hogwild.jit.codegen.llvm.values import FLOAT, INT, LONG, Value, where
 
 _ROUNDS = 4
 

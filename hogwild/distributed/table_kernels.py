@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from hogwild.runtime.jit.code import Code
-from hogwild.runtime.jit.engine import kernel
-from hogwild.runtime.jit.values import BOOL, LONG, where
+from hogwild.jit.codegen.llvm.code import Code
+from hogwild.jit.codegen.llvm.engine import kernel
+from hogwild.jit.codegen.llvm.values import BOOL, LONG, where
 
 
 @kernel

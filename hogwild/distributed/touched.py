@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import SGD, Adagrad, Optimizer, SparseAdam
 
+from hogwild.jit.update.shared import SharedOptimizer
 from hogwild.model.sharing import sparse_tables
-from hogwild.optim.base import SharedOptimizer
 from hogwild.runtime import internals, memory
 
 _ROW_LOCAL = SharedOptimizer, SparseAdam, Adagrad, SGD

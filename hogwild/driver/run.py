@@ -16,6 +16,7 @@ from hogwild.driver.worker_group import News, WorkerGroup
 from hogwild.errors import MemberDivergedError
 from hogwild.evaluation.best import BestWeights
 from hogwild.evaluation.scheduler import EvalScheduler
+from hogwild.jit.schedule import SpeedUpState
 from hogwild.model.attributes import Changes
 from hogwild.model.bindings import Combining
 from hogwild.reporting.logged import Logged
@@ -29,6 +30,7 @@ from hogwild.scheduling.scheduler import RunProgress
 from hogwild.strategies import Strategy
 from hogwild.worker.divergence import Diverged
 from hogwild.worker.private_state import PrivateChanges
+from hogwild.worker.step import REPLAYED
 
 _CLEARLY_WORSE = 0.5
 """As a share of the first loss, which is that of only a few batches."""
@@ -96,6 +98,8 @@ class Run:
             best = Evaluation(**best_fields) if best_fields else None
         members = range(len(self.plan.models) if self.strategy.trains_ensemble else 0)
         returned = best if self.config.patience else next(reversed(history), None)
+        records = [state.get("speed_ups", {}).get(REPLAYED) for state in self.workers.states.values() if state]
+        replays = [record for record in records if record and "calls" in record]
         return Result(
             model=self.model,
             steps=self.progress.steps,
@@ -107,7 +111,19 @@ class Run:
             best_member=self._best_of(members, returned.metrics if returned else {}),
             settings=[self.config.settings_of(member) for member in members],
             workers=self.active.mean if self.active else float(self.plan.all_processes),
+            replayed_share=sum(replay["replayed"] for replay in replays)
+            / max(1, sum(replay["calls"] for replay in replays)),
+            reason=self._why_not_replayed(replays),
         )
+
+    def _why_not_replayed(self, replays: list[SpeedUpState]) -> str | None:
+        config = self.config
+        if config.mode == "sync" or config.device.type != "cpu":
+            return "there is no replay in sync mode or on a GPU"
+        if config.compile is False or not (config.tune or config.compile):
+            return "compile=False" if config.compile is False else "tune=False"
+        reason = next(filter(None, (replay["reason"] for replay in replays)), None)
+        return reason or (None if any(replay["replayed"] for replay in replays) else "the run was too short")
 
     def _best_of(self, members: range, metrics: dict[str, float]) -> int | None:
         scores = {member: metrics.get(f"member{member}/{self.config.metric}", math.nan) for member in members}
@@ -129,7 +145,7 @@ class Run:
             worsening=self._worsening(losses),
             loss=losses[1] if losses else None,
             is_ensemble=self.strategy.trains_ensemble,
-            has_staleness=self.strategy.shares_updates,
+            has_staleness=self.strategy.shares_updates and self.plan.all_processes > 0,
             speed_ups=[state.get("speed_ups", {}) if state else {} for state in states],
             restored=restored,
             metrics=shown.metrics if shown else {},

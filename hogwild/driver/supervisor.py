@@ -5,7 +5,6 @@ be assigned again. With several nodes every node runs this loop, and they take e
 """
 
 from contextlib import suppress
-from dataclasses import replace
 from time import monotonic
 
 from hogwild.distributed.averaging import copy_from
@@ -21,7 +20,6 @@ from hogwild.scheduling.counters import PAUSE, RUN, STOP, Counter
 from hogwild.scheduling.scheduler import Assignment, BatchScheduler
 
 PAUSE_PATIENCE_SECONDS = 5.0
-_WARM_UP_STEPS = 2
 
 
 class Supervisor:
@@ -80,7 +78,6 @@ class Supervisor:
             votes = self._round()
             if self._run.active:
                 self._run.active.end_round()
-            self._clock.start()
             evaluating.share_scores()
         self._clock.stop_at(max(self._run.nodes.gather(self._seconds_at_last_step(stopped))))
         self._synchronize()
@@ -105,13 +102,7 @@ class Supervisor:
         assign = self._run.active.assign if self._run.active else BatchScheduler.assign
         for scheduler, scores in zip(self._schedulers, self._run.best.values, strict=True):
             assignments |= assign(scheduler, points.next if points else None, scores if follows_scores else ())
-        if self._clock.is_running:
-            return assignments
-        # With compile=True the clock starts after the first steps, which wait for the compiler.
-        return {
-            slot: replace(assignment, end=min(assignment.end, assignment.start + _WARM_UP_STEPS))
-            for slot, assignment in assignments.items()
-        }
+        return assignments
 
     def _wake(self, assignments: dict[int, Assignment]) -> None:
         """A worker that joins goes on from the state of those that have trained so far."""

@@ -12,7 +12,7 @@ from hogwild.checkpoint.folder import CHECKPOINT, RunFolder
 from hogwild.checkpoint.format import Checkpoint, Setup, without_weights
 from hogwild.checkpoint.record import Command, RunRecord, digest_of, with_text_as
 from hogwild.checkpoint.weights import load_weights
-from hogwild.config import Compile, TrainConfig
+from hogwild.config import TrainConfig
 from hogwild.data.sources import IndexedSource, source_of
 from hogwild.data.streams import PerWorkerSource
 from hogwild.distributed import averaging, cluster
@@ -162,9 +162,10 @@ class Training:
         progress = self._count_from(saved, plan, tasks)
         workers = WorkerGroup(self._manager, progress.counters, plan, config.restarts)
         evaluations = None
+        cpus = nodes.cpus()
         with naming_unpicklable(self._arguments if plan.processes else {}):
             build_step = strategy.start(tasks, plan, Supervision(self._check_step, workers.may_replace))
-            workers.start(tasks, WorkerConfig.of(config, seed), build_step, arena)
+            workers.start(tasks, WorkerConfig.of(config, seed, cpus, plan.processes), build_step, arena)
             if config.evaluates and nodes.rank == 0:
                 evaluations = self._start_evaluations(model, functions, seed, plan, arena)
         optimizers = self._load_learners(workers, plan, saved or earlier, warm=earlier is not None)
@@ -207,9 +208,7 @@ class Training:
             callers_copy=callers_copy,
             folder=folder,
             optimizer_has_modes=bool(optimizers and optimizers.with_modes),
-            clock=RunClock(
-                saved["seconds"] if saved else 0.0, config.seconds, stands_still=config.compile is Compile.ALWAYS
-            ),
+            clock=RunClock(saved["seconds"] if saved else 0.0, config.seconds),
         )
 
     def _active_workers(

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from hogwild.jit.check.snapshot import Snapshot
 from hogwild.model.encoding import Encoded, Encoder, decode
-from hogwild.model.fingerprint import Fingerprint
 from hogwild.model.originals import Original
 from hogwild.runtime import internals
 from hogwild.runtime.serialization import reachable
@@ -29,14 +29,14 @@ class Attributes:
         self._parts = parts_of(model)
         self._initial = dict(_attributes(model))
         self._known: dict[int, Any] = {}
-        self._contents: dict[str, Fingerprint] = {}
+        self._contents: dict[str, Snapshot] = {}
         self._changed: set[str] = set()
         self._originals: dict[str, Original] = {}
         for name, value in self._initial.items():
             if type(value) not in _SCALARS and id(value) not in self._parts:
                 nodes = list(reachable.walk({name: value}, skip=self._is_foreign))
                 self._known.update((id(node.value), node.value) for node in nodes)
-                self._contents[name] = Fingerprint(nodes)
+                self._contents[name] = Snapshot(nodes)
                 if marks_unchanged:
                     self._originals[name] = Original(value, self._is_foreign, {})
 

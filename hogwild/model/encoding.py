@@ -17,8 +17,8 @@ import torch
 from torch import Tensor, nn
 
 from hogwild.checkpoint import private
-from hogwild.model.fingerprint import has_values
 from hogwild.runtime import internals, memory, randomness
+from hogwild.runtime.internals import has_values
 from hogwild.runtime.serialization import usercode
 
 Encoded: TypeAlias = Any

@@ -8,8 +8,8 @@ from typing import Any
 
 from torch import Tensor
 
+from hogwild.jit.check.snapshot import Snapshot, is_same
 from hogwild.model.encoding import Encoded, Unchanged, is_kept, parts_in, with_parts
-from hogwild.model.fingerprint import Fingerprint, is_same
 from hogwild.runtime.serialization import reachable
 
 _DEEPEST = 50
@@ -21,11 +21,11 @@ class Original:
         known[id(value)] = self
         self._value = value
         self._entries: dict[Any, Any] | None = None
-        self._contents: Fingerprint | None = None
+        self._contents: Snapshot | None = None
         self._is_saved = False
         entries = None if skip(value) or depth == _DEEPEST else _entries_of(value)
         if entries is None:
-            self._contents = Fingerprint(reachable.walk({"": value}, skip=skip))
+            self._contents = Snapshot(reachable.walk({"": value}, skip=skip))
             return
         self._entries = dict(entries)
         for key, item in entries.items():

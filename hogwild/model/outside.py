@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
+from hogwild.jit.check.snapshot import Snapshot, is_same
 from hogwild.model.attributes import parts_of
 from hogwild.model.encoding import Encoded, Encoder, decode
-from hogwild.model.fingerprint import Fingerprint, has_values, is_same
 from hogwild.runtime import memory
+from hogwild.runtime.internals import has_values
 from hogwild.runtime.serialization import functions, reachable, usercode
 from hogwild.runtime.serialization.reachable import Node
 
@@ -55,7 +56,7 @@ class OutsideTensors:
         self._changed: set[Address] = set()
         self._initial = {address: variable.get() for address, variable in self._variables().items()}
         self._contents = {
-            address: Fingerprint([Node(value, None, "")])
+            address: Snapshot([Node(value, None, "")])
             for address, value in self._initial.items()
             if not (has_values(value) and value.is_cpu and memory.is_shared(value.untyped_storage()))
         }

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from hogwild.optim.base import SharedOptimizer
+from hogwild.jit.update.shared import SharedOptimizer
 
 _Accumulators = dict[str, tuple[tuple[int, ...], float]]
 
@@ -118,4 +118,3 @@ Adagrad = SharedAdagrad
 RowAdagrad = SharedRowAdagrad
 RMSprop = SharedRMSprop
 Adam = SharedAdam
-RULES = (Adagrad, RowAdagrad, RMSprop, Adam)

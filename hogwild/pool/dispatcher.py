@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from hogwild.errors import WorkerError
-from hogwild.model.fingerprint import Fingerprint
+from hogwild.jit.check.snapshot import Snapshot
 from hogwild.pool.service import CHUNK_NUMBER_BYTES, Answer, Call, PoolService, T
 from hogwild.runtime import internals, memory, randomness, shared_storages
 from hogwild.runtime.channel import Descriptor
@@ -85,7 +85,7 @@ class Dispatcher:
         self._places: dict[int, int] = {}
         # The reading end is kept, so that queueing a chunk never meets a closed pipe.
         self._queue_reader, self._queue = _pipe()
-        self._fingerprint = Fingerprint([], _is_private)
+        self._fingerprint = Snapshot([], _is_private)
         self._buffer = TensorBuffer()
         self._inboxes: dict[Process, memory.Segment] = {}
         self._delivered: dict[Process, memory.Segment] = {}
@@ -112,7 +112,7 @@ class Dispatcher:
                 self._exchange(self.workers, Request(PoolService.preload, self._preloaded).packed(pack))
         else:
             self._start()
-        self._fingerprint = Fingerprint(reachable.walk({"model": self.model}), _is_private)
+        self._fingerprint = Snapshot(reachable.walk({"model": self.model}), _is_private)
 
     def write(self, function: Callable, items: Sequence[Any], chunks: list[range]) -> tuple[Call, list[Any]]:
         """A call, and the caller's own object for each of its leaves."""

@@ -15,14 +15,14 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from hogwild.data import batches
+from hogwild.jit.check.comparison import Effect
+from hogwild.jit.check.side_effects import CallWatch
 from hogwild.model.attributes import parts_of
 from hogwild.probe.snapshot import Snapshot
 from hogwild.probe.staleness import is_library_optimizer
 from hogwild.runtime import internals, randomness
-from hogwild.verify.calls import CallWatch
-from hogwild.verify.comparison import Effect
-from hogwild.verify.sandbox import Sandbox
-from hogwild.worker.step import EagerStep, Outcome, UpdateObserver
+from hogwild.verify.copies import ModelCopies
+from hogwild.worker.step import LossStep, Outcome, UpdateObserver
 
 _FIRST_LOOKS = (1, 2, 4)
 _FIRST_TRIALS = 6
@@ -72,7 +72,7 @@ class _UsersCode(UpdateObserver):
 class StateWatch:
     """Build it before the learner's first step."""
 
-    def __init__(self, step: EagerStep) -> None:
+    def __init__(self, step: LossStep) -> None:
         self._step = step
         self._model = step.task.model
         self._optimizers = step.updater.optimizers if step.config.has_own_step else []
@@ -160,7 +160,7 @@ class StateWatch:
     def _try(self, batch: Any, present: Snapshot) -> Carried | None:
         buffers = [name for name, _ in self._model.named_buffers()]
         leaves = [tensor for tensor in present.shared_tensors if tensor.requires_grad]
-        sandbox = Sandbox({"": self._model}, self._optimizers, leaves, buffers)
+        sandbox = ModelCopies({"": self._model}, self._optimizers, leaves, buffers)
         shared = {tensor: tensor.detach().clone() for tensor in present.shared_tensors + self._earlier.shared_tensors}
         generators = [(generator, randomness.state_of(generator)) for generator in present.generators]
 

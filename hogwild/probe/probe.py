@@ -5,30 +5,30 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from hogwild.model.fingerprint import has_values
 from hogwild.model.sharing import named_buffers_and_attributes
 from hogwild.probe import retention
 from hogwild.probe.carried import Carried, StateWatch
 from hogwild.probe.sampler import HarmSampler
 from hogwild.probe.tape import Tape
 from hogwild.runtime import internals
+from hogwild.runtime.internals import has_values
 from hogwild.runtime.process.child import warn_caller
 from hogwild.scheduling.findings import BufferRules, Finding, OneWriter
 from hogwild.scheduling.scheduler import Assignment
 from hogwild.worker.learner import Learner, Probe
-from hogwild.worker.step import EagerStep, Outcome, Step
+from hogwild.worker.step import LossStep, Outcome, Step
 
 _MOST_BUFFER_TRIALS = 64
 Take = Callable[[Any, float], Outcome]
 
 
 class _ObservedStep(Step):
-    def __init__(self, step: EagerStep, take: Take) -> None:
+    def __init__(self, step: LossStep, take: Take) -> None:
         self._step = step
         self._take = take
 
     def load(self, item: Any) -> tuple[Any, int]:
-        return self._step.load(item)
+        return self._step.load_now(item)
 
     def __call__(self, batch: Any, rate_scale: float) -> Outcome:
         return self._take(batch, rate_scale)
@@ -36,11 +36,14 @@ class _ObservedStep(Step):
     def begin_turn(self) -> None:
         self._step.begin_turn()
 
+    def end_turn(self) -> None:
+        self._step.end_turn()
+
 
 class _BufferTrials:
     """Finds how the writes of several workers or nodes to a buffer combine."""
 
-    def __init__(self, step: EagerStep, findings: list[Finding]) -> None:
+    def __init__(self, step: LossStep, findings: list[Finding]) -> None:
         self._step = step
         self._findings = findings
         tensors = named_buffers_and_attributes(step.task.model)
@@ -88,8 +91,7 @@ class LearnerProbe(Probe):
             self._sampler = HarmSampler(self._step, self._findings, learner.cursor.may_use_model)
 
     def run(self, assignment: Assignment, origin: float, until: float) -> None:
-        # With compile=True the first steps are the compiler's, and the clock starts after them.
-        sampler = self._sampler if assignment.measures and origin < math.inf else None
+        sampler = self._sampler if assignment.measures else None
         if sampler:
             sampler.set_writers(assignment.writers)
         take, most_steps = self._next(sampler)

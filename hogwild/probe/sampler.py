@@ -14,7 +14,7 @@ from torch import Tensor
 from hogwild.probe.staleness import TapedStep, is_library_optimizer
 from hogwild.scheduling.counters import Counter
 from hogwild.scheduling.findings import Finding, Harm, OneWriter, Unmeasured
-from hogwild.worker.step import EagerStep, Outcome, clock
+from hogwild.worker.step import LossStep, Outcome, clock
 
 _FIRST_SAMPLES = 4
 """At the start, and whenever the number of workers has changed."""
@@ -67,7 +67,7 @@ class _Cost:
 
 
 class HarmSampler:
-    def __init__(self, step: EagerStep, findings: list[Finding], data_uses_model: bool) -> None:
+    def __init__(self, step: LossStep, findings: list[Finding], data_uses_model: bool) -> None:
         self._step = step
         self._findings = findings
         self._data_uses_model = data_uses_model

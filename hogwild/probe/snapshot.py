@@ -15,8 +15,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hogwild.model.fingerprint import checksum, has_values, is_same
+from hogwild.jit.check.snapshot import checksum, is_same
 from hogwild.runtime import internals, memory, randomness
+from hogwild.runtime.internals import has_values
 from hogwild.runtime.serialization import functions, reachable, usercode
 from hogwild.runtime.serialization.reachable import Node
 

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.optim import Optimizer
 
-from hogwild.model.fingerprint import has_values
-from hogwild.optim.base import SharedOptimizer
+from hogwild.jit.update.shared import SharedOptimizer
 from hogwild.probe import retention
 from hogwild.probe.tape import Tape, key_of, viewed_like
 from hogwild.runtime import memory
+from hogwild.runtime.internals import has_values
 from hogwild.worker.step import UpdateObserver
 
 _LARGE_TABLE_BYTES = 1 << 22

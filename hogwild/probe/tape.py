@@ -1,6 +1,5 @@
 """The kernels of one real step, to be run again on other weights without any of the user's code."""
 
-import functools
 import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
@@ -12,8 +11,8 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from hogwild.model.fingerprint import has_values
-from hogwild.runtime import dispatch, randomness
+from hogwild.runtime import dispatch, nested, randomness
+from hogwild.runtime.internals import has_values
 
 _LARGEST_COPY = 1 << 24
 Memory = UntypedStorage | Tensor
@@ -88,19 +87,19 @@ class Tape(dispatch.DispatchMode):
 
     def __torch_dispatch__(self, kernel: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if self.is_paused or not dispatch.is_plain_kernel(kernel) or (_is_view(kernel) and has_values(args[0])):
+        if self.is_paused or not dispatch.is_plain_kernel(kernel) or (dispatch.is_view(kernel) and has_values(args[0])):
             return kernel(*args, **kwargs)
-        tensors = list(_tensors_in([args, kwargs]))
-        written = list(_tensors_in(dispatch.written_arguments(kernel, args, kwargs)))
+        tensors = nested.instances([args, kwargs], Tensor)
+        written = nested.instances(dispatch.written_arguments(kernel, args, kwargs), Tensor)
         keys = set(map(key_of, tensors))
         if not (written or any(map(self._varies, keys))) or not all(map(self._note_write, written)):
             return kernel(*args, **kwargs)
-        seen_args = _mapped(args, Tensor, self._view)
-        seen_kwargs = _mapped(kwargs, Tensor, self._view)
+        seen_args = nested.substitute(args, Tensor, self._view)
+        seen_kwargs = nested.substitute(kwargs, Tensor, self._view)
         draws = _generator_of(kernel, [*args, *kwargs.values()], tensors)
         result = kernel(*args, **kwargs)
         is_sized_by_values = torch.Tag.dynamic_output_shape in kernel.tags
-        results = [self._note_result(tensor, keys, is_sized_by_values) for tensor in _tensors_in(result)]
+        results = [self._note_result(tensor, keys, is_sized_by_values) for tensor in nested.instances(result, Tensor)]
         if written or any(results):
             self._calls.append(_Call(kernel, seen_args, seen_kwargs, results, torch.is_grad_enabled(), draws, keys))
         return result
@@ -114,11 +113,13 @@ class Tape(dispatch.DispatchMode):
         marked = []
         with dispatch.kernels_only():
             for call in self._calls:
-                args, kwargs = _mapped((call.args, call.kwargs), _View, lambda view: view.on(memories[view.key]))
+                args, kwargs = nested.substitute(
+                    (call.args, call.kwargs), _View, lambda view: view.on(memories[view.key])
+                )
                 if call.kernel is None:
                     marked.append(args[0].detach().clone())
                 else:
-                    results = _tensors_in(_run(call, args, kwargs))
+                    results = nested.instances(_run(call, args, kwargs), Tensor)
                     pairs = zip(call.results, results, strict=True)
                     memories.update((key, _memory_of(tensor)) for key, tensor in pairs if key)
                 for key in call.keys:
@@ -171,12 +172,6 @@ def viewed_like(tensor: Tensor, storage: UntypedStorage) -> Tensor:
     return empty.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
-@functools.cache
-def _is_view(kernel: Any) -> bool:
-    """A replay needs none, since each call notes how it saw its memory."""
-    return kernel.is_view or torch.Tag.inplace_view in kernel.tags
-
-
 def _memory_of(tensor: Tensor) -> Memory:
     return tensor.untyped_storage() if has_values(tensor) else tensor
 
@@ -200,21 +195,3 @@ def _run(call: _Call, args: tuple, kwargs: dict[str, Any]) -> Any:
             return call.kernel(*args, **kwargs)
         finally:
             generator.set_state(current)
-
-
-def _mapped(value: Any, kind: type, function: Any) -> Any:
-    if isinstance(value, kind):
-        return function(value)
-    if type(value) in (list, tuple):
-        return type(value)([_mapped(part, kind, function) for part in value])
-    if type(value) is dict:
-        return {name: _mapped(part, kind, function) for name, part in value.items()}
-    return value
-
-
-def _tensors_in(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, list | tuple | dict):
-        for part in value.values() if isinstance(value, dict) else value:
-            yield from _tensors_in(part)

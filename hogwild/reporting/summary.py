@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from hogwild.checkpoint.format import BestState, SpeedUpState
+from hogwild.checkpoint.format import BestState
 from hogwild.config import TrainConfig
+from hogwild.jit.schedule import SpeedUpState
 from hogwild.results import Result, is_members
 from hogwild.runtime.console import printable
 from hogwild.scheduling.counters import Counter, Ending
@@ -63,7 +64,7 @@ class Summary:
         )
         workers = round(self.result.workers or 0, 1)
         facts = [
-            f"{workers:g} worker{'s' * (workers != 1)}" if workers else "no workers",
+            *[f"{workers:g} worker{'s' * (workers != 1)}"] * bool(workers),
             f"{totals[Counter.SAMPLES] / len(self.progress.schedulers) / seconds:,.0f} samples/s",
             *([] if self.loss is None else [f"loss {self.loss:.4g}"]),
             *[f"mean staleness {staleness:.2f}"] * self.has_staleness,
@@ -102,11 +103,9 @@ class Summary:
         for member in members[:_MOST_ROWS]:
             scheduler = self.progress.schedulers[member]
             scores = [f"member{member}/{name}" for name in names]
-            how = [
-                name
-                for name in _in_use(self.speed_ups[member])
-                if name in ("stacked", "replayed step", "compiled step")
-            ] or ["in turn"]
+            how = [name for name in _in_use(self.speed_ups[member]) if name in ("stacked", "replayed step")] or [
+                "in turn"
+            ]
             how += {Ending.PATIENCE: ["stopped by patience"], Ending.DIVERGED: ["diverged"]}.get(scheduler.ending, [])  # type: ignore[arg-type]
             how += [f"best at step {self.restored[member]['step']:,}"] if member in self.restored else []
             cells = [_number(self.metrics[name]) if name in self.metrics else "-" for name in scores]
@@ -120,10 +119,12 @@ class Summary:
 
 
 def _in_use(speed_ups: dict[str, SpeedUpState]) -> list[str]:
-    used = [name for name, state in speed_ups.items() if state["next_check"] and not state["reason"]]
-    for faster, slower in (("compiled step", "replayed step"), ("replayed step", "channels-last")):
-        if faster in used and slower in used:
-            used.remove(slower)
+    def is_used(state: SpeedUpState) -> bool:
+        if "replayed" in state:  # each recording serves the call that it was made from
+            return state["replayed"] > (state["recordings"] + 2 if state["reason"] else 0)
+        return bool(state["next_check"]) and not state["reason"]
+
+    used = [name for name, state in speed_ups.items() if is_used(state)]
     return list(dict.fromkeys(_NAMES.get(name, name) for name in used))
 
 

@@ -1,8 +1,9 @@
 """The private interfaces of torch that are needed to see kernels and to call them. Only speed-ups and probes use it."""
 
 import functools
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -30,12 +31,95 @@ def is_plain_kernel(kernel: Any) -> bool:
 def written_arguments(kernel: Any, args: tuple, kwargs: dict[str, Any]) -> list[Any]:
     if kernel.overloadpacket.__name__ == "native_batch_norm":  # its schema does not say that it updates the statistics
         return list(args[3:5]) if args[5] else []
-    return [args[place] if place < len(args) else kwargs.get(name) for place, name in _written(kernel)]
+    return [args[index] if index < len(args) else kwargs.get(name) for index, name in _written(kernel)]
+
+
+def is_composite(kernel: Any) -> bool:
+    """Whether torch defines it by other kernels. Such a one arrives whole only where autograd is skipped."""
+    return _has_kernel(kernel, "CompositeImplicitAutograd") and not _has_kernel(kernel, "CPU")
+
+
+@functools.cache
+def _has_kernel(kernel: Any, key: str) -> bool:
+    return torch._C._dispatch_has_kernel_for_dispatch_key(kernel.name(), key)
+
+
+def only_allocates(kernel: Any) -> bool:
+    return kernel.overloadpacket.__name__ in ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
+
+
+@functools.cache
+def is_view(kernel: Any) -> bool:
+    """Whether it touches no values."""
+    return kernel.is_view or torch.Tag.inplace_view in kernel.tags
+
+
+def out_of_place(kernel: Any) -> Any:
+    name, _, overload = name_out_of_place(kernel).partition(".")
+    return getattr(getattr(torch.ops.aten, name, None), overload, kernel)
+
+
+def decomposition_of(kernel: Any) -> Callable | None:
+    """From the table that `import torch` has filled."""
+    return torch._decomp.decomposition_table.get(kernel)
+
+
+def is_intercepted() -> bool:
+    """Whether a mode or a transform expects to see each kernel."""
+    return bool(torch._C._len_torch_dispatch_stack()) or torch._C._are_functorch_transforms_active()
+
+
+function_modes = torch._C._len_torch_function_stack
+without_function_modes = torch._C.DisableTorchFunction
+without_dispatch_modes = torch._C._DisableTorchDispatch
+
+
+@contextmanager
+def during_backward(mode: AbstractContextManager) -> Iterator[None]:
+    """A function mode is off inside `backward`, as inside any call that it handles. This turns it on there."""
+    namespace = vars(torch.autograd)
+    run = namespace["_engine_run_backward"]
+    thread = threading.get_ident()
+
+    def run_with_mode(*args: Any, **kwargs: Any) -> Any:
+        with mode if threading.get_ident() == thread else nullcontext():
+            return run(*args, **kwargs)
+
+    namespace["_engine_run_backward"] = run_with_mode
+    try:
+        yield
+    finally:
+        namespace["_engine_run_backward"] = run
+
+
+def can_run_backward(tensor: Tensor) -> bool:
+    """False if it has no graph, or a backward pass has freed a part of that."""
+    pending = [tensor.grad_fn] if tensor.grad_fn else []
+    seen = set(pending)
+    while pending:
+        node = pending.pop()
+        try:
+            for name in _saved_names(type(node)):
+                getattr(node, name)
+        except RuntimeError:
+            return False
+        following = [child for child, _ in node.next_functions if child and child not in seen]
+        seen.update(following)
+        pending += following
+    return bool(seen)
+
+
+@functools.cache
+def _saved_names(node_type: type) -> list[str]:
+    raw = [name.removeprefix("_raw") for name in dir(node_type) if name.startswith("_raw_saved_")]
+    return [
+        "saved_tensors" if name == "_saved_tensors" and hasattr(node_type, "saved_tensors") else name for name in raw
+    ]
 
 
 def changes_first_argument(kernel: Any) -> bool:
     """And gives no other result."""
-    return [place for place, _ in _written(kernel)] == [0] and kernel.overloadpacket.__name__.endswith("_")
+    return [index for index, _ in _written(kernel)] == [0] and kernel.overloadpacket.__name__.endswith("_")
 
 
 def function_of(kernel: Any) -> Callable:
@@ -85,7 +169,9 @@ def _skipped_keys() -> Any:
 @functools.cache
 def _written(kernel: Any) -> list[tuple[int, str]]:
     arguments = enumerate(kernel._schema.arguments)
-    return [(place, own.name) for place, own in arguments if own.alias_info and own.alias_info.is_write]
+    return [
+        (index, argument.name) for index, argument in arguments if argument.alias_info and argument.alias_info.is_write
+    ]
 
 
 @functools.cache

@@ -1,6 +1,6 @@
 """The private interfaces of torch, cloudpickle and CPython that every run needs.
 
-Those that only a speed-up needs are in `dispatch`, `functorch` and `inductor`.
+Those that only a speed-up needs are in `dispatch` and `functorch`.
 """
 
 import atexit
@@ -81,6 +81,13 @@ def is_wrapper_subclass(tensor: Tensor) -> bool:
     return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
+def has_values(value: object) -> bool:
+    """Whether it is a tensor with plain memory of its own."""
+    if not isinstance(value, Tensor) or torch.nn.parameter.is_lazy(value) or is_wrapper_subclass(value):
+        return False
+    return value.layout == torch.strided and not (value.is_meta or value.is_nested)
+
+
 def untyped(storage: torch.TypedStorage) -> torch.UntypedStorage:
     return storage._untyped_storage
 
@@ -92,6 +99,10 @@ def typed(storage: torch.UntypedStorage, dtype: torch.dtype) -> torch.TypedStora
 def tensor_hooks(tensor: Tensor) -> tuple[dict | None, dict | None]:
     """The hooks that run before and after a gradient is accumulated. Torch's own pickling drops both."""
     return tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+
+
+TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
+OPTIMIZER_HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
 
 
 def set_tensor_hooks(tensor: Tensor, before: dict | None, after: dict | None) -> None:
@@ -178,19 +189,23 @@ def module_tables(module: nn.Module) -> list[dict]:
     return [vars(module), *tensor_tables(module), module._modules, *hooks]
 
 
-def has_bare_step(optimizer: torch.optim.Optimizer) -> bool:
+def has_bare_step(optimizer: torch.optim.Optimizer, allowed: object = None) -> bool:
     """False if hooks or a wrapper surround its `step`, but for that of torch's schedulers, which only notes the call.
 
-    Also false if this version of torch keeps its hooks elsewhere.
+    Also false if this version of torch keeps its hooks elsewhere. One more wrapper may be `allowed`.
     """
     wrapper = vars(optimizer).get("step")
-    if wrapper and getattr(wrapper, "__globals__", None) is not vars(torch.optim.lr_scheduler):
+    if (
+        wrapper
+        and wrapper is not allowed
+        and getattr(wrapper, "__globals__", None) is not vars(torch.optim.lr_scheduler)
+    ):
         return False
     everywhere = vars(sys.modules["torch.optim.optimizer"])
-    own = vars(optimizer)
     if everywhere.get("_global_optimizer_pre_hooks", True) or everywhere.get("_global_optimizer_post_hooks", True):
         return False
-    return not (own.get("_optimizer_step_pre_hooks", True) or own.get("_optimizer_step_post_hooks", True))
+    attributes = vars(optimizer)
+    return not (attributes.get(OPTIMIZER_HOOKS[0], True) or attributes.get(OPTIMIZER_HOOKS[1], True))
 
 
 def bare_step(optimizer: torch.optim.Optimizer) -> None:
@@ -284,3 +299,7 @@ def forget_exit_handlers() -> None:
 
 def run_exit_handlers() -> None:
     atexit._run_exitfuncs()
+
+
+copy_all = torch._foreach_copy_
+"""Each tensor of the second list into that of the first."""

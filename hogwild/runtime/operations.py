@@ -211,6 +211,15 @@ def is_plain(operation: Any, args: tuple) -> bool:
     return is_view or name in _PLAIN or torch.Tag.pointwise in operation.tags
 
 
+def can_fail(operation: Any, args: tuple) -> bool:
+    """For some values of its tensors. A backward kernel gets only what its forward kernel has accepted."""
+    name = name_of(operation)
+    if is_random(operation):
+        return sum(isinstance(argument, Tensor) for argument in args) > name.endswith(("_", "_like"))
+    is_safe = name.endswith("_backward") or name.startswith(("_foreach_", "_is_a", "mkldnn_rnn_layer"))
+    return not (is_safe or is_plain(operation, args))
+
+
 def is_random(operation: Any) -> bool:
     return torch.Tag.nondeterministic_seeded in operation.tags and "attention" not in name_of(operation)
 

@@ -1,8 +1,5 @@
-"""What the summary and the checkpoint call the speed-ups."""
+"""What the summary and the checkpoint call the speed-ups that have a gate."""
 
-FUSED = "fused optimizer"
 CHANNELS_LAST = "channels-last"
-REPLAYED = "replayed step"
-COMPILED = "compiled step"
 STACKING = "stacking"
 SPLITTING = "split batches"

@@ -10,8 +10,8 @@ from hogwild.config import TrainConfig
 from hogwild.data.sources import IndexedSource, Source
 from hogwild.distributed.cluster import Nodes
 from hogwild.ensemble import Ensemble
-from hogwild.model.fingerprint import has_values
 from hogwild.model.losses import Loss, Supervised
+from hogwild.runtime.internals import has_values
 from hogwild.runtime.serialization import cloning
 from hogwild.scheduling.placement import Placement, PlacementPlan
 from hogwild.strategies import limits

@@ -4,8 +4,8 @@ from hogwild.data.streams import PerWorkerSource
 from hogwild.distributed.averaging import Averager, Merger
 from hogwild.distributed.cluster import Nodes
 from hogwild.distributed.touched import TouchedRows
+from hogwild.jit.codegen.llvm.engine import can_run_code
 from hogwild.model.sharing import sparse_tables
-from hogwild.runtime.jit.engine import can_run_code
 from hogwild.scheduling.placement import Placement, PlacementPlan
 from hogwild.strategies.base import Strategy, Supervision
 from hogwild.worker.learner import StepFactory

@@ -8,14 +8,13 @@ from hogwild.distributed import cluster
 from hogwild.errors import WorkerError
 from hogwild.pool.dispatcher import Dispatcher
 from hogwild.scheduling.placement import Placement, PlacementPlan
-from hogwild.speedups.build import add_fused_optimizer
 from hogwild.speedups.names import SPLITTING
 from hogwild.speedups.splitting.parts import PartLoss
 from hogwild.speedups.step import GatedStep
 from hogwild.strategies.base import Strategy, Supervision
-from hogwild.verify.gate import Gate, Policy, SpeedUp
+from hogwild.verify.gate import Gate, SpeedUp
 from hogwild.worker.learner import StepFactory
-from hogwild.worker.step import EagerStep, StepParts
+from hogwild.worker.step import LossStep, StepParts
 from hogwild.worker.task import Task
 
 
@@ -29,8 +28,8 @@ class Sync(Strategy):
             raise ValueError(
                 "mode='sync' computes the gradient itself, so it needs `loss`. For `step`, use another mode."
             )
-        if config.compile.is_required:
-            raise ValueError("mode='sync' has no compiled or replayed step. Leave `compile` out, or use another mode.")
+        if config.compile:
+            raise ValueError("mode='sync' has no replayed step. Leave `compile` out, or use another mode.")
         if cluster.is_launched():
             raise ValueError(
                 "mode='sync' works on one node only. Under torchrun use mode='shared', or DistributedDataParallel."
@@ -64,15 +63,13 @@ class Sync(Strategy):
 
 def _sync_step(
     dispatcher: Dispatcher, part_loss: PartLoss, may_replace: Callable[[WorkerError], bool], parts: StepParts
-) -> EagerStep:
+) -> LossStep:
     step = GatedStep(parts, loads_elsewhere=True)
-    if parts.config.tune:
-        add_fused_optimizer(step)
 
     def splitting() -> SpeedUp:
         from hogwild.speedups.splitting.speed_up import Splitting
 
         return Splitting(step, dispatcher, part_loss, may_replace)
 
-    step.gates.append(Gate(SPLITTING, splitting, Policy()))
+    step.gate = Gate(SPLITTING, splitting)
     return step

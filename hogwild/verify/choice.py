@@ -1,6 +1,6 @@
-"""Asks the gates of a step in turn, with one observed eager step for all of them."""
+"""Asks a gate for its source, and sees to the eager step that a check begins."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,29 +10,21 @@ from hogwild.verify.observation import Observation
 
 @dataclass
 class Choice:
-    gate: Gate | None = None
     source: Callable | None = None
     seen: Observation | None = None
     """An eager step that was begun for a check. It is undone if there is a `source`, and else must be finished."""
 
 
-def choose(
-    gates: Sequence[Gate[Observation]], batch: Any, steps: int, version: int, observe: Callable[[], Observation] | None
-) -> Choice:
-    """The first of these speed-ups that is trusted for this batch. Without `observe`, checks wait for another."""
+def choose(gate: Gate, batch: Any, steps: int, version: int, observe: Callable[[], Observation] | None) -> Choice:
+    """Without `observe`, checks wait for another batch."""
     choice = Choice()
 
     def observe_once() -> Observation | None:
-        if observe is None:
-            return None
-        choice.seen = choice.seen or observe()
-        return choice.seen if choice.seen.has_loss else None
+        choice.seen = observe() if observe else None
+        return choice.seen if choice.seen and choice.seen.has_loss else None
 
-    for gate in gates:
-        source = gate.source_for(batch, steps, version, observe_once)
-        # Undone, so that the result is the same wherever the checks fall, as they do elsewhere after a resume.
-        if source and (choice.seen is None or choice.seen.undo()):
-            return Choice(gate, source, choice.seen)
-        if source:
-            break
+    source = gate.source_for(batch, steps, version, observe_once)
+    # Undone, so that the result is the same wherever the checks fall, as they do elsewhere after a resume.
+    if source and (choice.seen is None or choice.seen.undo()):
+        choice.source = source
     return choice

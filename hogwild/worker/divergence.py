@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from hogwild.model.fingerprint import has_values
+from hogwild.runtime.internals import has_values
 from hogwild.scheduling.counters import Counter, Ending
 from hogwild.worker.learner import Learner
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from hogwild.data.batches import leaves
+from hogwild.runtime.nested import leaves
 
 _DIFFERENCES = {torch.sub, torch.subtract, Tensor.sub, Tensor.__sub__, Tensor.__rsub__}
 _ELEMENTWISE_LOSSES = {

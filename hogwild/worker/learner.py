@@ -1,6 +1,5 @@
 """A learner is everything that is private to one worker's training of one model."""
 
-import time
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -11,6 +10,8 @@ from hogwild.data.cursors import Cursor, cursor_of
 from hogwild.data.generators import generators_in
 from hogwild.data.share_cursor import ShareCursor
 from hogwild.data.sources import IndexedSource
+from hogwild.jit.codegen import threads
+from hogwild.jit.update.plain import Updater
 from hogwild.model.attributes import Changes, extra_state
 from hogwild.model.outside import OutsideChanges
 from hogwild.runtime.randomness import PrivateRNG, derive_seed
@@ -24,16 +25,14 @@ from hogwild.worker.optimizers import Optimizers
 from hogwild.worker.private_state import PrivateState
 from hogwild.worker.rates import Rates
 from hogwild.worker.stabilizer import HARMLESS_STALENESS, Stabilizer
-from hogwild.worker.step import EagerStep, StepParts
+from hogwild.worker.step import LossStep, StepParts
 from hogwild.worker.task import Task, WorkerConfig
-from hogwild.worker.update import Updater
 
-_WAITING_SECONDS = 0.02
 _STALENESS_ADVICE = (
     "If one worker trains this well, staleness is the likely cause: leave `workers` out. "
     "Otherwise look for bad samples, or lower the learning rate."
 )
-StepFactory = Callable[[StepParts], EagerStep]
+StepFactory = Callable[[StepParts], LossStep]
 
 
 class Probe(Protocol):
@@ -91,13 +90,11 @@ class Learner:
 
     def run(self, assignment: Assignment, origin: float, until: float) -> None:
         """As `TrainingLoop.run`."""
-        if not self.step.is_ready():
-            time.sleep(_WAITING_SECONDS)
-            return
-        with self.random.active(), self.private_state.turn() as most_steps:
+        self.step.writers = assignment.writers or self.step.writers
+        self.step.threads = self.config.threads_for(self.step.writers if self.placement.is_measured else None)
+        with self.random.active(), self.private_state.turn() as most_steps, threads.using(self.step.threads):
             if most_steps:
                 assignment = replace(assignment, end=min(assignment.end, self.step.steps + most_steps))
-            self.step.writers = assignment.writers or self.step.writers
             if self.probe:
                 self.probe.run(assignment, origin, until)
             else:

@@ -1,6 +1,7 @@
 """The Hogwild loop. Every mode and every kind of step runs through it."""
 
 import math
+from contextlib import suppress
 from dataclasses import dataclass
 
 import torch
@@ -10,10 +11,11 @@ from hogwild.scheduling.counters import Counter, CounterView
 from hogwild.scheduling.scheduler import Assignment
 from hogwild.worker.context import LearnerContext
 from hogwild.worker.rates import Rates
+from hogwild.worker.replayed import Abandoned
 from hogwild.worker.stabilizer import Stabilizer
 from hogwild.worker.step import Step, clock
 
-# Plain numbers, since looking up the members of an enum would be a tenth of a small compiled step.
+# Plain numbers, since looking up the members of an enum would be a tenth of a small replayed step.
 STEPS, SAMPLES, LOSS, STALENESS = map(int, (Counter.STEPS, Counter.SAMPLES, Counter.LOSS, Counter.STALENESS))
 DATA_SECONDS, MODEL_SECONDS, UPDATE_SECONDS, HEARTBEAT = range(Counter.DATA_SECONDS, Counter.HEARTBEAT + 1)
 RECENT_LOSS = int(Counter.RECENT_LOSS)
@@ -34,40 +36,45 @@ class TrainingLoop:
     _losses: int = 0
 
     def run(self, step: Step, assignment: Assignment, origin: float, until: float) -> None:
-        """Train until the assignment is done, the caller halts, the step must wait, or the clock reads `until`."""
+        """Train until the assignment is done, the caller halts, or the clock reads `until`."""
+        self.context.origin = origin
+        self.is_alarmed = False
+        step.begin_turn()
+        with torch.enable_grad(), self.context.active():
+            with suppress(Abandoned):
+                self._take_steps(step, assignment, until)
+            step.end_turn()
+
+    def _take_steps(self, step: Step, assignment: Assignment, until: float) -> None:
         cursor = self.cursor
         row = self.counters.row
         local_steps = self.counters.local_steps
         halt = self.counters.halt
-        self.context.origin = origin
-        self.is_alarmed = False
-        step.begin_turn()
         started = clock()
-        with torch.enable_grad(), self.context.active():
-            while row[STEPS] < assignment.end and not halt[0] and started < until and step.is_ready():
-                read_at = sum(local_steps)  # before the data, since a generator may use the model to make it
-                item = cursor.take(assignment, int(row[STEPS]))
-                if item is END:
-                    break
-                batch, samples = step.load(item)
-                loaded = clock()
-                if not cursor.may_use_model:
-                    read_at = sum(local_steps)
-                loss, update_seconds = step(batch, self.rates.advance(assignment) if self.rates else 1.0)
-                ended = clock()
-                staleness = sum(local_steps) - read_at
-                if self.stabilizer:
-                    self.stabilizer.observe(staleness)
-                    row[Counter.DAMPING] += 1 - self.stabilizer.last_damping
-                row[STALENESS] += staleness
-                row[DATA_SECONDS] += loaded - started
-                row[MODEL_SECONDS] += ended - loaded - update_seconds
-                row[UPDATE_SECONDS] += update_seconds
-                self.count(samples, loss, ended)
-                started = ended
-                if loss is not None and loss > self.alarming_loss:
-                    self.is_alarmed = True
-                    break
+        while row[STEPS] < assignment.end and not halt[0] and started < until:
+            read_at = sum(local_steps)  # before the data, since a generator may use the model to make it
+            item = cursor.take(assignment, int(row[STEPS]))
+            if item is END:
+                break
+            batch, samples = step.load(item)
+            loaded = clock()
+            if not cursor.may_use_model:
+                read_at = sum(local_steps)
+            loss, update_seconds = step(batch, self.rates.advance(assignment) if self.rates else 1.0)
+            ended = clock()
+            staleness = sum(local_steps) - read_at
+            if self.stabilizer:
+                self.stabilizer.observe(staleness)
+                row[Counter.DAMPING] += 1 - self.stabilizer.last_damping
+            row[STALENESS] += staleness
+            row[DATA_SECONDS] += loaded - started
+            row[MODEL_SECONDS] += ended - loaded - update_seconds
+            row[UPDATE_SECONDS] += update_seconds
+            self.count(samples, loss, ended)
+            started = ended
+            if loss is not None and loss > self.alarming_loss:
+                self.is_alarmed = True
+                break
 
     def count(self, samples: int, loss: float | None, ended: float) -> None:
         """A step that has reached the weights."""

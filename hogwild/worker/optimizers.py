@@ -13,11 +13,11 @@ from torch.optim import Optimizer
 
 from hogwild import optim
 from hogwild.checkpoint.format import SharedState
-from hogwild.data.batches import leaves
+from hogwild.jit.update.shared import Layout, SharedOptimizer
 from hogwild.model.sharing import sparse_tables
-from hogwild.optim.base import Layout, SharedOptimizer
 from hogwild.optim.rules import RULES
 from hogwild.runtime import internals
+from hogwild.runtime.nested import leaves
 
 StateLayout = dict[str, Layout]
 _MODES = ("eval", "train")

@@ -120,8 +120,6 @@ class WorkerService(Service):
         while not self._counters.halted and clock() < deadline:
             work = {learner: assignments[learner.placement.slot] for learner in self._learners}
             busy = {learner: own for learner, own in work.items() if own.is_open(self._counters)}
-            if origin == math.inf:  # the run's clock must not start while the compiler is awaited
-                busy |= {learner: own for learner, own in work.items() if not learner.step.is_ready()}
             if not busy:
                 break
             for turn in self._turns.next(busy):
@@ -172,7 +170,6 @@ class WorkerService(Service):
 
     def release(self) -> None:
         for learner in self._learners:
-            learner.step.close()
             # They refer to each other, and would hold the user's data until Python's next full collection.
             vars(learner.step).clear()
             vars(learner).clear()

@@ -6,7 +6,7 @@ from dataclasses import dataclass, fields, replace
 import torch
 from torch import nn
 
-from hogwild.config import Compile, TrainConfig
+from hogwild.config import TrainConfig
 from hogwild.data.sources import Source
 from hogwild.distributed.touched import TouchedRows
 from hogwild.model.losses import Loss
@@ -41,8 +41,7 @@ class WorkerConfig:
     clip_grad_norm: float | None = None
     stabilize: bool = False
     tune: bool = False
-    compile: Compile = Compile.NEVER
-    progress: bool = False
+    compile: bool | None = False
     saves: bool = False
     has_own_step: bool = False
     may_stop_early: bool = False
@@ -51,7 +50,17 @@ class WorkerConfig:
     minimize: str | None = None
     seed: int = 0
     device: torch.device = torch.device("cpu")
+    threads: int = 1
+    spare_cpus: int = 0
+    """With `threads` left out: those that the node's workers share among them."""
+    processes: int = 1
 
     @classmethod
-    def of(cls, config: TrainConfig, seed: int) -> "WorkerConfig":
-        return replace(cls(**{field.name: getattr(config, field.name) for field in fields(cls)}), seed=seed)
+    def of(cls, config: TrainConfig, seed: int, cpus: int, processes: int) -> "WorkerConfig":
+        names = [field.name for field in fields(cls) if hasattr(config, field.name)]
+        given = cls(**{name: getattr(config, name) for name in names})
+        return replace(given, seed=seed, spare_cpus=min(cpus, config.most_cpus), processes=max(1, processes))
+
+    def threads_for(self, writers: int | None) -> int:
+        """`writers` are the workers that train now, if some of them may rest."""
+        return max(self.threads, self.spare_cpus // (writers or self.processes))

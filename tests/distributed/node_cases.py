@@ -15,7 +15,7 @@ from toys import blobs, cheaply, classify, first_time, mlp, sgd, train
 import hogwild
 from hogwild.distributed import cluster
 from hogwild.driver import saving
-from hogwild.model.fingerprint import Fingerprint
+from hogwild.jit.check.snapshot import Snapshot
 from hogwild.runtime.process.launcher import fork_server
 from hogwild.worker import WORKER_MODULES
 
@@ -134,8 +134,8 @@ def own_loop():
 def compiled():
     def optimizer(params):
         """The weights change during each check, as they do when an averaging falls into it."""
-        changed = Fingerprint.changed
-        Fingerprint.changed = lambda self: (params[0].data[50:].add_(1), changed(self))[1]
+        changed = Snapshot.changed
+        Snapshot.changed = lambda self: (params[0].data[50:].add_(1), changed(self))[1]
         return hogwild.optim.Adagrad(params)
 
     data, model = (torch.arange(960) % 50, blobs(960)[1]), nn.Sequential(nn.Embedding(60, 3, sparse=True))

@@ -11,7 +11,7 @@ from toys import Notes, assert_same, blobs, classify, in_order, mlp, serial, tra
 
 import hogwild
 from hogwild import optim
-from hogwild.optim import rows
+from hogwild.jit.update import rows
 
 LIKE_TORCH = [
     ("Adam", {"lr": 0.01}),

@@ -11,7 +11,7 @@ from toys import Program, assert_same, blobs, classify, in_order, mlp, script, s
 
 import hogwild
 from hogwild.data import permutation
-from hogwild.runtime.jit import engine
+from hogwild.jit.codegen.llvm import engine
 
 
 @pytest.mark.parametrize(

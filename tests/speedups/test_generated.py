@@ -9,12 +9,12 @@ from llvmlite import binding
 from torch.nn import functional as F
 
 from hogwild.context import active_context
-from hogwild.runtime.jit import engine
-from hogwild.speedups.codegen import fusion, loops, plan, tiles, transposing
-from hogwild.speedups.codegen.lowerings import LOWERINGS
-from hogwild.speedups.graph.numbers import Position
-from hogwild.speedups.graph.recording import record
-from hogwild.speedups.replay.program import replay_of
+from hogwild.jit.capture.numbers import Position
+from hogwild.jit.capture.recording import record
+from hogwild.jit.codegen import fusion, loops, plan, tiles, transposing
+from hogwild.jit.codegen.llvm import engine
+from hogwild.jit.codegen.lowerings import LOWERINGS
+from hogwild.jit.replay.program import replay_of
 
 pytestmark = pytest.mark.skipif(engine.compiler().vector_bytes < 32, reason="kernels are generated for AVX2 and wider")
 SPECIAL = torch.tensor([0, -0.0, 1, -1, 20, 21, 88, 89, -88, -104, 1e-30, -1e-30, 1e30, math.inf, -math.inf, math.nan])

@@ -7,8 +7,8 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 from toys import assert_same, classify, in_order, serial, sgd, train
 
+from hogwild.jit.capture import layout
 from hogwild.runtime import randomness
-from hogwild.speedups.convolution import layout
 
 
 def through_view(maps):

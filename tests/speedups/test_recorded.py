@@ -8,13 +8,13 @@ import re
 import numpy as np
 import pytest
 import torch
+from hogwild.jit.replay.source import RecordedSource
+from hogwild.speedups.inductor import mask_kernel
 from torch import nn
 from toys import assert_same, blobs, cheaply, classify, in_order, mlp, serial, sgd, train
 
 import hogwild
-from hogwild.speedups.graph.recording import StepRecorder
-from hogwild.speedups.inductor import mask_kernel
-from hogwild.speedups.replay.source import RecordedSource
+from hogwild.jit.capture.recording import StepRecorder
 
 pytestmark = pytest.mark.usefixtures("cheap_back_end")
 COMPILED = {"workers": 0, "compile": True, "batch_size": 8, "shuffle": False, "optimizer": sgd}

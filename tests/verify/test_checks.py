@@ -8,12 +8,12 @@ import torch
 from torch import nn
 from toys import Notes, assert_same, blobs, classify, in_order, mlp, serial, sgd, train
 
-from hogwild.speedups.convolution import layout
-from hogwild.speedups.fused_groups import GroupUpdate
+from hogwild.jit.capture import layout
+from hogwild.jit.check.comparison import compare
+from hogwild.jit.refusal import Refusal
+from hogwild.jit.update.fused_groups import GroupUpdate
 from hogwild.speedups.stacking.stack import Stack
-from hogwild.verify.comparison import compare
-from hogwild.verify.refusal import Refusal
-from hogwild.verify.sandbox import Sandbox
+from hogwild.verify.copies import ModelCopies
 
 IN_ORDER = {"optimizer": sgd, "batch_size": 8, "shuffle": False, "progress": True}
 
@@ -204,6 +204,6 @@ def test_a_check_copies_only_the_rows_of_a_large_table():
         table(ids).sum().backward()
         return optimizer.step() or {}
 
-    before, after = Sandbox({"": table}, [optimizer]).experiment(step)(0)["`weight`"]
+    before, after = ModelCopies({"": table}, [optimizer]).experiment(step)(0)["`weight`"]
     assert resource.getrusage(resource.RUSAGE_SELF).ru_minflt - faults < 5000  # the table has 97,000 pages
     assert (after - before).tolist() == [[-2] * 100, [-1] * 100] and table.weight[ids].eq(1).all()

@@ -3,8 +3,8 @@
 import pytest
 from toys import Program, script
 
+from hogwild.jit.refusal import Refusal
 from hogwild.verify.gate import Candidate, Gate, Policy, State
-from hogwild.verify.refusal import Refusal
 
 
 class Idle(Candidate):

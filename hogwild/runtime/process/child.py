@@ -14,7 +14,6 @@ from contextlib import suppress
 from types import GeneratorType
 
 from hogwild.runtime import channel, internals, randomness
-from hogwild.runtime.console import tell
 from hogwild.runtime.process import hashing
 from hogwild.runtime.process.failures import describe_exception
 from hogwild.runtime.process.imports import ImportWatch
@@ -33,14 +32,9 @@ def notify_caller(notice: object) -> None:
         pack(notice).send(_caller, channel.NOTICE)
 
 
-def warn_caller(text: str) -> None:
+def warn_caller(text: str, category: type[Warning] = UserWarning) -> None:
     """Once for all children, or here if this is the caller."""
-    notify_caller(UserWarning(text)) if _caller else warnings.warn(text, stacklevel=2)
-
-
-def tell_caller(text: str) -> None:
-    """A line for the user, once for all children."""
-    notify_caller(text) if _caller else tell(text)
+    notify_caller(category(text)) if _caller else warnings.warn(text, category, stacklevel=2)
 
 
 def refuse_nested_run() -> None:

@@ -4,9 +4,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
+
+from hogwild.runtime import internals
 
 _MARK = "_hogwild_channels_last"
 
@@ -21,6 +23,11 @@ _INDIFFERENT = {
     for name in _INDIFFERENT_NAMES.split()
     if hasattr(owner, name)
 } | {getattr(Tensor, name).__get__ for name in ("shape", "dtype", "device", "ndim", "requires_grad")}
+
+
+def has_convolutions(model: nn.Module) -> bool:
+    layers = list(model.modules())
+    return any(isinstance(layer, nn.Conv2d) for layer in layers) and not any(map(internals.is_compiled, layers))
 
 
 class ChannelsLast(TorchFunctionMode):

@@ -6,13 +6,13 @@ from typing import Any
 import torch
 
 from hogwild.data import batches
+from hogwild.jit.refusal import Refusal
+from hogwild.jit.update.gradients import Gradients
 from hogwild.scheduling.counters import Counter
 from hogwild.speedups.convolution.layout import ChannelsLast
 from hogwild.speedups.step import GatedStep, SourceError
 from hogwild.verify.gate import Candidate
 from hogwild.verify.observation import Observation
-from hogwild.verify.refusal import Refusal
-from hogwild.worker.gradients import Gradients
 from hogwild.worker.step import differentiate
 
 
@@ -33,7 +33,7 @@ class Layout(Candidate):
     def check(self, candidate: Candidate, seen: Observation) -> None:
         self._step.counters.row[Counter.CHANNELS_LAST] = False
         seen.refuse_side_effects()
-        self._step.compare(seen, lambda: self._gradients)
+        self._step.compare(seen, self._gradients)
         if 2 * self._mode.restored >= self._mode.convolved:
             raise Refusal("most of what the convolutions give is needed in the usual layout")
         self._buffers = list(seen.written.values()) if self._step.placement.is_sole_writer else []

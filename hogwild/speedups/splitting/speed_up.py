@@ -3,15 +3,16 @@
 from collections.abc import Callable, Hashable
 
 from hogwild.errors import WorkerError
+from hogwild.jit.refusal import Refusal
+from hogwild.jit.update.gradients import Gradients
 from hogwild.pool.dispatcher import Dispatcher
 from hogwild.speedups.splitting.parts import PartLoss
 from hogwild.speedups.splitting.splitter import Splitter
-from hogwild.speedups.step import GatedStep, SourceError, Unloaded
+from hogwild.speedups.step import GatedStep, SourceError
+from hogwild.verify.copies import ModelCopies
 from hogwild.verify.gate import Candidate
 from hogwild.verify.observation import Observation
-from hogwild.verify.refusal import Refusal
-from hogwild.verify.sandbox import Sandbox
-from hogwild.worker.gradients import Gradients
+from hogwild.worker.replayed import Unloaded
 
 
 class Splitting(Candidate):
@@ -36,7 +37,7 @@ class Splitting(Candidate):
         seen.refuse_side_effects()
         for name in seen.written:
             raise Refusal(f"a step changes `{name}`", final=False)
-        sandbox = Sandbox({"": self._step.task.model}, leaves=seen.leaves)
+        sandbox = ModelCopies({"": self._step.task.model}, leaves=seen.leaves)
         self._splitter.check(self._batch.item, self._batch.samples, sandbox)
         self._dispatcher.make_ready()
         self._models_sent = self._dispatcher.models_sent

@@ -12,15 +12,15 @@ from hogwild.batching.decorator import uses_batched
 from hogwild.data import batches
 from hogwild.data.generators import generators_in
 from hogwild.errors import WorkerError
+from hogwild.jit.check.comparison import compare
+from hogwild.jit.refusal import Refusal
 from hogwild.pool.dispatcher import Dispatcher, add_up, shrinking_chunks
 from hogwild.pool.service import PoolService
 from hogwild.runtime import randomness
 from hogwild.speedups.splitting.draws import ConstantDraws
 from hogwild.speedups.splitting.parts import Part, PartLoss
 from hogwild.speedups.splitting.weighting import PartNote, Weighting, weighting_for
-from hogwild.verify.comparison import compare
-from hogwild.verify.refusal import Refusal
-from hogwild.verify.sandbox import Sandbox
+from hogwild.verify.copies import ModelCopies
 from hogwild.worker.context import LearnerContext
 from hogwild.worker.task import Task
 
@@ -43,7 +43,7 @@ class Splitter:
         self._batches_calls = uses_batched(task.model, task.loss)
         self._weighting = Weighting()
 
-    def check(self, item: Any, samples: int, sandbox: Sandbox) -> None:
+    def check(self, item: Any, samples: int, sandbox: ModelCopies) -> None:
         """Raises Refusal unless the parts add up to the whole batch's gradient."""
         [whole] = self._parts(item, samples, [range(samples)])
         parts = self._parts(item, samples, self._spans(item, samples))

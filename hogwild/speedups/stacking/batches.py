@@ -12,6 +12,7 @@ from torch import Tensor
 from hogwild.data import batches
 from hogwild.data.columns import Columns
 from hogwild.data.cursors import END
+from hogwild.runtime import nested
 from hogwild.scheduling.scheduler import Assignment
 from hogwild.worker.learner import Learner
 
@@ -76,7 +77,7 @@ def _stack(items: list[Any], columns: Load | None) -> Any:
 
 
 def _kind_of(batch: Any) -> Hashable:
-    for part in batches.leaves(batch):
+    for part in nested.leaves(batch):
         if type(part) is not Tensor or part.layout != torch.strided or part.requires_grad:
             return NOT_TENSORS
     return batches.signature(batch), tuple(batch) if isinstance(batch, dict) else None

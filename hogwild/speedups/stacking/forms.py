@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from hogwild.jit.capture import checked_forms
+from hogwild.jit.refusal import Refusal
 from hogwild.runtime import functorch, randomness
-from hogwild.speedups import checked_forms
-from hogwild.verify.refusal import Refusal
 
 
 class StackedForms(TorchFunctionMode):

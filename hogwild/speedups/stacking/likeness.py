@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hogwild.model.fingerprint import has_values
+from hogwild.jit.refusal import Refusal
 from hogwild.runtime import internals, randomness
+from hogwild.runtime.internals import has_values
 from hogwild.runtime.serialization import reachable
 from hogwild.runtime.serialization.reachable import Node
-from hogwild.verify.refusal import Refusal
 from hogwild.worker.learner import Learner
 
 _MOST_KINDS = 32

@@ -4,20 +4,21 @@ from collections.abc import Callable, Hashable
 from typing import Any, Protocol
 
 from hogwild.data import batches
+from hogwild.jit.arguments import settings
+from hogwild.jit.check.snapshot import Snapshot
+from hogwild.jit.refusal import Refusal
+from hogwild.jit.update.gradients import Gradients
 from hogwild.runtime import randomness
 from hogwild.runtime.operations import VmapCheck
-from hogwild.speedups.graph.guards import Guards
 from hogwild.speedups.stacking import likeness
 from hogwild.speedups.stacking.batches import Batches
 from hogwild.speedups.stacking.forms import StackedForms
 from hogwild.speedups.stacking.stack import Stack, StackResult
 from hogwild.speedups.step import GatedStep, SourceError
+from hogwild.verify.copies import ModelCopies
 from hogwild.verify.gate import Candidate
 from hogwild.verify.observation import Observation, nodes_of
-from hogwild.verify.refusal import Refusal
-from hogwild.verify.sandbox import Sandbox
 from hogwild.verify.steps import Compute, Results, compare_steps
-from hogwild.worker.gradients import Gradients
 from hogwild.worker.learner import Learner
 
 
@@ -33,13 +34,19 @@ class Stacked(Candidate):
         self._members = members
         self._learners = members.learners
         nodes = [node for learner in members.learners[1:] for node in nodes_of(learner.task)]
-        self._guards = Guards([*seen.nodes, *nodes], seen.calls.globals)
+        self._snapshot = Snapshot([*seen.nodes, *nodes], watch_values=lambda _: False)
+        for slot in seen.globals:
+            self._snapshot.add_slot(slot)
+        self._settings = settings()
         self._stack = Stack(members.learners, list(seen.written), bool(seen.draws))
 
     def change(self, thorough: bool) -> str | None:
         if self._members.learners != self._learners:
             return "the set of members that still train"
-        return self._guards.change() if thorough else None
+        if not thorough:
+            return None
+        changed = self._snapshot.changed()
+        return f"`{changed}`" if changed else None if settings() == self._settings else "one of torch's global settings"
 
     def bind(self) -> Callable[[Any], StackResult]:
         def source(batch: Any) -> StackResult:
@@ -98,6 +105,6 @@ class Stacking:
             with StackedForms([]), check:
                 task.loss(task.model, seen.batch())
 
-        Sandbox({"": task.model}, leaves=seen.leaves, written=seen.written.keys()).run(forward)
+        ModelCopies({"": task.model}, leaves=seen.leaves, written=seen.written.keys()).run(forward)
         if check.unknown:
             raise Refusal(f"the step needs {check.unknown}, of which it is not known that a stack keeps its meaning")

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call, vmap
 
+from hogwild.jit.refusal import Refusal
+from hogwild.jit.update.gradients import Gradients
 from hogwild.speedups.stacking.forms import StackedForms
-from hogwild.verify.refusal import Refusal
-from hogwild.worker.gradients import Gradients
 from hogwild.worker.learner import Learner
 
 

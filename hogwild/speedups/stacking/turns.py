@@ -8,20 +8,20 @@ from functools import partial
 import torch
 
 from hogwild.data.cursors import END
+from hogwild.jit.refusal import Refusal
+from hogwild.jit.update.gradients import Gradients
+from hogwild.jit.update.plain import is_known
 from hogwild.scheduling.scheduler import Assignment
 from hogwild.speedups.names import STACKING
 from hogwild.speedups.stacking import likeness
 from hogwild.speedups.stacking.batches import NOT_TENSORS, Batches, loader_of, take_batches
 from hogwild.speedups.step import GatedStep, SourceError
 from hogwild.verify.choice import Choice, choose
-from hogwild.verify.gate import Gate, Policy, SpeedUp
+from hogwild.verify.gate import Gate, SpeedUp
 from hogwild.verify.observation import Observation
-from hogwild.verify.refusal import Refusal
-from hogwild.worker.gradients import Gradients
 from hogwild.worker.learner import Learner
 from hogwild.worker.step import clock
 from hogwild.worker.turns import OnDivergence, Turn, Turns
-from hogwild.worker.update import is_known
 
 
 class StackingTurns(Turns):
@@ -54,7 +54,7 @@ class _Group:
         self._on_divergence = on_divergence
         self._version = 0
         self._has_known_optimizers = False
-        self.gate: Gate[Observation] = Gate(STACKING, self._speed_up, Policy())
+        self.gate = Gate(STACKING, self._speed_up)
         if reason:
             self.gate.refuse(reason, 0)
         for learner in learners:
@@ -88,8 +88,8 @@ class _Group:
         if given.kind == NOT_TENSORS:
             self.gate.refuse(Refusal(f"a batch holds {NOT_TENSORS}"), steps)
         choice = Choice() if given.stacked is None else self._choose(steps)
-        if choice.gate and choice.source:
-            self._step_together(choice.gate, choice.source, scales, steps)
+        if choice.source:
+            self._step_together(self.gate, choice.source, scales, steps)
             return
         if choice.seen:  # the first member has begun its step
             self._finish(0, choice.seen.gradients, scales[0])
@@ -106,7 +106,7 @@ class _Group:
                 return self.steps[0].observe(self.given.batch_of(0))
 
             # A check needs a shape that all members have.
-            return choose([self.gate], self.given, steps, self._version, None if self.given.odd else observe)
+            return choose(self.gate, self.given, steps, self._version, None if self.given.odd else observe)
 
     def _step_together(self, gate: Gate, source: Callable, scales: list[float], steps: int) -> None:
         try:

@@ -1,0 +1,151 @@
+"""What differs from call to call: the arguments, and those slots whose values a replay reads for itself."""
+
+import hashlib
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hogwild.jit.check.slots import Slot
+from hogwild.jit.refusal import Refusal
+from hogwild.runtime import dispatch, nested
+
+_MOST_OBJECTS = 512
+
+
+@dataclass(slots=True)
+class Arguments:
+    form: nested.Form
+    """Of the positional ones, the named ones, and then the slots' values."""
+    tensors: list[Tensor]
+    numbers: list[Any]
+    containers: list[Any]
+    objects: list[Any]
+    """Those that count by their identity, such as a model."""
+    slots: list[Slot]
+    given: int
+    """How many of the tensors are arguments."""
+    kind: Hashable
+    """Calls of one kind can share a recording."""
+
+    @property
+    def leaves(self) -> list[Any]:
+        """The values of a graph's first variables."""
+        return [*self.tensors, *self.numbers, *self.containers]
+
+
+class Traits:
+    """What rehearsals have shown of a function."""
+
+    def __init__(self) -> None:
+        self.dynamic: dict[Slot, None] = {}
+        """The slots that it changes, or that change between its calls."""
+        self.logs: set[Slot] = set()
+        """Those that hold a list to which it at most appends."""
+        self.growing: dict[int, Any] = {}
+        """Lists whose length changes between its calls. It may be that it does not use them."""
+        self.not_logs: set[Slot] = set()
+        self.ragged: frozenset[int] = frozenset()
+        """The tensors that may have any length."""
+        self.uses_numbers = True
+        """False if it fails on a `Number`."""
+        self._kept: dict[int, Any] = {}
+        self._ordinals: dict[int, tuple[Any, int]] = {}
+        self._last_containers: dict[int, Any] = {}
+
+    def keep(self, value: Any) -> None:
+        """From now on it is state, which is read where it lies, and not data."""
+        self._kept[id(value)] = value
+
+    def arguments_of(self, args: tuple, kwargs: dict[str, Any]) -> Arguments:
+        tensors: list[Tensor] = []
+        objects: list[Any] = []
+        opening = nested.Opening(self._is_kept)
+        form: tuple = (
+            nested.flatten(args, tensors, objects, opening),
+            nested.flatten(kwargs or (), tensors, objects, opening),
+        )
+        given = len(tensors)
+        slots = list(self.dynamic)
+        if slots:
+            form += tuple([nested.flatten(slot.get(), tensors, objects, opening) for slot in slots])
+        if opening.opened or self._last_containers:
+            repeated = [value for value in opening.opened if id(value) in self._last_containers]
+            self._last_containers = {id(value): value for value in opening.opened}
+            if repeated and _lasts(repeated[0]):
+                self.keep(repeated[0])
+                self._last_containers.clear()
+                return self.arguments_of(args, kwargs)
+        layouts = list(map(_layout_of, tensors))
+        for index in self.ragged:
+            if index < given:
+                layouts[index] = tensors[index].dtype, tensors[index].dim()
+        numbers = opening.numbers
+        kind = form, tuple(layouts), tuple(map(type, numbers)), self.uses_numbers or tuple(numbers), settings()
+        return Arguments(form, tensors, numbers, opening.opened, objects, slots, given, kind)
+
+    def key_of(self, arguments: Arguments) -> str:
+        """The same in any process, for the arguments alone."""
+        form, layouts, *_ = arguments.kind  # type: ignore[misc]
+        objects = {id(value): value for value in arguments.objects}
+        return digest("", (self._portable(form[:2], objects), layouts[: arguments.given], torch.is_grad_enabled()))
+
+    def _is_kept(self, value: Any) -> bool:
+        if type(value) is Tensor:
+            return id(value) in self._kept or (value.requires_grad and value.is_leaf and value.grad is not None)
+        return id(value) in self._kept or isinstance(value, Tensor | torch.nn.Module | torch.optim.Optimizer)
+
+    def _portable(self, form: Any, objects: dict[int, Any]) -> Any:
+        if type(form) is not tuple:
+            return getattr(form, "__qualname__", form)
+        if not form or form[0] is not nested.OBJECT:
+            return tuple([self._portable(part, objects) for part in form])
+        value = objects[form[1]]
+        if id(value) not in self._ordinals:
+            if isinstance(value, np.ndarray):
+                raise Refusal("an argument is a NumPy array (make it a tensor before the call)")
+            is_long = type(value) in (list, tuple, dict) and id(value) not in self._kept
+            if is_long or len(self._ordinals) == _MOST_OBJECTS:
+                raise Refusal(
+                    f"an argument is a {type(value).__name__} that is more than some tensors and plain values"
+                )
+            self._ordinals[id(value)] = value, len(self._ordinals)
+        return self._ordinals[id(value)][1]
+
+
+def _lasts(container: Any) -> bool:
+    """A plain list or dict that comes again may be a batch that was kept in memory, or be filled anew for each call."""
+    return type(container) not in (list, dict)
+
+
+def digest(key: str, outcome: object) -> str:
+    return hashlib.blake2s(f"{key}{outcome!r}".encode(), digest_size=8).hexdigest()
+
+
+def settings() -> tuple:
+    """Those of torch's that decide which kernels a call runs."""
+    return (
+        torch.is_grad_enabled(),
+        torch.is_inference_mode_enabled(),
+        torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu"),
+        torch.get_default_dtype(),
+        torch.is_anomaly_enabled(),
+        dispatch.function_modes(),
+    )
+
+
+def _layout_of(tensor: Tensor) -> tuple:
+    if not tensor.is_cpu:
+        raise Refusal("an argument is not on the CPU")
+    if tensor.layout is not torch.strided or tensor.is_nested or (tensor.is_complex() and tensor.is_conj()):
+        raise Refusal("an argument is a sparse or nested tensor")
+    if not tensor.requires_grad:
+        return tensor.dtype, tensor.shape, tensor.stride()
+    if tensor.is_leaf:
+        return tensor.dtype, tensor.shape, tensor.stride(), True
+    if dispatch.can_run_backward(tensor):
+        raise Refusal("the step gets a tensor that is a part of a graph outside it (detach it)")
+    return tensor.dtype, tensor.shape, tensor.stride()

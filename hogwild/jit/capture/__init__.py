@@ -1,0 +1,1 @@
+"""Records the kernels and the Python effects of one call, without letting it change anything."""

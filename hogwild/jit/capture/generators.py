@@ -1,0 +1,78 @@
+"""The states of the generators that a call draws from."""
+
+import random
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+
+from hogwild.runtime import randomness
+
+
+def state_of(generator: randomness.Generator) -> Any:
+    if isinstance(generator, torch.Generator):
+        return generator.get_state()
+    if isinstance(generator, random.Random):
+        return generator.getstate()
+    return (
+        generator.get_state(legacy=False)
+        if isinstance(generator, np.random.RandomState)
+        else generator.bit_generator.state
+    )
+
+
+def load_state(generator: randomness.Generator, state: Any) -> None:
+    if isinstance(generator, random.Random):
+        generator.setstate(state)
+    elif isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    else:
+        generator.set_state(state)
+
+
+class GeneratorBackup:
+    def __init__(self, generators: Iterable[randomness.Generator]) -> None:
+        self._generators = list(generators)
+        self._states: list[Any] = []
+
+    def save(self) -> None:
+        self._states = list(map(state_of, self._generators))
+
+    def note_result(self) -> None:
+        return
+
+    def restore(self) -> None:
+        for generator, state in zip(self._generators, self._states, strict=True):
+            load_state(generator, state)
+
+
+class Draws:
+    """Tells which generators some code has drawn from, and takes that back."""
+
+    def __init__(self) -> None:
+        self._first: dict[int, tuple[randomness.Generator, str, Any]] = {}
+        self.add(torch.default_generator, "torch's random state")
+        self.add(randomness.global_generator(np.random.RandomState), "NumPy's random state")
+        self.add(randomness.global_generator(random.Random), "the state of `random`")
+
+    def add(self, generator: randomness.Generator, name: str) -> None:
+        if id(generator) not in self._first and not isinstance(generator, random.SystemRandom):
+            self._first[id(generator)] = generator, name, randomness.state_of(generator)
+
+    @property
+    def generators(self) -> list[tuple[randomness.Generator, str]]:
+        return [(generator, name) for generator, name, _ in self._first.values()]
+
+    def has_moved(self) -> bool:
+        return not torch.equal(self._first[id(torch.default_generator)][2], torch.default_generator.get_state())
+
+    def undo(self) -> dict[str, Any]:
+        """Returns the last state of each that had moved on."""
+        moved = {}
+        for generator, name, first in self._first.values():
+            last = randomness.state_of(generator)
+            if not (torch.equal(first, last) if isinstance(last, torch.Tensor) else first == last):
+                moved[name] = last
+                randomness.load_state(generator, first)
+        return moved

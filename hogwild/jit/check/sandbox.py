@@ -1,0 +1,193 @@
+"""Runs kernels so that all they write lands in private copies. The tensors that Python holds stay as they are."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from hogwild.jit.capture.graph import View
+from hogwild.jit.check.comparison import shift
+from hogwild.jit.refusal import Causes
+from hogwild.runtime import dispatch, memory, nested, operations
+from hogwild.runtime.internals import has_values
+
+aten = torch.ops.aten
+_LARGE_BYTES = 1 << 22
+_LOOKUPS = (aten.embedding.default, aten._embedding_bag.default, aten._embedding_bag_forward_only.default)
+
+
+class Start:
+    """The values that several runs of one call begin from, while other processes go on writing."""
+
+    def __init__(self, seed: int = 0, base: "Start | None" = None) -> None:
+        """With a `base`, the weights are that one's, shifted in their last digits."""
+        self.weights: dict[int, torch.dtype] = base.weights if base else {}
+        """By storage."""
+        self._base = base
+        self._generator = torch.Generator().manual_seed(seed)
+        self._storages: dict[int, tuple[UntypedStorage, UntypedStorage]] = {}
+        self._tables: dict[int, tuple[Tensor, Tensor, Tensor]] = base._tables if base else {}
+        self._live: dict[Callable, Any] = base._live if base else {}
+
+    def live(self, read: Callable[[], Any]) -> Any:
+        if read not in self._live:
+            self._live[read] = read()
+        return self._live[read]
+
+    def storage_for(self, storage: UntypedStorage) -> UntypedStorage:
+        """Never write to it."""
+        key = storage._cdata
+        if key in self._tables:
+            return self._tables[key][1].untyped_storage()
+        if key not in self._storages:
+            self._storages[key] = storage, self._first_values(storage)
+        return self._storages[key][1]
+
+    def need_rows(self, table: Tensor, ids: Tensor | None) -> None:
+        """Of a large table only the rows that are looked up are copied, unless some kernel needs all."""
+        key = dispatch.storage_id(table)
+        if key not in self._tables:
+            is_whole = table.is_contiguous() and table.nbytes == table.untyped_storage().nbytes() >= _LARGE_BYTES
+            is_new = key not in (self._base or self)._storages
+            if ids is None or not (is_whole and is_new and key in self.weights):
+                return
+            copy = View.of(table, 0).on(memory.untouched_zeros(table.nbytes))
+            self._tables[key] = table.detach(), copy, torch.zeros(len(table), dtype=torch.bool, device="cpu")
+        source, copy, is_copied = self._tables[key]
+        rows = (~is_copied).nonzero()[:, 0] if ids is None else ids[~is_copied[ids]].long()
+        copy[rows] = source[rows]
+        is_copied[rows] = True
+
+    def _first_values(self, storage: UntypedStorage) -> UntypedStorage:
+        dtype = self.weights.get(storage._cdata)
+        if self._base is None:
+            is_changing = memory.is_shared(storage) and (dtype or storage.nbytes() < _LARGE_BYTES)
+            return storage.clone() if is_changing else storage
+        values = self._base.storage_for(storage)
+        if dtype:
+            values = values.clone()
+            shift(torch.empty(0, dtype=dtype, device="cpu").set_(values), self._generator)
+        return values
+
+
+class Sandbox:
+    def __init__(self, start: Start, causes: Causes, is_precise: bool = False) -> None:
+        """If it `is_precise`, each kernel computes in float64. That tells how much of a result is rounding."""
+        self.start = start
+        self.written: dict[int, tuple[UntypedStorage, UntypedStorage, torch.dtype]] = {}
+        """By storage: the real one, its private copy, and the type of its values."""
+        self.changed_in_place: set[int] = set()
+        """Those of the call's own storages."""
+        self.generators: list[tuple[torch.Generator, Tensor]] = []
+        """Those that kernels were given, with their first states."""
+        self._causes = causes
+        self._is_precise = is_precise
+        self._made: dict[int, object] = {}
+
+    def adopt(self, tensor: Tensor) -> None:
+        """Its memory is the call's own."""
+        if not has_values(tensor):
+            self._made[id(tensor)] = tensor
+        elif dispatch.storage_id(tensor) not in self._made:
+            # A weak reference lets the values go, and keeps any other storage from getting this id.
+            self._made[dispatch.storage_id(tensor)] = StorageWeakRef(tensor.untyped_storage())
+
+    def is_own(self, tensor: Tensor) -> bool:
+        return (dispatch.storage_id(tensor) if has_values(tensor) else id(tensor)) in self._made
+
+    def current(self, tensor: Tensor, ids: Tensor | None = None) -> Tensor:
+        """With the values that it has in the sandbox. With `ids`, only those rows need be right."""
+        if not has_values(tensor) or dispatch.storage_id(tensor) in self._made or not tensor.is_cpu:
+            return tensor
+        storage = tensor.untyped_storage()
+        if storage._cdata in self.written:
+            return View.of(tensor, 0).on(self.written[storage._cdata][1])
+        self.start.need_rows(tensor, ids)
+        first = self.start.storage_for(storage)
+        return tensor if first is storage else View.of(tensor, 0).on(first)
+
+    def run(self, kernel: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+        if self._causes.is_aborted:  # the user's code has caught that
+            self._causes.abort("")
+        if not dispatch.is_plain_kernel(kernel) or kernel.namespace != "aten":
+            self._causes.abort(f"{kernel} is not one of torch's own operations", "compute it outside the step")
+        written = nested.instances(dispatch.written_arguments(kernel, args, kwargs), Tensor)
+        if kernel is aten.lift_fresh.default:
+            self.adopt(args[0])
+        if dispatch.is_view(kernel) or kernel is aten._unsafe_view.default:
+            if not all(map(self.is_own, written)):
+                self._causes.abort(f"the step calls {operations.name_of(kernel)}() on a tensor that outlasts it")
+            return kernel(*args, **kwargs)
+        for tensor in written:
+            self._make_private(tensor)
+        for generator in nested.instances(kwargs, torch.Generator) + nested.instances(args, torch.Generator):
+            self.generators.append((generator, generator.get_state()))
+        stand_ins: dict[int, Tensor] = {}
+
+        def current(tensor: Tensor) -> Tensor:
+            is_table = kernel in _LOOKUPS and tensor is args[0]
+            stand_in = self.current(tensor, self.current(args[1]) if is_table else None)
+            stand_ins[dispatch.storage_id(stand_in) if has_values(stand_in) else 0] = tensor
+            return stand_in
+
+        actual_args, actual_kwargs = nested.substitute((args, kwargs), Tensor, current)
+        is_precise = self._is_precise and not written and not operations.is_random(kernel)
+        returned = (_precisely if is_precise else _plainly)(kernel, actual_args, actual_kwargs)
+        return nested.substitute(returned, Tensor, lambda result: self._as_seen(result, stand_ins, written))
+
+    def restore_generators(self) -> None:
+        for generator, state in reversed(self.generators):
+            generator.set_state(state)
+
+    def _make_private(self, tensor: Tensor) -> None:
+        if self.is_own(tensor):
+            self.changed_in_place.add(dispatch.storage_id(tensor) if has_values(tensor) else 0)
+            return
+        if not (has_values(tensor) and tensor.is_cpu) or tensor.is_conj():
+            self._causes.abort("the step changes a tensor that is sparse, subclassed or not on the CPU")
+        storage = tensor.untyped_storage()
+        if storage._cdata not in self.written:
+            self.start.need_rows(tensor, None)
+            self.written[storage._cdata] = storage, self.start.storage_for(storage).clone(), tensor.dtype
+
+    def _as_seen(self, result: Tensor, stand_ins: dict[int, Tensor], written: list[Tensor]) -> Tensor:
+        """A result that lies in an operand's memory must lie in the real one."""
+        operand = stand_ins.get(dispatch.storage_id(result)) if has_values(result) else None
+        if operand is None:
+            self.adopt(result)
+        if operand is None or self.is_own(operand):
+            return result
+        view = View.of(result, 0)
+        storage = dispatch.storage_id(operand)
+        same = [tensor for tensor in written if dispatch.storage_id(tensor) == storage and View.of(tensor, 0) == view]
+        return same[0] if same else view.on(operand.untyped_storage())
+
+
+def _plainly(kernel: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+    return kernel(*args, **kwargs)
+
+
+def _precisely(kernel: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+    returned = kernel(*args, **kwargs)
+    results = [result for result in nested.leaves(returned) if has_values(result) and result.dtype == torch.float32]
+    operands = nested.instances((args, kwargs), Tensor)
+    if not results or kernel in _LOOKUPS or not all(map(has_values, operands)) or dispatch.only_allocates(kernel):
+        return returned
+
+    def widened(value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return value.double() if value.dtype == torch.float32 else value
+        return torch.float64 if value == torch.float32 else value
+
+    wide_args, wide_kwargs = nested.substitute((args, kwargs), (Tensor, torch.dtype), widened)
+    try:
+        precise = nested.leaves(kernel(*wide_args, **wide_kwargs))
+    except RuntimeError:  # oneDNN's kernels lack float64
+        return returned
+    inputs = set(map(dispatch.storage_id, operands))
+    for result, better in zip(nested.leaves(returned), precise, strict=True):
+        if any(result is single for single in results) and dispatch.storage_id(result) not in inputs:
+            result.copy_(better)
+    return returned

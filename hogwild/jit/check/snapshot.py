@@ -1,0 +1,269 @@
+"""The one snapshot of Python's state. It tells what has changed, quickly if nothing has, and can put it back."""
+
+import operator
+import zlib
+from collections import OrderedDict, deque
+from collections.abc import Callable, Container, Iterable
+from contextlib import suppress
+from itertools import chain
+from types import CellType, FunctionType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hogwild.jit.check.slots import ABSENT, Slot
+from hogwild.runtime import internals, randomness
+from hogwild.runtime.serialization import reachable
+from hogwild.runtime.serialization.reachable import Node
+
+COPIED_BYTES = 1 << 18
+_SUMMED_BYTES = 1 << 28
+_FLAGS = operator.attrgetter("shape", "requires_grad", *internals.TENSOR_HOOKS)
+
+
+class Snapshot:
+    def __init__(self, nodes: Iterable[Node] = (), watch_values: Callable[[Tensor], bool] = lambda _: True) -> None:
+        """Of a tensor for which `watch_values` is false, only the memory, shape, hooks and need for a gradient count."""
+        self._watch_values = watch_values
+        self._slots: list[Slot] = []
+        self._readers: list[Callable[[], Any]] = []
+        self._slot_values: list[Any] = []
+        self._containers: list[tuple[Node, Any]] = []
+        self._live: list[Iterable] = []
+        self._held: list[Any] = []
+        self._sized: list[Any] = []
+        self._lengths: list[int] = []
+        self._keys: list[tuple[Node, set, Container | None]] = []
+        self._tensors: list[Tensor] = []
+        self._tensor_nodes: list[Node] = []
+        self._layouts: tuple[list, list, list] = [], [], []
+        self._others: list[tuple[Node, Callable[[Any], list], list]] = []
+        for node in nodes:
+            self.add(node)
+
+    def add(self, node: Node) -> None:
+        """All that the object itself holds."""
+        value = node.value
+        if isinstance(value, dict | list | set | deque):
+            is_table = isinstance(value, dict)
+            self._containers.append((node, dict(_items(value)) if is_table else list(value)))
+            self._note_length(value)
+            self._note_order(_base(value).values(value) if is_table else value)
+            if is_table:
+                self._note_order(_base(value).keys(value))
+        elif isinstance(value, CellType):
+            self.add_slot(Slot(value, "cell_contents", node))
+        elif internals.has_values(value):
+            self._add_tensor(node)
+        elif read := _reader(value):
+            self._others.append((node, read, read(value)))
+
+    def add_slot(self, slot: Slot) -> None:
+        self._slots.append(slot)
+        self._readers.append(slot.read)
+        self._slot_values.append(slot.get())
+
+    def add_keys(self, node: Node, names: Container | None = None) -> None:
+        """The length of a list, or the keys of a dict or class. With `names`, only a new one of these counts."""
+        table = vars(node.value) if isinstance(node.value, type) else node.value
+        self._note_length(table)
+        self._keys.append((node, set(range(len(table)) if isinstance(table, list) else table), names))
+        if names is None and isinstance(table, dict) and len(table) > 1:
+            self._containers.append((node, list(_base(table).keys(table))))
+            self._note_order(_base(table).keys(table))
+
+    def changed(self) -> str | None:
+        """The name of something that has changed."""
+        changes = self.changes()
+        return changes[0].name if changes else None
+
+    def changes(self) -> list[Slot | Node]:
+        """A node stands for a change that is no assignment."""
+        found: list[Slot | Node] = []
+        if not self._holds_same_objects():
+            found = self._changed_entries()
+            if not found:  # equal values, or new names that do not matter
+                self._slot_values = [slot.get() for slot in self._slots]
+                self._held = list(chain.from_iterable(self._live))
+                self._lengths = list(map(len, self._sized))
+        if self._tensors and (layouts := _layouts_of(self._tensors)) != self._layouts:
+            pairs = zip(zip(*layouts, strict=True), zip(*self._layouts, strict=True), strict=True)
+            found += [node for node, (new, old) in zip(self._tensor_nodes, pairs, strict=True) if new != old]
+        for node, read, old_values in self._others:
+            found += _changed_parts(node, old_values, read(node.value))
+        return found
+
+    def restore(self) -> None:
+        """Slots, containers and small arrays."""
+        for change in self._changed_entries():
+            if isinstance(change, Slot) and isinstance(change.holder, type):  # an attribute that the class lacked
+                change.set(ABSENT)
+        for slot, value in zip(reversed(self._slots), reversed(self._slot_values), strict=True):
+            if slot.get() is not value:
+                slot.set(value)
+        for node, saved in self._containers:
+            _refill(node.value, saved)
+        for node, read, old_values in self._others:
+            if read is _bytes_of and read(node.value) != old_values and not node.value.dtype.hasobject:
+                node.value[...] = np.frombuffer(old_values[0], node.value.dtype).reshape(node.value.shape)
+
+    def _note_length(self, container: Any) -> None:
+        self._sized.append(container)
+        self._lengths.append(len(container))
+
+    def _note_order(self, live: Iterable) -> None:
+        self._live.append(live)
+        self._held += live  # so that no new object can take an old one's identity
+
+    def _add_tensor(self, node: Node) -> None:
+        tensor = node.value
+        self._tensors.append(tensor)
+        self._tensor_nodes.append(node)
+        for saved, [layout] in zip(self._layouts, _layouts_of([tensor]), strict=True):
+            saved.append(layout)
+        for hooks in internals.tensor_hooks(tensor):
+            if hooks is not None:
+                self.add(Node(hooks, node, "hooks"))
+        if self._watch_values(tensor):
+            self._others.append((node, _values_of, _values_of(tensor)))
+
+    def _holds_same_objects(self) -> bool:
+        with suppress(AttributeError, ValueError, RuntimeError):  # an empty slot, or another thread's write
+            return (
+                list(map(len, self._sized)) == self._lengths
+                and all(map(operator.is_, map(operator.call, self._readers), self._slot_values))
+                and all(map(operator.is_, chain.from_iterable(self._live), self._held))
+            )
+        return False
+
+    def _changed_entries(self) -> list[Slot | Node]:
+        slots = zip(self._slots, self._slot_values, strict=True)
+        found: list[Slot | Node] = [slot for slot, old in slots if not is_same(old, slot.get())]
+        for node, keys, names in self._keys:
+            table = vars(node.value) if isinstance(node.value, type) else node.value
+            if names is not None:
+                found += [Slot(node.value, key, node) for key in list(table) if key not in keys and key in names]
+            elif len(table) != len(keys):
+                found.append(node)
+        for node, saved in self._containers:
+            found += _changed_items(node, saved)
+        return found
+
+
+def _base(table: dict) -> Any:
+    return OrderedDict if isinstance(table, OrderedDict) else dict
+
+
+def _items(table: Any) -> Iterable[tuple[Any, Any]]:
+    return _base(table).items(table)
+
+
+def _changed_items(node: Node, saved: Any) -> list[Slot | Node]:
+    container = node.value
+    if isinstance(saved, dict):
+        new = dict(_items(container))
+        keys = [key for key in saved | new if not is_same(saved.get(key, ABSENT), new.get(key, ABSENT))]
+        if keys:
+            return [Slot(container, key, node) for key in keys]
+        return [] if all(map(is_same, saved, new)) else [node]
+    items = list(_base(container).keys(container) if isinstance(container, dict) else container)
+    if len(items) != len(saved) or (isinstance(container, set) and container != set(saved)):
+        return [node]
+    indices = [] if isinstance(container, set) else [i for i, item in enumerate(items) if not is_same(saved[i], item)]
+    return (
+        [Slot(container, index, node) for index in indices] if isinstance(container, list) else [node] * bool(indices)
+    )
+
+
+def _refill(container: Any, saved: Any) -> None:
+    if isinstance(saved, dict):
+        base = _base(container)
+        if not (
+            _identical(list(base.keys(container)), list(saved))
+            and _identical(list(base.values(container)), list(saved.values()))
+        ):
+            for key in [key for key in base.keys(container) if key not in saved]:
+                base.__delitem__(container, key)
+            is_in_order = _identical(list(base.keys(container)), list(saved))
+            for key, value in saved.items():  # never empty meanwhile, since other threads may read it
+                if not is_in_order:
+                    base.pop(container, key, None)
+                base.__setitem__(container, key, value)
+    elif isinstance(container, dict) or _identical(list(container), saved):
+        return
+    elif isinstance(container, list):
+        list.__setitem__(container, slice(None), saved)
+    else:
+        container.clear()
+        container.update(saved) if isinstance(container, set) else container.extend(saved)
+
+
+def _changed_parts(node: Node, old: list, new: list) -> list[Node]:
+    if _identical(old, new):
+        return []
+    if len(old) != len(new):
+        return [node]
+    indices = [index for index, pair in enumerate(zip(old, new, strict=True)) if not is_same(*pair)]
+    if indices and isinstance(node.value, FunctionType | type):
+        return [Node(None, node, [*reachable.contents(node.value)][indices[0]][0])]
+    return [node] * bool(indices)
+
+
+def _layouts_of(tensors: list[Tensor]) -> tuple[list, list, list]:
+    return list(map(Tensor.data_ptr, tensors)), list(map(Tensor.stride, tensors)), list(map(_FLAGS, tensors))
+
+
+def _values_of(tensor: Tensor) -> list:
+    """The count of writes misses those made through `.data`, and the checksum those to a part of a large tensor."""
+    return [internals.write_count(tensor), checksum(tensor)]
+
+
+def _bytes_of(array: np.ndarray) -> list:
+    return [array.tobytes(), array.shape]
+
+
+def checksum(values: Tensor | np.ndarray) -> int:
+    """Of all bytes of a small tensor or array, and of evenly spread ones of a large one."""
+    if isinstance(values, Tensor):
+        storage = values.untyped_storage()
+        content = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+        return zlib.crc32(content[:: _stride(len(content))].cpu().numpy().tobytes())
+    spread = zlib.crc32(values.flat[:: _stride(values.nbytes)].tobytes())
+    is_numbers = values.dtype.kind in "biuf" and values.itemsize <= 8
+    if is_numbers and values.flags.writeable and COPIED_BYTES < values.nbytes <= _SUMMED_BYTES:
+        # Unlike a tensor, an array counts no writes, and a step may change only a few of its entries.
+        return spread + int(values.view(f"u{values.itemsize}").sum())
+    return spread
+
+
+def _stride(size: int) -> int:
+    return 1 if size <= COPIED_BYTES else size // 4096 | 1
+
+
+def _reader(value: object) -> Callable[[Any], list] | None:
+    """What to compare of an object that is no container, if it can change."""
+    if isinstance(value, np.ndarray):
+        return _bytes_of if value.nbytes <= COPIED_BYTES else lambda array: [checksum(array)]
+    if isinstance(value, Tensor):
+        return None if value.layout == torch.strided else lambda sparse: [internals.write_count(sparse)]
+    if randomness.is_own_generator(value):
+        return lambda generator: [
+            checksum(state) if isinstance(state := randomness.state_of(generator), Tensor) else state
+        ]
+    if isinstance(value, FunctionType | type) or hasattr(type(value), "__slots__") and not isinstance(value, tuple):
+        return lambda holder: [content for _, content in reachable.contents(holder)]
+    return None
+
+
+def _identical(first: list, second: list) -> bool:
+    return len(first) == len(second) and all(map(operator.is_, first, second))
+
+
+def is_same(first: object, second: object) -> bool:
+    if first is second or type(first) is not type(second):
+        return first is second
+    if type(first) is tuple and isinstance(second, tuple):
+        return len(first) == len(second) and all(map(is_same, first, second))
+    return type(first) in reachable.PLAIN_TYPES and first == second

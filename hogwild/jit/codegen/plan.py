@@ -1,0 +1,108 @@
+"""Turns a graph's kernels into generated ones where it can, and leaves the rest to torch."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from hogwild.jit.capture.graph import Call, Graph, Operation, View
+from hogwild.jit.codegen import decompositions, loops, printer, tiles, twister
+from hogwild.jit.codegen.calls import KernelCall
+from hogwild.jit.codegen.expressions import LeftToTorch, Load, require
+from hogwild.jit.codegen.fusion import Step, fused
+from hogwild.jit.codegen.llvm import engine
+from hogwild.jit.codegen.lowerings import LOWERINGS
+from hogwild.jit.codegen.statements import Assign, Draw, Product, Statement
+from hogwild.jit.codegen.target import Target, host
+from hogwild.jit.codegen.writer import Writer
+from hogwild.runtime import dispatch, nested
+
+
+@dataclass
+class Generated:
+    statement: Statement
+    calls: list[KernelCall]
+
+    @property
+    def reads(self) -> set[int]:
+        return self.statement.reads
+
+    @property
+    def writes(self) -> set[int]:
+        return self.statement.writes
+
+
+@dataclass
+class Plan:
+    graph: Graph
+    sizes: list[int]
+    """In bytes: of the graph's buffers, and then of those that the generated kernels need."""
+    steps: list[Generated | Operation | Call]
+
+    def __str__(self) -> str:
+        steps = [step.statement if isinstance(step, Generated) else step for step in self.steps]
+        return printer.show(steps, self.graph.names)
+
+
+def generate(graph: Graph, poll: Callable[[], object] = lambda: None) -> Plan:
+    """`poll` is called every few milliseconds, and may raise to give up."""
+    can_generate = engine.can_run_code() and engine.compiler().target.replaces_torch
+    target = engine.compiler().target if can_generate else host()
+    kept = {*graph.outside, *graph.kept}
+    writer = Writer(graph.sizes, target, kept)
+    for step in graph.steps:
+        poll()
+        if not (can_generate and isinstance(step, Operation) and _is_lowered(step, writer)):
+            writer.put_back(step.reads | step.writes)
+            writer.steps.append(step)
+        writer.forget_copies(step.writes)
+    steps = []
+    for fused_step in fused(writer.steps, kept):
+        poll()
+        steps.append(_with_kernels(fused_step, target))
+    while can_generate and engine.compiler().compile_some():
+        poll()
+    return Plan(graph, writer.sizes, steps)
+
+
+def _is_lowered(operation: Operation, writer: Writer) -> bool:
+    start = len(writer.steps)
+    buffers = len(writer.sizes)
+    try:
+        _lower(operation, writer)
+    except LeftToTorch:
+        writer.abandon(start, [*(operation.writes - operation.changes), *range(buffers, len(writer.sizes))])
+        return False
+    return True
+
+
+def _lower(operation: Operation, writer: Writer) -> None:
+    require(not _overlaps_itself(operation))
+    lowering = LOWERINGS.get(dispatch.name_out_of_place(operation.kernel))
+    if lowering is None:
+        for part in decompositions.decomposed(operation, writer.sizes):
+            _lower(part, writer)
+        return
+    arguments = dispatch.all_arguments(operation.kernel, operation.args, operation.kwargs)
+    results = [result if result and 0 not in result.shape else None for result in operation.results]
+    require(any(results) or not results)
+    writer.begin(nested.instances([results, arguments], View), operation.writes - operation.changes)
+    loads: list[Load] = nested.substitute([*results, *arguments], View, writer.load)
+    lowering(writer, *loads)
+
+
+def _overlaps_itself(operation: Operation) -> bool:
+    """Whether it changes one view in place and reads another that may share entries with it."""
+    if not operation.changes:
+        return False
+    views = set(nested.instances([operation.args, operation.kwargs], View))
+    changed = sorted((view.buffer, *view.byte_range) for view in views if view.buffer in operation.changes)
+    return any(
+        first[0] == second[0] and first[2] > second[1] for first, second in zip(changed, changed[1:], strict=False)
+    )
+
+
+def _with_kernels(step: Step, target: Target) -> Generated | Operation | Call:
+    if isinstance(step, Assign):
+        return Generated(step, [loops.call_of(step, target)])
+    if isinstance(step, Product):
+        return Generated(step, list(tiles.calls_of(step, target)))
+    return Generated(step, [twister.call_of(step)]) if isinstance(step, Draw) else step

@@ -1,0 +1,164 @@
+"""What a generated kernel computes."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from hogwild.jit.codegen.expressions import Load, Node, Reduce, Strided, nodes_in, rewrite
+
+
+@dataclass
+class Assign:
+    """One expression for each entry of a target. All its parts have one shape.
+
+    The value must reduce the dimensions along which the target stays put. Without a target, it is a check: the
+    step stops if the value is true.
+    """
+
+    target: Load | None
+    value: Node
+
+    @cached_property
+    def nodes(self) -> list[Node]:
+        """Those that are computed: the value, and the target's lookups."""
+        return nodes_in(self.value, *(self.target.children if self.target else ()))
+
+    @cached_property
+    def loads(self) -> list[Load]:
+        return [node for node in self.nodes if type(node) is Load]
+
+    @cached_property
+    def strided(self) -> list[Strided]:
+        """The target first."""
+        found = [node for node in self.nodes if isinstance(node, Strided)]
+        return [self.target, *found] if self.target else found
+
+    @cached_property
+    def reads(self) -> set[int]:
+        return {load.buffer for load in self.loads}
+
+    @property
+    def writes(self) -> set[int]:
+        return {self.target.buffer} if self.target else set()
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.strided[0].shape
+
+    @property
+    def reductions(self) -> list[Reduce]:
+        return [node for node in self.nodes if type(node) is Reduce]
+
+    def map(self, change: Callable[[Strided], Node]) -> "Assign":
+        done: dict[int, Node] = {}
+        target = rewrite(self.target, change, done) if self.target else None
+        assert target is None or isinstance(target, Load)
+        return Assign(target, rewrite(self.value, change, done))
+
+
+@dataclass
+class Product:
+    """`target = start + sum(left * right)`. The dimensions are any outer ones, rows, columns and the summed ones.
+
+    `left` is the same in all columns, and `right` in all rows. Along the columns, the others have stride 1.
+    """
+
+    target: Load
+    left: Load
+    right: Load
+    start: Load | None
+    summed: int
+
+    @property
+    def loads(self) -> list[Load]:
+        return [load for load in (self.left, self.right, self.start) if load]
+
+    @property
+    def reads(self) -> set[int]:
+        return {load.buffer for load in self.loads}
+
+    @property
+    def writes(self) -> set[int]:
+        return {self.target.buffer}
+
+
+@dataclass
+class Draw:
+    """Fills a contiguous target with the next 32-bit words of torch's global generator."""
+
+    target: Load
+
+    @property
+    def reads(self) -> set[int]:
+        return set()
+
+    @property
+    def writes(self) -> set[int]:
+        return {self.target.buffer}
+
+
+Statement = Assign | Product | Draw
+
+
+def moving_dims(node: Node) -> set[int]:
+    """Those along which its value changes."""
+    strided = [part for part in nodes_in(node) if isinstance(part, Strided)]
+    return {dim for part in strided for dim, stride in enumerate(part.strides) if stride}
+
+
+def merged_dims(parts: Sequence[Strided], dims: Sequence[int]) -> tuple[list[int], list[int]]:
+    """Joins neighbours among `dims` where all parts allow it. Returns the sizes, and whose stride each has."""
+    sizes: list[int] = []
+    kept: list[int] = []
+    for dim in dims:
+        size = parts[0].shape[dim]
+        if size == 1:
+            continue
+        if kept and all(part.strides[kept[-1]] == part.strides[dim] * size for part in parts):
+            sizes[-1] *= size
+            kept[-1] = dim
+        else:
+            sizes.append(size)
+            kept.append(dim)
+    return sizes, kept
+
+
+def loop_dims(statement: Assign) -> tuple[list[int], list[int]]:
+    """As `merged_dims`: the target's from the outermost in, and then the reduced ones."""
+    parts = statement.strided
+    target = statement.target
+    looked_up = {dim for index in target.children for dim in moving_dims(index)} if target else set()
+
+    def rank(dim: int) -> tuple[bool, int, int]:
+        widest = max(abs(part.strides[dim]) for part in parts)
+        return dim not in looked_up, -abs(target.strides[dim]) if target else 0, -widest
+
+    return merged_dims(parts, sorted(range(len(parts[0].shape)), key=rank))
+
+
+def coalesced(statement: Assign) -> Assign:
+    """With as few dimensions as possible."""
+    sizes, dims = loop_dims(statement)
+    return statement.map(lambda part: part.as_strided(sizes, [part.strides[dim] for dim in dims]))
+
+
+def has_distinct_entries(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    """Whether no two indices lead to one address."""
+    reach = 1
+    for stride, size in sorted(zip(map(abs, strides), shape, strict=True)):
+        if size > 1 and stride < reach:
+            return False
+        reach += stride * (size - 1)
+    return True
+
+
+def has_distinct_slices(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    """Along the first dimension."""
+    reach = sum(abs(stride) * (size - 1) for size, stride in zip(shape[1:], strides[1:], strict=True))
+    return abs(strides[0]) > reach
+
+
+def is_dense(load: Load) -> bool:
+    """Whether its entries fill one block, each once."""
+    reach = sum(stride * (size - 1) for size, stride in zip(load.shape, load.strides, strict=True))
+    return reach + 1 == load.numel and has_distinct_entries(load.shape, load.strides)

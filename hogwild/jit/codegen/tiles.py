@@ -1,0 +1,163 @@
+"""The kernels for a product. Each adds up a tile of rows and columns in registers.
+
+Sizes and strides are arguments, so a handful of kernels serves all matrix products and convolutions.
+"""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from hogwild.jit.codegen.calls import Address, KernelCall
+from hogwild.jit.codegen.expressions import Load
+from hogwild.jit.codegen.llvm.arrays import Array, Span, Variable
+from hogwild.jit.codegen.llvm.code import Code
+from hogwild.jit.codegen.llvm.engine import kernel
+from hogwild.jit.codegen.llvm.values import Value, at_most, multiply_add
+from hogwild.jit.codegen.statements import Product, has_distinct_entries, has_distinct_slices
+from hogwild.jit.codegen.target import Target
+
+MOST_SUMMED = 3
+_MOST_ROWS = 8
+"""Each needs a register for its address."""
+_FEW_ROWS = 4
+_OPERANDS = 4
+_ZEROS = np.zeros(64)
+"""The start of a product that has none."""
+
+
+def calls_of(product: Product, processor: Target) -> Iterator[KernelCall]:
+    """One for the whole tiles, and one for the columns that are left."""
+    shape = product.target.shape
+    column_dim = len(shape) - product.summed - 1
+    rows, columns = shape[column_dim - 1 : column_dim + 1]
+    lanes = processor.lanes(product.target.dtype)
+    width = lanes * _best_width(rows, -(-columns // lanes), processor)[1]
+    whole, rest = divmod(columns, width)
+    if whole:
+        yield _call(product, processor, 0, whole, width)
+    if rest:
+        yield _call(product, processor, whole * width, 1, rest)
+
+
+def cycles_for_a_term(rows: int, columns: int, dtype: np.dtype, processor: Target) -> float:
+    return _best_width(rows, -(-columns // processor.lanes(dtype)), processor)[0]
+
+
+def _best_width(rows: int, vectors: int, processor: Target) -> tuple[float, int]:
+    """The cycles for one term of the sums, and the vectors in a tile."""
+
+    def cycles(width: int) -> float:
+        height = _height(rows, width, processor)
+        return -(-rows // height) * max(height * width / 2, (height + width + 2) / 2, 4) if width else 0
+
+    widths = (4, 3) if processor.registers == 32 else (2,)
+    costs = [(vectors // width * cycles(width) + cycles(vectors % width), -width) for width in widths]
+    cost, width = min(costs)
+    return cost, -width
+
+
+def _height(rows: int, vectors: int, processor: Target) -> int:
+    """A quarter of the registers is left for the factors."""
+    return _FEW_ROWS if rows <= _FEW_ROWS else min(_MOST_ROWS, 3 * processor.registers // 4 // max(1, vectors))
+
+
+def _call(product: Product, processor: Target, first_column: int, column_tiles: int, columns: int) -> KernelCall:
+    shape = product.target.shape
+    column_dim = len(shape) - product.summed - 1
+    row_dim = column_dim - 1
+    lanes = processor.lanes(product.target.dtype)
+    vectors = -(-columns // lanes)
+    height = _height(shape[row_dim], vectors, processor)
+    row_tiles = -(-shape[row_dim] // height)
+    zeros = Load(0, product.target.dtype, 0, shape, (0,) * len(shape))
+    loads = [product.target, product.left, product.right, product.start or zeros]
+    loads = [load.narrow(column_dim, first_column, column_tiles, columns) for load in loads]
+    addresses: list[Address | float] = list(map(Address.of, loads))
+    if product.start is None:
+        addresses[-1] = _ZEROS.ctypes.data
+    outer = [dim for dim in (column_dim, *reversed(range(row_dim))) if loads[0].shape[dim] > 1]
+    tiles = row_tiles * math.prod(loads[0].shape[dim] for dim in outer)
+    tasks = _tasks(product.target.permute(*range(column_dim + 1)), tiles)
+    arguments = [*addresses, shape[row_dim], row_tiles, tiles // tasks, columns - (vectors - 1) * lanes]
+    arguments += [load.strides[row_dim] for load in loads]
+    arguments += [1, 0, 0] * (MOST_SUMMED - product.summed)
+    for dim in range(column_dim + 1, len(shape)):
+        arguments += [shape[dim], product.left.strides[dim], product.right.strides[dim]]
+    arguments.append(len(outer))
+    for dim in outer:
+        arguments += [loads[0].shape[dim], *(load.strides[dim] for load in loads)]
+    is_masked = processor.has_free_masks or columns % lanes != 0
+    cycles = tiles * (math.prod(shape[column_dim + 1 :]) + 4) * height * vectors / 2
+    return KernelCall(_tiles(product.target.dtype, height, vectors, is_masked), arguments, tasks, cycles)
+
+
+def _tasks(target: Load, tiles: int) -> int:
+    """Tiles that add to the same entries must stay in one thread."""
+    if has_distinct_entries(target.shape, target.strides):
+        return tiles
+    return target.shape[0] if len(target.shape) > 2 and has_distinct_slices(target.shape, target.strides) else 1
+
+
+@kernel
+def _tiles(code: Code, dtype: np.dtype, height: int, vectors: int, is_masked: bool) -> None:
+    arrays = [code.pointer(dtype) for _ in range(_OPERANDS)]
+    rows, row_tiles, tiles_in_task, last_lanes = (code.integer() for _ in range(4))
+    row_strides = [code.integer() for _ in range(_OPERANDS)]
+    summed = [[code.integer() for _ in range(3)] for _ in range(MOST_SUMMED)]
+    outer_count = code.integer()
+    outer = code.remaining_words()
+    lanes = code.lanes(dtype)
+    spans = [Span(vector * lanes, lanes) for vector in range(vectors)]
+    right_spans = list(spans)
+    if is_masked:
+        spans[-1] = Span(spans[-1].start, lanes, code.first_lanes(last_lanes, lanes))
+    if code.target.has_masks:  # elsewhere `right` is a copy with room behind it
+        right_spans = spans
+
+    def add_terms(dims: list[list[Value]], lines: list[Array], right: Array, sums: list[list[Variable]]) -> None:
+        if dims:
+            size, left_stride, right_stride = dims[0]
+            for index in code.range(size):
+                distance = index * left_stride
+                add_terms(dims[1:], [line.offset(distance) for line in lines], right.offset(index * right_stride), sums)
+            return
+        factors = [right[span] for span in right_spans]
+        for line, row_sums in zip(lines, sums, strict=True):
+            entry = line[0].expand(lanes)
+            for factor, so_far in zip(factors, row_sums, strict=True):
+                so_far.value = multiply_add(entry, factor, so_far.value)
+
+    def tile(moved: list[Array], first_row: Value) -> None:
+        # The last row stands in for those beyond it, and gets the same values again.
+        def lines(operand: int) -> list[Array]:
+            indices = [at_most(first_row + row, rows - 1) for row in range(height)]
+            return [moved[operand].offset(index * row_strides[operand]) for index in indices]
+
+        sums = [[code.zeros(dtype) for _ in spans] for _ in range(height)]
+        add_terms(summed, lines(1), moved[2], sums)
+        results = [
+            [so_far.value + line[span] for span, so_far in zip(spans, row_sums, strict=True)]
+            for line, row_sums in zip(lines(3), sums, strict=True)
+        ]
+        for line, row_results in zip(lines(0), results, strict=True):
+            for span, result in zip(spans, row_results, strict=True):
+                line[span] = result
+
+    begin, end = code.tasks()
+    done = Variable(begin * tiles_in_task)
+    with code.repeat(lambda: done.value < end * tiles_in_task):
+        first = done.value % row_tiles
+        last = at_most(first + end * tiles_in_task - done.value, row_tiles)
+        rest = Variable(done.value // row_tiles)
+        offsets = [Variable(code.constant(0)) for _ in arrays]
+        for dim in code.range(outer_count):
+            numbers = outer.offset(dim * (1 + _OPERANDS))
+            index = rest.value % numbers[0]
+            rest.value //= numbers[0]
+            for operand, offset in enumerate(offsets):
+                offset.value += index * numbers[1 + operand]
+        moved = [array.offset(offset.value) for array, offset in zip(arrays, offsets, strict=True)]
+        for row_tile in code.range(last, start=first):
+            tile(moved, row_tile * height)
+        done.value += last - first

@@ -1,0 +1,1 @@
+"""An optimizer's step: in plain torch, and as generated kernels."""

@@ -1,1 +1,0 @@
-"""The compiled step: a recording, built into one library by Inductor."""
