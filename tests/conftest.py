@@ -5,14 +5,14 @@ import signal
 import psutil
 import pytest
 import torch
-from toys import use_cheap_back_end, wait_until
+from toys import wait_until
 
+from hogwild.jit.recording import Recording
 from hogwild.runtime.process.launcher import fork_server
 from hogwild.speedups.stacking import turns
 from hogwild.speedups.step import GatedStep
 from hogwild.worker import WORKER_MODULES
 
-SPEED_UPS = ["hogwild.jit.update.checked", "hogwild.speedups.inductor.speed_up"]
 # A shell starts background jobs with Ctrl-C ignored, and children would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
@@ -20,7 +20,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 @pytest.fixture(scope="session")
 def server():
     """One fork server for all tests in this process spares each the import of torch."""
-    with fork_server(1, [*WORKER_MODULES, "pytest", "psutil", "torch._dynamo", *SPEED_UPS]) as running:
+    with fork_server(1, [*WORKER_MODULES, "pytest", "psutil", "torch._dynamo"]) as running:
         yield running.process.pid
 
 
@@ -41,12 +41,6 @@ def no_child_is_left(server):
 
 
 @pytest.fixture
-def cheap_back_end(monkeypatch):
-    """For workers=0."""
-    use_cheap_back_end(monkeypatch.setattr)
-
-
-@pytest.fixture
 def ran(monkeypatch):
     """For workers=0: how many real steps each speed-up took."""
     counts = collections.Counter()
@@ -59,6 +53,12 @@ def ran(monkeypatch):
 
         return counted
 
+    def replay(*arguments, run=Recording.run):
+        result = run(*arguments)
+        counts["replayed step"] += 1
+        return result
+
+    monkeypatch.setattr(Recording, "run", replay)
     monkeypatch.setattr(GatedStep, "_run", counting(GatedStep._run))
     monkeypatch.setattr(turns._Group, "_step_together", counting(turns._Group._step_together))
     return counts
@@ -66,11 +66,8 @@ def ran(monkeypatch):
 
 @pytest.fixture
 def soon(monkeypatch):
-    """For workers=0: a default run replays from its start, and compiles from about step 10."""
-    monkeypatch.setattr("hogwild.speedups.build.FIRST_REPLAY", 0)
-    monkeypatch.setattr("hogwild.speedups.build.FIRST_LOOK_AT_COMPILING", 10)
-    monkeypatch.setattr("hogwild.speedups.inductor.speed_up.CALLS_TO_REPAY", 1)
-    monkeypatch.setattr("hogwild.speedups.inductor.speed_up.LEAST_SHARE", 0)
+    """For workers=0: a default run replays from its second step."""
+    monkeypatch.setattr("hogwild.worker.replayed.FIRST_REPLAY", 1)
 
 
 @pytest.fixture

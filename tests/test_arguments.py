@@ -73,7 +73,6 @@ REFUSED = [
     ({"loss": None}, "`loss` is missing"),
     ({"step": holding(None)}, "not both"),
     ({"loss": None, "step": holding(None), "mode": "sync"}, "needs `loss`"),
-    ({"loss": None, "step": holding(None), "compile": True}, "`step` cannot be compiled"),
     ({"scheduler": holding(None)}, "needs `scheduler_every`"),
     ({"scheduler_every": "step"}, "needs `scheduler`"),
     ({"scheduler": holding(None), "scheduler_every": "evaluation"}, "needs evaluations"),

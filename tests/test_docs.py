@@ -18,8 +18,10 @@ PAGES = [
     *sorted(REPOSITORY.glob("examples/*/*.md")),
 ]
 LAYERS = [
-    "results context errors ensemble compat sweeps misnamed __version__",
+    "results errors ensemble compat sweeps misnamed __version__",
     "runtime",
+    "jit",
+    "context",
     "config optim checkpoint model batching",
     "scheduling",
     "data reporting distributed pool",
@@ -97,3 +99,11 @@ def test_imports_point_down_only():
             if isinstance(node, ast.ImportFrom) and node.module.startswith("hogwild"):
                 for alias in node.names:
                     assert height[f"{node.module}.{alias.name}".split(".")[1]] <= height[own], (path, node.module)
+
+
+def test_jit_imports_only_the_runtime():
+    texts = [path.read_text() for path in (REPOSITORY / "hogwild/jit").rglob("*.py")]
+    assert {name for text in texts for name in re.findall(r"(?:from|import) hogwild\W+(\w+)", text)} == {
+        "jit",
+        "runtime",
+    }

@@ -16,6 +16,8 @@ from hogwild.cli import flags
 
 RELEASE = FIXTURES / "release-0.1.0"
 INTERFACE = json.loads((RELEASE / "interface.json").read_text())
+CHANGED = {("train", "threads"): "None"}
+"""Defaults that CHANGELOG.md names."""
 
 
 @pytest.fixture
@@ -29,7 +31,7 @@ def test_a_released_call_means_the_same(name):
     today = inspect.signature(operator.attrgetter(name)(hogwild)).parameters
     for place, (parameter, kind, default) in enumerate(released):
         assert today[parameter].kind.name == kind
-        assert default is None or repr(today[parameter].default) == default
+        assert default is None or repr(today[parameter].default) == CHANGED.get((name, parameter), default)
         assert kind == "KEYWORD_ONLY" or list(today)[place] == parameter
     new = today.keys() - {parameter for parameter, _, _ in released}
     assert all(today[parameter].default is not inspect.Parameter.empty for parameter in new)

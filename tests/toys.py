@@ -93,28 +93,6 @@ def assert_same(first, second, tolerance=1e-5):
     torch.testing.assert_close(dict(first.state_dict()), dict(second.state_dict()), rtol=tolerance, atol=tolerance)
 
 
-def cheaply(optimizer=sgd):
-    """An optimizer factory whose worker runs graphs as they are, in place of compiling them. Use it with processes."""
-
-    def build(params):
-        use_cheap_back_end(setattr)
-        return optimizer(params)
-
-    return build
-
-
-def use_cheap_back_end(patch):
-    from hogwild.speedups.inductor import compiler, library
-
-    def load(self):
-        if self.run is None:
-            function = compiler.load_graph(json.loads(self._source))[0]
-            self.run = torch.no_grad()(lambda tensors: function(*tensors))
-        return True
-
-    patch(library.Library, "load", load)
-
-
 class Notes:
     """Lines that any process may add."""
 

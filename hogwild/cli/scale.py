@@ -19,7 +19,6 @@ from hogwild.context import Context, Worker
 from hogwild.data.cursors import cursor_of
 from hogwild.data.sources import source_of
 from hogwild.driver.training import Training
-from hogwild.errors import WorkerError
 from hogwild.model import losses
 from hogwild.runtime.process.cpus import available_cpus, busy_cpus
 from hogwild.scheduling.counters import Counter, SharedCounters

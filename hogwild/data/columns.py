@@ -1,5 +1,6 @@
 """Data that is held as columns, from which batches are cut with no Python for each sample."""
 
+import array
 import math
 import sys
 import warnings
@@ -60,11 +61,23 @@ class Columns:
         self.bundle = bundle
 
     def __call__(self, rows: np.ndarray) -> Any:
-        rows = rows if self.indices is None else self.indices[rows]
+        rows = self._rows_of(rows)
         parts = [_take(column, rows) for column in self.columns]
         for place in self.converted:
             parts[place] = parts[place].to(self.float_type)
         return self.bundle(parts)
+
+    def _rows_of(self, samples: Any) -> np.ndarray:
+        """A sampler gives a list, whose numbers may be negative or out of range."""
+        if type(samples) is not np.ndarray:
+            count = len(self.columns[0] if self.indices is None else self.indices)
+            try:
+                samples = np.frombuffer(array.array("q", samples), np.int64)
+            except TypeError:
+                raise TypeError(f"a sampler must give whole numbers for tensors, not {samples!r:.80}.") from None
+            if np.maximum.reduce(samples.view(np.uint64)) >= count:
+                samples = np.arange(count)[samples]
+        return samples if self.indices is None else self.indices[samples]
 
     def __getitem__(self, row: int) -> Any:
         """One sample, for a `collate` function."""
@@ -99,15 +112,14 @@ class Columns:
             if buffer is None:
                 continue
             with suppress(TypeError, RuntimeError):  # NumPy lacks some of torch's types
-                array = np.asarray(column)
-                if array.flags.c_contiguous and array.dtype == buffer.numpy().dtype and buffer.is_contiguous():
-                    direct.append(row_copier(array, buffer.numpy()))
+                values = np.asarray(column)
+                if values.flags.c_contiguous and values.dtype == buffer.numpy().dtype and buffer.is_contiguous():
+                    direct.append(row_copier(values, buffer.numpy()))
                     continue
             others.append((column, buffer))
 
         def gather(rows: np.ndarray) -> None:
-            if self.indices is not None:
-                rows = self.indices[rows]
+            rows = self._rows_of(rows)
             for copy_rows in direct:
                 copy_rows(rows)
             for column, buffer in others:

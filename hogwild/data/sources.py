@@ -41,6 +41,7 @@ class IndexedSource:
     """Data whose batches have numbers, which run on through the epochs. Any worker can load any of them."""
 
     _indices: np.ndarray | None = None
+    runs_users_code = False
     computes_order = False
     """Whether a part of an epoch's order costs only its own length, and not a shuffle of all samples."""
 
@@ -195,7 +196,9 @@ def _from_loader(loader: torchdata.DataLoader, wanted: dict[str, Any]) -> Source
     if loader.batch_sampler is None or not is_plain:
         return StridedSource(loader, None, shufflers=shufflers)
     shufflers = [sampler, loader.batch_sampler, getattr(loader.batch_sampler, "sampler", None)]
-    return StridedSource(loader.batch_sampler, Samples(dataset, loader.collate_fn), shufflers=shufflers)
+    gives_numbers = type(loader.batch_sampler) is torchdata.BatchSampler and type(sampler) is not torchdata.BatchSampler
+    load = _reader(dataset, loader.collate_fn) if gives_numbers else Samples(dataset, loader.collate_fn)
+    return StridedSource(loader.batch_sampler, load, shufflers=shufflers)
 
 
 def _looks_like_columns(data: list) -> bool:

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -36,6 +36,8 @@ class Pass(Iterator):
         self._info = info
         self.items: Iterator = iter(())
         self.position = 0
+        self.is_settled = False
+        """Whether its further items need no random numbers. Swapping the generators takes longer than a small step."""
         self.is_split = False
         """Whether the dataset gives only this worker's share."""
         self.finish: Callable[[Any], Any] = lambda item: item
@@ -46,8 +48,11 @@ class Pass(Iterator):
         self.position += 1
         return item
 
+    def active(self) -> AbstractContextManager:
+        return nullcontext() if self.is_settled else self._with_common_draws()
+
     @contextmanager
-    def active(self) -> Iterator[None]:
+    def _with_common_draws(self) -> Iterator[None]:
         with self._common.active(), self._info.active():
             yield
 
@@ -64,6 +69,11 @@ class IterableSource:
 
     load: Callable | None = None
     """None where the items are batches already."""
+
+    @property
+    def runs_users_code(self) -> bool:
+        """For making its items."""
+        return True
 
     def open(self, worker: Worker, seed: int) -> tuple[Iterable, int | None]:
         """This worker's items of one epoch, and their number if it is known."""
@@ -123,6 +133,17 @@ class PerWorkerSource(IterableSource):
         return [*map_style_datasets_in(self._function)]
 
 
+def is_torchs_sampler(items: object) -> bool:
+    """These make all their draws from the global generators when they give their first item."""
+    samplers = (
+        torchdata.SequentialSampler,
+        torchdata.RandomSampler,
+        torchdata.SubsetRandomSampler,
+        torchdata.WeightedRandomSampler,
+    )
+    return type(items) is torchdata.BatchSampler and type(items.sampler) in samplers
+
+
 class StridedSource(IterableSource):
     """One sequence that every worker runs through, keeping each `count`-th item, unless it splits itself."""
 
@@ -142,6 +163,10 @@ class StridedSource(IterableSource):
         self._node: tuple[int, Sequence[int]] | None = None
         self._epochs_begun = 0
         self._unread: Pass | None = None
+
+    @property
+    def runs_users_code(self) -> bool:
+        return not is_torchs_sampler(self._items)
 
     def batching(self) -> dict[str, object]:
         own = {"batch_size": self._group, "drop_last": self._drop_last} if self._group else {}
@@ -233,6 +258,7 @@ class StridedSource(IterableSource):
             items = iter(_marking_columns(self._items, batches.ColumnList))
             first = list(itertools.islice(items, 1))
         begun.is_split = info.was_used_to_split
+        begun.is_settled = is_torchs_sampler(self._items)
         if not (first or begun.is_split):
             raise ValueError(f"`data` is empty in epoch {worker.epoch}. Its __iter__ must start afresh on every call.")
         whole = items = reporting_order(itertools.chain(first, items), worker, node[0] if node else 0, begun.is_split)

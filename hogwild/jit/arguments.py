@@ -1,6 +1,7 @@
 """What differs from call to call: the arguments, and those slots whose values a replay reads for itself."""
 
 import hashlib
+import operator
 from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
@@ -11,9 +12,12 @@ from torch import Tensor
 
 from hogwild.jit.check.slots import Slot
 from hogwild.jit.refusal import Refusal
-from hogwild.runtime import dispatch, nested
+from hogwild.runtime import dispatch, internals, nested
 
 _MOST_OBJECTS = 512
+_NO_KEYWORDS = tuple, ()
+_LAYOUT = operator.attrgetter("dtype", "shape", "is_cpu", "is_sparse")
+_REQUIRES_GRAD = operator.attrgetter("requires_grad")
 
 
 @dataclass(slots=True)
@@ -47,56 +51,74 @@ class Traits:
         """Those that hold a list to which it at most appends."""
         self.growing: dict[int, Any] = {}
         """Lists whose length changes between its calls. It may be that it does not use them."""
-        self.not_logs: set[Slot] = set()
+        self.used: dict[int, Any] = {}
+        """Long or growing containers that it does more with."""
         self.ragged: frozenset[int] = frozenset()
         """The tensors that may have any length."""
         self.uses_numbers = True
         """False if it fails on a `Number`."""
         self._kept: dict[int, Any] = {}
         self._ordinals: dict[int, tuple[Any, int]] = {}
-        self._last_containers: dict[int, Any] = {}
+        self._last_objects: dict[int, Any] = {}
 
     def keep(self, value: Any) -> None:
         """From now on it is state, which is read where it lies, and not data."""
         self._kept[id(value)] = value
 
-    def arguments_of(self, args: tuple, kwargs: dict[str, Any]) -> Arguments:
+    def arguments_of(self, args: tuple, kwargs: dict[str, Any], is_new_call: bool = False) -> Arguments:
         tensors: list[Tensor] = []
         objects: list[Any] = []
-        opening = nested.Opening(self._is_kept)
-        form: tuple = (
-            nested.flatten(args, tensors, objects, opening),
-            nested.flatten(kwargs or (), tensors, objects, opening),
-        )
+        opening = nested.Opening(self._kept)
+        positional = nested.flatten(args, tensors, objects, opening)
+        named = nested.flatten(tuple(kwargs.items()), tensors, objects, opening) if kwargs else _NO_KEYWORDS
+        form: tuple = positional, named
         given = len(tensors)
         slots = list(self.dynamic)
         if slots:
             form += tuple([nested.flatten(slot.get(), tensors, objects, opening) for slot in slots])
-        if opening.opened or self._last_containers:
-            repeated = [value for value in opening.opened if id(value) in self._last_containers]
-            self._last_containers = {id(value): value for value in opening.opened}
-            if repeated and _lasts(repeated[0]):
-                self.keep(repeated[0])
-                self._last_containers.clear()
-                return self.arguments_of(args, kwargs)
-        layouts = list(map(_layout_of, tensors))
+        try:
+            layouts = list(zip(map(_LAYOUT, tensors), map(Tensor.stride, tensors)))  # noqa: B905
+        except RuntimeError:
+            raise Refusal("an argument is a sparse or nested tensor") from None
+        if (opening.opened or any(map(_REQUIRES_GRAD, tensors))) and self._keep_state(
+            opening.opened, tensors, layouts, is_new_call
+        ):
+            return self.arguments_of(args, kwargs)
         for index in self.ragged:
             if index < given:
                 layouts[index] = tensors[index].dtype, tensors[index].dim()
         numbers = opening.numbers
-        kind = form, tuple(layouts), tuple(map(type, numbers)), self.uses_numbers or tuple(numbers), settings()
+        of_numbers = numbers and (tuple(map(type, numbers)), self.uses_numbers or tuple(numbers))
+        kind = form, tuple(layouts), of_numbers or None, settings()
         return Arguments(form, tensors, numbers, opening.opened, objects, slots, given, kind)
+
+    def _keep_state(self, containers: list[Any], tensors: list[Tensor], layouts: list, is_new_call: bool) -> bool:
+        """True if some of them are state and not data: an object that comes twice running, or a trained tensor.
+
+        A plain list or dict that comes again may be a batch that is filled anew for each call.
+        """
+        lasting = [value for value in containers if type(value) not in (list, dict)]
+        state = [value for value in lasting if id(value) in self._last_objects][:1] if is_new_call else []
+        self._last_objects = {id(value): value for value in lasting}
+        for index, tensor in enumerate(tensors):
+            if tensor.requires_grad and tensor.is_leaf:
+                layouts[index] += (True,)
+                state += [tensor] * (tensor.grad is not None)
+            elif tensor.requires_grad and dispatch.can_run_backward(tensor):
+                raise Refusal("the step gets a tensor that is a part of a graph outside it (detach it)")
+        for value in state:
+            self.keep(value)
+        return bool(state)
 
     def key_of(self, arguments: Arguments) -> str:
         """The same in any process, for the arguments alone."""
         form, layouts, *_ = arguments.kind  # type: ignore[misc]
+        if not all(tensor.is_cpu for tensor in arguments.tensors):
+            raise Refusal("an argument is not on the CPU")
+        if not all(internals.has_values(tensor) and not tensor.is_conj() for tensor in arguments.tensors):
+            raise Refusal("an argument is a sparse or nested tensor")
         objects = {id(value): value for value in arguments.objects}
         return digest("", (self._portable(form[:2], objects), layouts[: arguments.given], torch.is_grad_enabled()))
-
-    def _is_kept(self, value: Any) -> bool:
-        if type(value) is Tensor:
-            return id(value) in self._kept or (value.requires_grad and value.is_leaf and value.grad is not None)
-        return id(value) in self._kept or isinstance(value, Tensor | torch.nn.Module | torch.optim.Optimizer)
 
     def _portable(self, form: Any, objects: dict[int, Any]) -> Any:
         if type(form) is not tuple:
@@ -116,11 +138,6 @@ class Traits:
         return self._ordinals[id(value)][1]
 
 
-def _lasts(container: Any) -> bool:
-    """A plain list or dict that comes again may be a batch that was kept in memory, or be filled anew for each call."""
-    return type(container) not in (list, dict)
-
-
 def digest(key: str, outcome: object) -> str:
     return hashlib.blake2s(f"{key}{outcome!r}".encode(), digest_size=8).hexdigest()
 
@@ -135,17 +152,3 @@ def settings() -> tuple:
         torch.is_anomaly_enabled(),
         dispatch.function_modes(),
     )
-
-
-def _layout_of(tensor: Tensor) -> tuple:
-    if not tensor.is_cpu:
-        raise Refusal("an argument is not on the CPU")
-    if tensor.layout is not torch.strided or tensor.is_nested or (tensor.is_complex() and tensor.is_conj()):
-        raise Refusal("an argument is a sparse or nested tensor")
-    if not tensor.requires_grad:
-        return tensor.dtype, tensor.shape, tensor.stride()
-    if tensor.is_leaf:
-        return tensor.dtype, tensor.shape, tensor.stride(), True
-    if dispatch.can_run_backward(tensor):
-        raise Refusal("the step gets a tensor that is a part of a graph outside it (detach it)")
-    return tensor.dtype, tensor.shape, tensor.stride()

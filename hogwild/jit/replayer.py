@@ -20,6 +20,7 @@ from hogwild.jit.recording import Failure, Recording, keys_of
 from hogwild.jit.refusal import Refusal, reason_of
 from hogwild.jit.replay.memory import release_block
 from hogwild.jit.schedule import MOST_RECORDINGS, Schedule, SpeedUpState, check_after
+from hogwild.runtime.process.imports import collector_paused
 from hogwild.runtime.serialization.reachable import Node
 
 NOT_REPLAYED = object()
@@ -73,13 +74,14 @@ class Replayer:
         if schedule.calls <= schedule.closed_until:
             return NOT_REPLAYED
         try:
-            arguments = self._traits.arguments_of(args, kwargs)
+            arguments = self._traits.arguments_of(args, kwargs, is_new_call=True)
         except (Refusal, RecursionError) as error:
             self._refuse(None, error)
             return NOT_REPLAYED
         result = self._replay(arguments)
         if type(result) is _Unserved:
-            result = self._record_and_replay(args, kwargs, result)
+            with collector_paused():  # each full collection would walk over all of torch's objects
+                result = self._record_and_replay(args, kwargs, result)
         if result is NOT_REPLAYED:
             release_block()
             if schedule.has_lost_patience:
@@ -149,7 +151,7 @@ class Replayer:
         """False if it is no longer to be used."""
         schedule = self.schedule
         try:
-            with exclusion.threads.alone():
+            with exclusion.threads.alone(), collector_paused():
                 recording.check(arguments)
         except (Miss, Failure):
             raise
@@ -197,6 +199,7 @@ class Replayer:
             # The first rehearsal tells which lengths do not matter, and finds the causes early.
             capture = None
             if not self._has_rehearsed and schedule.calls > schedule.first_call:
+                self._traits.key_of(self._traits.arguments_of(args, kwargs))  # it refuses unsuited arguments
                 capture = self._rehearse(args, kwargs)
             key = key or self._traits.key_of(self._traits.arguments_of(args, kwargs))
             if not schedule.wants(key, was_costly=unserved.key is not None):

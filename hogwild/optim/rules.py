@@ -118,3 +118,4 @@ Adagrad = SharedAdagrad
 RowAdagrad = SharedRowAdagrad
 RMSprop = SharedRMSprop
 Adam = SharedAdam
+RULES = (Adagrad, RowAdagrad, RMSprop, Adam)

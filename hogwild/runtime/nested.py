@@ -2,7 +2,7 @@
 
 import weakref
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from enum import Enum
 from typing import Any
 
@@ -22,6 +22,7 @@ MOST_PARTS = 1024
 _MOST_OPENED = 64
 _CONSTANTS = (type, Enum, torch.dtype, torch.device, torch.Size, range, complex, np.bool_)
 _CONTAINERS = (tuple, list, Mapping)
+_STATE = (Tensor, torch.nn.Module, torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler)
 _HEAP_TYPE = 1 << 9
 _NONE: Iterator = iter(())
 Form = str | tuple
@@ -60,9 +61,11 @@ def substitute(value: Any, kind: type | tuple[type, ...], replace: Callable[[Any
 class Opening:
     """Makes `flatten` take numbers out too, and look inside objects that hold nothing but data."""
 
-    def __init__(self, is_kept: Callable[[Any], bool], number_types: Collection[type] = NUMBER_TYPES) -> None:
-        """A value that `is_kept` counts as an object, whatever it is."""
-        self.is_kept = is_kept
+    __slots__ = ("kept", "number_types", "numbers", "opened", "may_hold_objects")
+
+    def __init__(self, kept: Container[int], number_types: Container[type] = NUMBER_TYPES) -> None:
+        """A value whose id is `kept` counts as an object, whatever it is. So do modules, optimizers and parameters."""
+        self.kept = kept
         self.number_types = number_types
         self.numbers: list[Any] = []
         self.opened: list[Any] = []
@@ -78,8 +81,8 @@ def flatten(value: Any, tensors: list, objects: list, opening: Opening | None = 
         return NUMBER
     if kind in PLAIN_TYPES:
         return kind, value
-    if not (opening and opening.is_kept(value)):
-        if isinstance(value, Tensor):
+    if opening is None or id(value) not in opening.kept or isinstance(value, _CONSTANTS):
+        if kind is Tensor or (opening is None and isinstance(value, Tensor)):
             tensors.append(value)
             return TENSOR
         is_sequence = kind is tuple or kind is list or (isinstance(value, tuple) and hasattr(kind, "_fields"))
@@ -132,6 +135,8 @@ def _flatten_items(table: dict, tensors: list, objects: list, opening: Opening |
 def _open(value: Any, tensors: list, objects: list, opening: Opening) -> Form | None:
     if isinstance(value, _CONSTANTS):
         return object, value
+    if isinstance(value, _STATE):
+        return None
     kind = type(value)
     is_weak = kind is weakref.ref
     for index, earlier in enumerate(opening.opened):

@@ -96,7 +96,9 @@ class LossStep(Step):
         """Grows whenever the user's code may have run, and so may have changed something."""
         load = self.task.source.load
         self.columns = load if isinstance(load, Columns) and load.is_dense else None
-        self.runs_users_code = self.columns is None or bool(config.schedule or self.task.scheduler)
+        self.runs_users_code = (
+            self.columns is None or self.task.source.runs_users_code or bool(config.schedule or self.task.scheduler)
+        )
         """Between two steps."""
         self.is_tuned = config.device.type == "cpu" and (config.tune or config.compile is True)
         self.checked_update = CheckedUpdate(self.updater, self.is_tuned)

@@ -14,7 +14,6 @@ from toys import Program, metrics_lines, wait_until
 
 import hogwild
 from hogwild.cli import main, plot, scale
-from hogwild.config import Compile
 from hogwild.driver.training import Training
 
 JOB = '''
@@ -123,7 +122,7 @@ FLAGS = {
     "clip_grad_norm": ("--clip-grad-norm 0.25", 0.25),
     "stabilize": ("--no-stabilize", False),
     "tune": ("--no-tune", False),
-    "compile": ("--replay", Compile.REPLAY),
+    "compile": ("--replay", True),
     "keep_warm": ("--keep-warm", True),
     "eval_every": ("--eval-every 5epochs", "5epochs"),
     "patience": ("--patience 3", 3),
@@ -219,12 +218,6 @@ def test_scale(command):
     assert [row[:9] for row in rows[-3:]] == ["1 worker ", "2 workers", "3 workers"] and "plain loop" in rows[0]
     assert any(line.startswith("Recommendation") for line in lines[-2:])
     assert " MB" in rows[-1] and not os.path.exists("runs")
-
-
-@pytest.mark.parametrize(("flags", "says"), [("", "1 worker, compiled"), ("--mode sync", "Not compiled: mode='sync'")])
-def test_scale_tries_the_compiled_step(flags, says, command, tmp_path, cheap_back_end):
-    (tmp_path / "toy/job.py").write_text(JOB.replace("lambda params: torch.optim.SGD(params, lr)", "toys.cheaply()"))
-    assert says in command(f"scale toy --seconds 0.6 --workers 1 {flags}")
 
 
 @pytest.mark.parametrize(

@@ -62,7 +62,7 @@ FORMS = [sparse.csr_array, sparse.coo_matrix, lambda each: torch.tensor(each.toa
 @pytest.mark.filterwarnings("ignore:Sparse CSR")
 @pytest.mark.parametrize("options", [{}, {"mode": "sync", "workers": 2}, {"workers": 0, "compile": True}])
 @pytest.mark.parametrize("form", FORMS)
-def test_a_sparse_matrix_feeds_an_embedding_bag(form, options, cheap_back_end, ran):
+def test_a_sparse_matrix_feeds_an_embedding_bag(form, options, ran):
     matrix, labels, model = sparse.random_array((96, 5000), density=0.0006, rng=0), blobs()[1], Bags()
     dense = torch.tensor(matrix.toarray(), dtype=torch.float32)
     options = {**IN_ORDER, "optimizer": lambda params: torch.optim.SGD(params, 0.5), **options}
@@ -70,7 +70,7 @@ def test_a_sparse_matrix_feeds_an_embedding_bag(form, options, cheap_back_end, r
     expected = serial(model, batches, options["optimizer"])
     assert train(model, (form(matrix), labels), **options).samples == 96
     assert_same(model, expected)
-    assert ran["compiled step"] == (11 if "compile" in options else 0)
+    assert ran["replayed step"] == (11 if "compile" in options else 0)
 
 
 def test_a_huge_sparse_matrix_is_never_made_dense():

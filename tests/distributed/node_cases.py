@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import torch
 from torch import nn
-from toys import blobs, cheaply, classify, first_time, mlp, sgd, train
+from toys import blobs, classify, first_time, mlp, sgd, train
 
 import hogwild
 from hogwild.distributed import cluster
@@ -139,7 +139,7 @@ def compiled():
         return hogwild.optim.Adagrad(params)
 
     data, model = (torch.arange(960) % 50, blobs(960)[1]), nn.Sequential(nn.Embedding(60, 3, sparse=True))
-    options = {"optimizer": cheaply(optimizer), "batch_size": 8, "average_every": 0.01, "eval_every": "epoch"}
+    options = {"optimizer": optimizer, "batch_size": 8, "average_every": 0.01, "eval_every": "epoch"}
     return train(model, data, workers=1, compile=True, epochs=3, **options)
 
 

@@ -177,7 +177,6 @@ LEFT_AS_IT_WAS = """
     model = toys.mlp(torch.nn.Dropout())
     toys.sgd(model.parameters())  # torch sets a variable when it builds its first optimizer
     weight, view = model[0].weight, model[0].weight.detach()[0]
-    toys.use_cheap_back_end(setattr)
     for options in ({"workers": 0}, {"workers": 2}, {"workers": 0, "compile": True}):
         with torch.no_grad():
             before, start = state(), weight.clone()

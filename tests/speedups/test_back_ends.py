@@ -1,4 +1,4 @@
-"""One table of cases through every real back end, Inductor included, against the plain loop."""
+"""One table of cases through every real back end, against the plain loop."""
 
 import pytest
 import torch
@@ -6,10 +6,9 @@ from torch import nn
 from torch.nn import functional as F
 from toys import assert_same, in_order, serial, train
 
-pytestmark = [pytest.mark.timeout(300), pytest.mark.usefixtures("stacks")]
+pytestmark = pytest.mark.usefixtures("stacks")
 BACK_ENDS = {
     "replayed step": {"compile": "replay"},
-    "compiled step": {"compile": True},
     "stacking": {"compile": False, "mode": "independent", "members": 2},
 }
 
@@ -60,13 +59,6 @@ def run(model, data, back_end):
     options = {"optimizer": optimizer, "workers": 0, "batch_size": 8, "shuffle": False, "clip_grad_norm": 0.5}
     trained = train(model, tuple(data), loss, **options, **BACK_ENDS[back_end]).model
     return list(trained) if "stack" in back_end else [trained]
-
-
-@pytest.fixture(scope="module", autouse=True)
-def cache(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
-        yield
 
 
 @pytest.mark.parametrize("back_end", BACK_ENDS)

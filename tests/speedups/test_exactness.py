@@ -38,7 +38,7 @@ def test_flat_and_long_rows_of_a_large_value_keep_their_digits(layer, shape, ran
 def test_a_weight_of_minus_infinity_stays(optimizer, workers):
     model = nn.Linear(6, 4)
     model.bias.data[3] = -math.inf
-    train(model, optimizer=optimizer, workers=workers, batch_size=8, steps=200)
+    assert train(model, optimizer=optimizer, workers=workers, batch_size=8, steps=200).replayed_share > 0.3
     assert model.bias[3] == -math.inf and model.weight.isfinite().all()
 
 
@@ -89,7 +89,7 @@ def test_a_processor_without_named_features_gets_code_too(monkeypatch):
         raise RuntimeError("failed to get host cpu features.")
 
     monkeypatch.setattr(engine.binding, "get_host_cpu_features", unnamed)
-    assert engine.compiler.__wrapped__().vector_bytes == 16
+    assert engine.compiler.__wrapped__().target.vector_bytes == 16
 
 
 @pytest.mark.parametrize("size", [1, 5, 1000, 131_073])

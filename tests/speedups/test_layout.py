@@ -7,8 +7,8 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 from toys import assert_same, classify, in_order, serial, sgd, train
 
-from hogwild.jit.capture import layout
 from hogwild.runtime import randomness
+from hogwild.speedups.convolution import layout
 
 
 def through_view(maps):
@@ -69,10 +69,11 @@ def test_channels_last_gives_the_same_gradients_and_draws(name):
 
 
 @pytest.mark.parametrize("middle", [through_view, hooked, Doubling.apply])
-def test_a_tuned_run_equals_the_serial_loop_and_leaves_no_trace(middle):
+def test_a_tuned_run_equals_the_serial_loop_and_leaves_no_trace(middle, ran):
     model, data = Convolutional(middle), pictures()
     expected = serial(model, in_order(data, 16, 2))
-    train(model, data, workers=1, optimizer=sgd, batch_size=16, shuffle=False, epochs=2)
+    train(model, data, workers=0, optimizer=sgd, batch_size=16, shuffle=False, epochs=2, compile=False)
+    assert ran["channels-last"] == (12 if middle is through_view else 0)  # the others need the usual layout backward
     assert_same(model, expected, 1e-4)
     assert all(each.is_contiguous() and not vars(each) for each in model.parameters())
 
@@ -81,7 +82,14 @@ def test_a_tuned_run_equals_the_serial_loop_and_leaves_no_trace(middle):
 def test_tune_fuses_the_optimizer_and_changes_the_layout(tune, capsys):
     optimizer = torch.optim.Adam
     train(
-        Convolutional(MIDDLES["plain"]), pictures(), workers=1, optimizer=optimizer, tune=tune, steps=3, progress=True
+        Convolutional(MIDDLES["plain"]),
+        pictures(),
+        workers=1,
+        optimizer=optimizer,
+        tune=tune,
+        compile=False,
+        steps=3,
+        progress=True,
     )
     assert ("fused optimizer, channels-last." in capsys.readouterr().out) == tune
 
@@ -100,4 +108,4 @@ def test_a_replayed_convolution_equals_the_serial_loop(penalty, recomputed, soon
     expected = serial(model, in_order(data, 16, 3), loss=loss)
     train(model, data, loss, workers=0, optimizer=sgd, batch_size=16, shuffle=False, epochs=3)
     assert_same(model, expected, 1e-4)
-    assert penalty or ran["replayed step"] > 10
+    assert ran["replayed step"] > 10

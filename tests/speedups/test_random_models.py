@@ -89,8 +89,7 @@ def random_model(draw, convolutional):
 
 
 @pytest.mark.parametrize("seed", range(80))
-def test_a_tuned_run_equals_the_plain_loop(seed, ran, monkeypatch, request):
-    monkeypatch.setattr("hogwild.speedups.build.FIRST_REPLAY", 0)
+def test_a_tuned_run_equals_the_plain_loop(seed, ran, soon, request):
     if seed % 4 == 0:
         request.getfixturevalue("stacks")
     draw, convolutional = random.Random(seed), seed % 2

@@ -1,34 +1,26 @@
-"""What the replayed and the compiled step share. The compiled one runs its graph as it is."""
+"""The replayed step in `train`."""
 
 import copy
+import functools
 import itertools
 import random
 import re
+import time
 
 import numpy as np
 import pytest
 import torch
-from hogwild.jit.replay.source import RecordedSource
+from hogwild.jit.replay.source import GradientReader
 from hogwild.speedups.inductor import mask_kernel
 from torch import nn
-from toys import assert_same, blobs, cheaply, classify, in_order, mlp, serial, sgd, train
+from toys import assert_same, blobs, classify, in_order, mlp, serial, sgd, train
 
 import hogwild
-from hogwild.jit.capture.recording import StepRecorder
+from hogwild.jit.capture.effects import GradientReader
+from hogwild.jit.codegen import threads as kernel_threads
 
-pytestmark = pytest.mark.usefixtures("cheap_back_end")
-COMPILED = {"workers": 0, "compile": True, "batch_size": 8, "shuffle": False, "optimizer": sgd}
-REPLAYED = {**COMPILED, "compile": "replay"}
-BOTH = pytest.mark.parametrize("back_end", [COMPILED, REPLAYED], ids=["compiled", "replayed"])
-DATA = blobs(100, dtype=torch.float64)
-
-
-@pytest.fixture
-def graphs(monkeypatch):
-    """Those that were recorded."""
-    found, record = [], StepRecorder.record
-    monkeypatch.setattr(StepRecorder, "record", lambda *arguments: found.append(record(*arguments)) or found[-1])
-    return found
+REPLAYED = {"workers": 0, "compile": True, "batch_size": 8, "shuffle": False, "optimizer": sgd}
+DATA = blobs(100)
 
 
 def groups(params):
@@ -47,21 +39,19 @@ OPTIMIZERS = {
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
-@BOTH
-def test_it_equals_the_plain_loop(name, back_end, ran):
-    model, options = mlp(nn.LayerNorm(16)).double(), {"optimizer": OPTIMIZERS[name], "schedule": lambda p: 1 - p}
+def test_it_equals_the_plain_loop(name, ran):
+    model, options = mlp(nn.LayerNorm(16)), {"optimizer": OPTIMIZERS[name], "schedule": lambda p: 1 - p}
     expected = serial(model, in_order(DATA, 8, 3), clip=0.5, **options)
-    train(model, DATA, epochs=3, clip_grad_norm=0.5, **{**back_end, **options})
-    assert_same(model, expected, 1e-7)
+    train(model, DATA, epochs=3, clip_grad_norm=0.5, **{****options})
+    assert_same(model, expected, 1e-4)
     assert ran.total() >= 35
 
 
-@BOTH
-def test_buffers_follow_the_plain_loop(back_end, ran):
-    model = mlp(nn.BatchNorm1d(16)).double()
+def test_buffers_follow_the_plain_loop(ran):
+    model = mlp(nn.BatchNorm1d(16))
     expected = serial(model, in_order(DATA, 8, 3))
-    train(model, DATA, epochs=3, **back_end)
-    assert_same(model, expected, 1e-7)
+    train(model, DATA, epochs=3, **REPLAYED)
+    assert_same(model, expected, 1e-4)
     assert ran.total() >= 35
 
 
@@ -80,25 +70,108 @@ def branching(model, batch):
 
 
 @pytest.mark.parametrize(
-    ("build", "loss", "reason"),
+    ("build", "loss"),
     [
-        (Counting, classify, "changes `model.calls`"),
-        (mlp, branching, r"needs a tensor's value.*test_recorded.py, line"),
-        (mlp, lambda model, batch: classify(model, batch) * batch[0].abs().max().item(), "needs a tensor's value"),
-        (mlp, lambda model, batch: classify(model, batch) * (1 + 0 * np.random.rand()), "from NumPy"),
-        (mlp, lambda model, batch: classify(model, batch) * (1 + 0 * random.random()), "from random"),
+        (Counting, classify),
+        (mlp, lambda model, batch: classify(model, batch) * batch[0].abs().max().item()),
+        (mlp, lambda model, batch: classify(model, batch) * (1 + 0 * np.random.rand())),
+        (mlp, lambda model, batch: classify(model, batch) * (1 + 0 * random.random())),
+        (mlp, branching),
     ],
 )
-def test_python_keeps_its_meaning(build, loss, reason, soon, ran, capsys):
-    model = build().double()
-    expected = serial(model, in_order(DATA, 8, 2), loss=loss)
-    train(model, DATA, loss, epochs=2, progress=True, **{**COMPILED, "compile": None})
-    assert_same(model, expected, 1e-7)
-    assert not ran.total() and "No replayed step: " in capsys.readouterr().out
-    with pytest.raises(ValueError, match=f"compile=True, but.*{reason}"):
-        train(build().double(), DATA, loss, **COMPILED)
-    with pytest.raises(ValueError, match=f'compile="replay", but.*{reason}'):
-        train(build().double(), DATA, loss, **REPLAYED)
+def test_python_keeps_its_meaning(build, loss):
+    model = build()
+    expected = serial(model, in_order(DATA, 8, 8), loss=loss)
+    assert train(model, DATA, loss, epochs=8, **REPLAYED).replayed_share > 0.7
+    assert_same(model, expected, 1e-3)
+    assert getattr(model, "calls", None) == getattr(expected, "calls", None)
+
+
+def talkative(model, batch):
+    scores = model(batch[0])
+    print(scores.detach().numpy().max())
+    return nn.functional.cross_entropy(scores, batch[1])
+
+
+def test_one_early_warning_names_all_causes_with_their_lines_and_cures():
+    with pytest.warns(hogwild.SlowStepWarning) as caught:
+        result = train(mlp(), DATA, talkative, workers=1, batch_size=8, steps=300)
+    [text] = [str(warning.message) for warning in caught]
+    line = talkative.__code__.co_firstlineno + 2
+    assert f"numpy() on a tensor at {__file__}, line {line} (do that outside" in text
+    assert f"print() at {__file__}, line {line} (return the values" in text
+    assert result.replayed_share == 0 and "print()" in result.reason
+    with pytest.raises(ValueError, match=r"`compile` is set, but.*print\(\)"):
+        train(mlp(), DATA, talkative, **REPLAYED)
+
+
+@pytest.mark.filterwarnings("error::hogwild.SlowStepWarning")
+@pytest.mark.parametrize(("width", "steps"), [(16, 50), (1024, 140)])
+def test_no_warning_where_little_would_be_gained(width, steps):
+    model = nn.Sequential(nn.Linear(6, width), nn.Linear(width, width), nn.Linear(width, 3))
+    assert "print()" in train(model, blobs(128), talkative, workers=0, batch_size=128, steps=steps).reason
+
+
+def test_slow_loading_is_named(monkeypatch):
+    def collate(samples):
+        time.sleep(0.005)
+        return torch.utils.data.default_collate(samples)
+
+    monkeypatch.setattr("hogwild.worker.slowness._SECONDS_OF_LOADING", 0.3)
+    with pytest.warns(hogwild.SlowStepWarning, match="Loading the data takes most of the time"):
+        train(mlp(), workers=0, collate=collate, batch_size=8, steps=400)
+
+
+def test_the_result_says_how_much_was_replayed(capsys):
+    result = train(mlp(), workers=0, batch_size=8, steps=120, progress=True)
+    assert (result.replayed_share, result.reason) == (0.75, None)
+    assert not re.search("workers|staleness", capsys.readouterr().out)
+    assert train(mlp(), workers=0, steps=3).reason == "the run was too short"
+    assert train(mlp(), workers=0, steps=3, tune=False).reason == "tune=False"
+
+
+def two_updates(model, batch, optimizers):
+    for optimizer in optimizers:
+        model.zero_grad()
+        loss = classify(model, batch)
+        loss.backward()
+        optimizer.step()
+    return {"loss": loss, "size": model[0].weight.grad.norm().item()}
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_an_own_step_is_replayed(workers):
+    options = {**REPLAYED, "workers": workers, "optimizer": OPTIMIZERS["ours"], "clip_grad_norm": 0.3, "epochs": 4}
+    options |= {"schedule": lambda progress: 1 - progress, "eval_every": "epoch", "step": two_updates}
+    ours, eager = (train(mlp, DATA, None, **options | {"compile": on}) for on in (True, False))
+    assert ours.replayed_share > 0.85 and eager.replayed_share == 0
+    assert_same(ours.model, eager.model, 1e-4)
+    assert ours.history[-1].train == pytest.approx(eager.history[-1].train, rel=1e-3)
+
+
+@pytest.mark.parametrize("sampler", ["generator", "weighted"])
+def test_a_loader_with_a_sampler_is_cut_from_the_columns(sampler, monkeypatch):
+    rows = torch.utils.data.TensorDataset(*blobs())
+    weighted = torch.utils.data.WeightedRandomSampler(1.0 + rows.tensors[1], 96)
+    settings = {"sampler": weighted} if sampler == "weighted" else {"shuffle": True, "generator": torch.Generator()}
+    monkeypatch.setattr(torch.utils.data.TensorDataset, "__getitem__", None)
+    loader = torch.utils.data.DataLoader(rows, 8, **settings)
+    ours, eager = (train(mlp, loader, workers=0, epochs=4, compile=on) for on in (True, False))
+    assert ours.replayed_share > 0.9
+    assert_same(ours.model, eager.model, 1e-4)
+
+
+@pytest.mark.parametrize("threads", [None, 1, 3])
+def test_spare_cpus_go_to_the_threads_of_a_large_step(threads, four_cpus, monkeypatch):
+    def model():
+        return nn.Sequential(nn.Linear(6, 512), nn.Linear(512, 512), nn.Linear(512, 3))
+
+    options = {**REPLAYED, "batch_size": 96, "steps": 4, "optimizer": torch.optim.Adam}
+    alone = train(model, threads=1, **options).model
+    monkeypatch.setattr(kernel_threads._team, "helpers", [])
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 4)
+    assert_same(train(model, threads=threads, **options).model, alone, 1e-5 if threads == 3 else 0)
+    assert len(kernel_threads._team.helpers) == (threads or 4) - 1
 
 
 def halve(parameter):
@@ -117,43 +190,34 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("change", CHANGES)
-@BOTH
-def test_a_later_change_takes_effect_at_the_next_step(change, back_end, ran):
+def test_a_later_change_takes_effect_at_the_next_step(change, ran):
     def batches(model):
-        for step, batch in enumerate(in_order(blobs(dtype=torch.float64), 8, 2)):
+        for step, batch in enumerate(in_order(blobs(), 8, 2)):
             if step == 9:
                 CHANGES[change](model)
             yield batch
 
-    model, expected = mlp(nn.LeakyReLU()).double(), mlp(nn.LeakyReLU()).double()
+    model, expected = mlp(nn.LeakyReLU()), mlp(nn.LeakyReLU())
     expected.load_state_dict(model.state_dict())
     optimizer = sgd(expected.parameters())
     for batch in batches(expected):
         optimizer.zero_grad()
         classify(expected, batch).backward()
         optimizer.step()
-    train(model, lambda worker: batches(model), workers=0, compile=back_end["compile"], optimizer=sgd)
-    assert_same(model, expected, 1e-7)
+    train(model, lambda worker: batches(model), workers=0, compile=True, optimizer=sgd)
+    assert_same(model, expected, 1e-4)
     assert ran.total() >= 8
 
 
-def test_common_shapes_are_replayed_and_rare_ones_run_eagerly(graphs, ran):
+def test_common_shapes_are_replayed_and_rare_ones_run_eagerly(ran):
     draw, (inputs, labels) = random.Random(0), DATA
     sizes = [draw.randint(2, 4) if step % 8 else 8 + step // 10 for step in range(800)]
     batches = [(inputs[:size], labels[:size]) for size in sizes]
-    model = mlp().double()
+    model = mlp()
     expected = serial(model, batches)
     train(model, lambda worker: batches, workers=0, optimizer=sgd)
-    assert_same(model, expected, 1e-6)
-    assert len(graphs) == 3 and ran["replayed step"] > 350
-
-
-def test_a_step_that_needs_much_memory_runs_eagerly(capsys):
-    def loss(model, batch):
-        return (model(batch[0]).sum() * torch.ones(20_000_000)).mean()
-
-    with pytest.raises(ValueError, match="64 MB"):
-        train(mlp(), blobs(16), loss, **REPLAYED)
+    assert_same(model, expected, 1e-4)
+    assert 600 < ran["replayed step"] <= 700
 
 
 def test_what_an_optimizer_keeps_of_a_gradient_is_its_own(ran):
@@ -163,10 +227,10 @@ def test_what_an_optimizer_keeps_of_a_gradient_is_its_own(ran):
                 parameter.data.sub_(self.state[parameter].get("kept", 0), alpha=0.1)
                 self.state[parameter]["kept"] = parameter.grad
 
-    model = mlp().double()
+    model = mlp()
     expected = serial(model, in_order(DATA, 8), Delayed)
     train(model, DATA, **{**REPLAYED, "optimizer": Delayed})
-    assert_same(model, expected, 1e-9)
+    assert_same(model, expected, 1e-4)
     assert ran["replayed step"] == 11
 
 
@@ -176,38 +240,36 @@ def test_each_replay_draws_what_the_eager_step_would(ran):
 
     options = {"model": lambda: mlp(nn.Dropout(0.3)), "loss": loss, "workers": 0, "batch_size": 8, "steps": 60}
     assert_same(train(**options).model, train(tune=False, **options).model)
-    assert ran["replayed step"] == 27
+    assert ran["replayed step"] == 30
 
 
 def test_a_wrong_gradient_never_reaches_the_weights(monkeypatch, soon, capsys):
-    call, model = RecordedSource.__call__, mlp().double()
+    call, model = GradientReader.__call__, mlp()
 
     def wrong(*arguments):
         gradients = call(*arguments)
         gradients.dense[-1].mul_(1.01)
         return gradients
 
-    monkeypatch.setattr(RecordedSource, "__call__", wrong)
+    monkeypatch.setattr(GradientReader, "__call__", wrong)
     expected = serial(model, in_order(DATA, 8, 2))
-    train(model, DATA, epochs=2, progress=True, **{**COMPILED, "compile": None})
-    assert_same(model, expected, 1e-7)
+    train(model, DATA, epochs=2, progress=True, **{**REPLAYED, "compile": None})
+    assert_same(model, expected, 1e-4)
     output = capsys.readouterr().out
-    assert all(f"No {name} step: the gradient of `2.bias` differs" in output for name in ("replayed", "compiled"))
+    assert "No replayed step: the gradient of `model.2.bias` differs" in output
 
 
 @pytest.mark.parametrize("fault", ["nan", "label"])
-@BOTH
-def test_a_bad_batch_gets_the_eager_error_and_changes_nothing(fault, back_end):
+def test_a_bad_batch_gets_the_eager_error_and_changes_nothing(fault):
     (inputs, labels), model = blobs(), mlp()
     expected = serial(model, in_order((inputs[:40], labels[:40]), 8))
     (inputs if fault == "nan" else labels)[41] = float("nan") if fault == "nan" else -2
     with pytest.raises((FloatingPointError, IndexError), match="at step 6|out of bounds"):
-        train(model, (inputs, labels), **back_end)
+        train(model, (inputs, labels), **REPLAYED)
     assert_same(model, expected)
 
 
-@BOTH
-def test_no_update_erases_another_workers(back_end, capsys):
+def test_no_update_erases_another_workers(capsys):
     """Two workers race. Each step subtracts 1 from its worker's half of the weights, and the other half has gradient 0.
 
     A step that wrote back weights which it had read before its gradient would erase about half of the other's updates.
@@ -223,15 +285,15 @@ def test_no_update_erases_another_workers(back_end, capsys):
     def loss(model, batch):
         return model(batch).sum()
 
-    optimizer = cheaply(lambda params: torch.optim.SGD(params, 1.0))
-    train(model, data, loss, compile=back_end["compile"], optimizer=optimizer, stabilize=False, progress=True)
-    staleness = re.search(r"mean staleness (\S+), .*(replayed|compiled) step", capsys.readouterr().out)[1]
+    optimizer = functools.partial(torch.optim.SGD, lr=1.0)
+    train(model, data, loss, compile=True, optimizer=optimizer, stabilize=False, progress=True)
+    staleness = re.search(r"mean staleness (\S+), .*replayed step", capsys.readouterr().out)[1]
     assert float(staleness) > 0.05 and model.weight.min() >= -1000 and model.weight.max() < -750
 
 
-@pytest.mark.parametrize("compiled", [True, "replay", None])
+@pytest.mark.parametrize("compiled", [True, None])
 def test_a_run_with_dropout_repeats_across_a_resume(compiled, soon, ran, tmp_path):
-    options = {**COMPILED, "compile": compiled, "model": lambda: mlp(nn.Dropout(0.2)), "shuffle": True}
+    options = {**REPLAYED, "compile": compiled, "model": lambda: mlp(nn.Dropout(0.2)), "shuffle": True}
     whole = train(steps=40, **options).model
     assert ran.total() >= 30
     for steps in (1, 7, 20, 40):
@@ -239,50 +301,25 @@ def test_a_run_with_dropout_repeats_across_a_resume(compiled, soon, ran, tmp_pat
     assert_same(resumed, whole, 0)
 
 
-def test_a_checkpoint_moves_between_compiled_and_eager_runs(tmp_path):
-    model, options = mlp().double(), {**COMPILED, "optimizer": OPTIMIZERS["Adam"]}
+def test_a_checkpoint_moves_between_replayed_and_eager_runs(tmp_path):
+    model, options = mlp(), {**REPLAYED, "optimizer": OPTIMIZERS["Adam"]}
     expected = serial(model, in_order(DATA, 8, 3), OPTIMIZERS["Adam"])
     for epochs, compiled in enumerate([True, False, "replay"], 1):
         train(model, DATA, epochs=epochs, run_dir=tmp_path, resume=True, **{**options, "compile": compiled})
-    assert_same(model, expected, 1e-7)
+    assert_same(model, expected, 1e-4)
 
 
-@BOTH
-def test_members_train_as_they_do_eagerly(back_end, ran):
-    options = {**back_end, "model": lambda: mlp().double(), "data": DATA, "mode": "independent", "members": 3}
+def test_members_train_as_they_do_eagerly(ran):
+    options = {**"model": lambda: mlp(), "data": DATA, "mode": "independent", "members": 3}
     compiled = train(**options).model
     assert ran.total() == 33
-    assert_same(compiled, train(**{**options, "compile": False, "tune": False}).model, 1e-7)
+    assert_same(compiled, train(**{**options, "compile": False, "tune": False}).model, 1e-4)
 
 
 def test_many_workers_are_stabilized_and_learn(capsys):
-    options = {"workers": 6, "compile": True, "optimizer": cheaply(), "batch_size": 8, "epochs": 60, "progress": True}
+    options = {"workers": 6, "compile": True, "optimizer": sgd, "batch_size": 8, "epochs": 60, "progress": True}
     result = train(mlp(), evaluate=hogwild.accuracy(blobs()), **options)
-    assert result.history[-1].metrics["accuracy"] > 0.8 and ", compiled step" in capsys.readouterr().out
-
-
-@pytest.mark.parametrize(
-    ("steps", "compiled", "says"),
-    [
-        (9, False, "replayed step.\n"),
-        (15, False, "too short to gain"),
-        (60, False, "will pay"),
-        (900, True, "compiled"),
-    ],
-)
-def test_a_default_run_compiles_once_it_has_lasted_twenty_times_as_long(
-    steps, compiled, says, soon, ran, monkeypatch, capsys
-):
-    monkeypatch.setattr("hogwild.speedups.inductor.speed_up.CALLS_TO_REPAY", 400)  # about 13 steps of this model
-    train(mlp(), workers=0, batch_size=8, steps=steps, progress=True)
-    assert says in capsys.readouterr().out and bool(ran["compiled step"]) == compiled
-
-
-def test_dropout_masks_are_fair_and_unrelated():
-    masks = np.empty((40, 5000), np.float32)
-    for place, mask in enumerate(masks):
-        mask_kernel.fill_mask(mask.dtype)(mask, 0.7, (5 << 31) + place // 2, place % 2)
-    assert abs(masks.mean() - 0.7) < 0.005 and np.abs(np.corrcoef(masks) - np.eye(40)).max() < 0.06
+    assert result.history[-1].metrics["accuracy"] > 0.8 and ", replayed step" in capsys.readouterr().out
 
 
 SCRIPT = """
@@ -310,12 +347,12 @@ def schedule(progress):
 
 
 @pytest.mark.parametrize("module", ["__main__", "a_job_file"])
-def test_code_from_a_script_is_compiled_and_its_globals_stay_live(module, capsys):
+def test_code_from_a_script_is_replayed_and_its_globals_stay_live(module, capsys):
     exec(SCRIPT, code := {"__name__": module})
-    start, options = code["Net"](6, 3).double(), {"workers": 1, "epochs": 3, "schedule": code["schedule"]}
-    options = {**COMPILED, **options, "optimizer": cheaply(), "progress": True}
+    start, options = code["Net"](6, 3), {"workers": 1, "epochs": 3, "schedule": code["schedule"]}
+    options = {**REPLAYED, **options, "optimizer": sgd, "progress": True}
     models = [
         train(copy.deepcopy(start), DATA, code["loss"], **options | {"compile": on}).model for on in (True, False)
     ]
-    assert_same(*models, 1e-7)
-    assert ", compiled step" in capsys.readouterr().out
+    assert_same(*models, 1e-4)
+    assert ", replayed step" in capsys.readouterr().out

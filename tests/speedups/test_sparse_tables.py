@@ -1,4 +1,4 @@
-"""Sparse tables in the replayed and the compiled step."""
+"""Sparse tables in the replayed step."""
 
 import pytest
 import torch
@@ -44,37 +44,32 @@ def batches():
     for step in range(14):
         draws, count = torch.Generator().manual_seed(step), 11 + 3 * step
         ids = [torch.randint(40, shape, generator=draws) for shape in ((6,), (6, 3), (count,))]
-        yield *ids, torch.tensor([0, 0, 2, 5, 6, 9]), torch.rand(count, generator=draws, dtype=torch.float64)
+        yield *ids, torch.tensor([0, 0, 2, 5, 6, 9]), torch.rand(count, generator=draws)
 
 
-BACK_ENDS = pytest.mark.parametrize(("compile", "name"), [("replay", "replayed step"), (True, "compiled step")])
-
-
-@BACK_ENDS
 @pytest.mark.filterwarnings("ignore:Sparse invariant")
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
 @pytest.mark.parametrize("case", CASES)
-def test_it_equals_the_plain_loop_and_leaves_other_rows_alone(case, optimizer, compile, name, cheap_back_end, ran):
+def test_it_equals_the_plain_loop_and_leaves_other_rows_alone(case, optimizer, ran):
     table, loss = CASES[case]
     model, data = (
-        nn.Sequential(table(), nn.Linear(4, 2)).double(),
+        nn.Sequential(table(), nn.Linear(4, 2)),
         [each if loss is ragged else each[:2] for each in batches()],
     )
     expected, unused = serial(model, data, OPTIMIZERS[optimizer], loss), model[0].weight[40:].clone()
-    train(model, lambda worker: data, loss, optimizer=OPTIMIZERS[optimizer], workers=0, compile=compile)
-    assert_same(model, expected, 1e-8)
-    assert ran[name] == 13 and torch.equal(model[0].weight[40:], unused)
+    train(model, lambda worker: data, loss, optimizer=OPTIMIZERS[optimizer], workers=0, compile=True)
+    assert_same(model, expected, 1e-4)
+    assert ran["replayed step"] == 13 and torch.equal(model[0].weight[40:], unused)
 
 
-@BACK_ENDS
-def test_negatives_drawn_in_the_loss_and_clipping(compile, name, cheap_back_end, ran):
+def test_negatives_drawn_in_the_loss_and_clipping(ran):
     def run(compiled):
         options = {"optimizer": OPTIMIZERS["ours"], "workers": 0, "compile": compiled, "clip_grad_norm": 0.1}
-        model = lambda: nn.Sequential(nn.Embedding(50, 4, sparse=True)).double()  # noqa: E731
+        model = lambda: nn.Sequential(nn.Embedding(50, 4, sparse=True))  # noqa: E731
         return train(model, lambda worker: [each[:1] for each in batches()], negatives, **options).model
 
-    assert_same(run(compile), run(False), 1e-8)
-    assert ran[name] == 13
+    assert_same(run(True), run(False), 1e-4)
+    assert ran["replayed step"] == 13
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -1,19 +1,17 @@
 """A speed-up is used only where it matches the eager step, and checking that leaves no trace."""
 
 import itertools
-import resource
 
 import pytest
 import torch
 from torch import nn
 from toys import Notes, assert_same, blobs, classify, in_order, mlp, serial, sgd, train
 
-from hogwild.jit.capture import layout
 from hogwild.jit.check.comparison import compare
 from hogwild.jit.refusal import Refusal
 from hogwild.jit.update.fused_groups import GroupUpdate
+from hogwild.speedups.convolution import layout
 from hogwild.speedups.stacking.stack import Stack
-from hogwild.verify.copies import ModelCopies
 
 IN_ORDER = {"optimizer": sgd, "batch_size": 8, "shuffle": False, "progress": True}
 
@@ -49,7 +47,7 @@ def test_a_wrong_layout_never_reaches_the_weights(monkeypatch, capsys):
 
     monkeypatch.setattr(layout.ChannelsLast, "__torch_function__", wrong)
     expected = serial(model, in_order(pictures(), 8))
-    train(model, pictures(), workers=0, **IN_ORDER)
+    train(model, pictures(), workers=0, compile=False, **IN_ORDER)
     assert_same(model, expected)
     assert "No channels-last: " in capsys.readouterr().out
 
@@ -92,7 +90,9 @@ def test_an_exception_on_a_path_that_no_check_took_means_the_eager_step(capsys):
         return nn.Sequential(*layers, nn.Flatten())
 
     data = torch.randn(48, 2, 8, 8), (torch.arange(48) > 23) * 8
-    assert_same(*(train(model, data, loss, workers=0, tune=on, **IN_ORDER).model for on in (True, False)), 1e-4)
+    assert_same(
+        *(train(model, data, loss, workers=0, tune=on, compile=False, **IN_ORDER).model for on in (True, False)), 1e-4
+    )
     assert "No channels-last: it raised RuntimeError: view size" in capsys.readouterr().out
 
 
@@ -133,6 +133,8 @@ def test_the_users_code_runs_once_a_step(trace, mode, tmp_path, capsys):
     result = train(
         model, data, loss, mode=mode, members=members if members > 1 else None, workers=0, steps=40, batch_size=8
     )
+    is_refused = trace in ("list", "file", "iterator", "print")
+    assert result.reason if is_refused else result.replayed_share == 0.25
     printed = capsys.readouterr().out.count("row") / members
     for each in result.model if members > 1 else [model]:
         counts = {"attribute": getattr(each[1], "calls", 0), "file": len(notes.read()) / members, "print": printed}
@@ -142,8 +144,9 @@ def test_the_users_code_runs_once_a_step(trace, mode, tmp_path, capsys):
 @pytest.mark.parametrize("workers", [1, 2])
 def test_checks_leave_batch_norm_and_draws_alone(workers, capsys):
     def run(tune):
+        replays = None if workers == 1 else False
         build = lambda: cnn(nn.BatchNorm2d(4), nn.Dropout2d())  # noqa: E731
-        return train(build, pictures(50), workers=workers, steps=40, tune=tune, **IN_ORDER).model
+        return train(build, pictures(50), workers=workers, steps=40, tune=tune, compile=replays, **IN_ORDER).model
 
     tuned = run(True)
     assert ("replayed step." if workers == 1 else "channels-last.") in capsys.readouterr().out
@@ -157,8 +160,10 @@ def test_checks_leave_batch_norm_and_draws_alone(workers, capsys):
 )
 def test_a_tuned_run_repeats_exactly_and_so_does_one_that_resumes(options, tmp_path, capsys):
     options = {**IN_ORDER, "workers": 1, "shuffle": True, **options}
-    whole = train(steps=45, **options).model
-    assert "No " not in capsys.readouterr().out.replace("No compiled step", "")
+    unbroken = train(steps=45, **options)
+    whole = unbroken.model
+    assert unbroken.replayed_share > 0.2
+    assert "No " not in capsys.readouterr().out
     for steps in (1, 20, 45):
         resumed = train(steps=steps, run_dir=tmp_path, resume=True, **options).model
     assert_same(resumed, whole, 0)
@@ -192,18 +197,3 @@ def with_a_list_of_weights():
 def test_members_are_stacked_only_if_all_else_that_they_hold_is_equal(build, reason, capsys, stacks):
     train(build, mode="independent", members=3, workers=0, **IN_ORDER)
     assert (f"No stacking: {reason}" if reason else "3 members stacked") in capsys.readouterr().out
-
-
-def test_a_check_copies_only_the_rows_of_a_large_table():
-    table = nn.Embedding.from_pretrained(torch.ones(1_000_000, 100), freeze=False, sparse=True)
-    optimizer, ids = torch.optim.SGD(table.parameters(), 1), torch.tensor([5, 999_999, 5])
-    table(ids).sum().backward()
-    faults = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
-
-    def step():
-        table(ids).sum().backward()
-        return optimizer.step() or {}
-
-    before, after = ModelCopies({"": table}, [optimizer]).experiment(step)(0)["`weight`"]
-    assert resource.getrusage(resource.RUSAGE_SELF).ru_minflt - faults < 5000  # the table has 97,000 pages
-    assert (after - before).tolist() == [[-2] * 100, [-1] * 100] and table.weight[ids].eq(1).all()

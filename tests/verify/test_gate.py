@@ -4,7 +4,7 @@ import pytest
 from toys import Program, script
 
 from hogwild.jit.refusal import Refusal
-from hogwild.verify.gate import Candidate, Gate, Policy, State
+from hogwild.verify.gate import Candidate, Gate
 
 
 class Idle(Candidate):
@@ -41,34 +41,23 @@ def trusted_steps(gate, steps, kind=lambda step: 0):
 
 def test_checks_grow_rarer():
     idle = Idle()
-    assert len(trusted_steps(Gate("", lambda: idle, Policy()), range(10_000))) == 10_000
+    assert len(trusted_steps(Gate("", lambda: idle), range(10_000))) == 10_000
     assert idle.checked == [0, 32, 512, 2048, 8192]
-
-
-def test_a_recording_is_checked_on_another_batch_before_it_trains():
-    idle = Idle()
-    idle.is_recorded = True
-    gate = Gate("", lambda: idle, Policy(first_step=3))
-    states = []
-    for step in range(2, 5):
-        trusted_steps(gate, [step])
-        states.append(gate.state(0))
-    assert states == [State.WAITING, State.PREPARING, State.TRUSTED]
-    assert (idle.prepared, idle.checked) == ([3], [4])
 
 
 def test_rare_kinds_stay_eager_and_common_ones_are_bounded():
     idle = Idle()
-    trusted_steps(Gate("", lambda: idle, Policy(least_batches=4)), range(20_000), lambda step: step % 500)
-    assert not idle.prepared
-    trusted_steps(Gate("", lambda: idle, Policy(least_batches=4, most_kinds=8)), range(5000), lambda step: step % 20)
-    assert len(idle.prepared) == 8
+    trusted_steps(Gate("", lambda: idle), range(20_000), lambda step: step % 500)
+    assert len(idle.prepared) == 4
+    idle.prepared.clear()
+    trusted_steps(Gate("", lambda: idle), range(5000), lambda step: step % 20)
+    assert len(idle.prepared) == 20
 
 
 def test_what_keeps_changing_is_prepared_ever_more_rarely():
     idle = Idle()
     idle.changed = "`model.scale`"
-    gate = Gate("", lambda: idle, Policy())
+    gate = Gate("", lambda: idle)
     trusted_steps(gate, range(10_000))
     assert len(idle.prepared) < 16 and gate.reason == "`model.scale` keeps changing"
 
@@ -77,7 +66,7 @@ def test_what_keeps_changing_is_prepared_ever_more_rarely():
 def test_only_a_passing_refusal_is_tried_again(final, trusted):
     idle = Idle()
     idle.error = Refusal("no", final=final)
-    gate = Gate("", lambda: idle, Policy())
+    gate = Gate("", lambda: idle)
     assert not trusted_steps(gate, range(5))
     idle.error = None
     assert trusted_steps(gate, range(5, 34)) == trusted
@@ -86,7 +75,7 @@ def test_only_a_passing_refusal_is_tried_again(final, trusted):
 DROPPED = """
 import torch, toys
 del torch._C._ExcludeDispatchKeyGuard
-model = toys.mlp(torch.nn.ELU())
+model = toys.mlp(torch.nn.Mish())
 expected = toys.serial(model, toys.in_order(toys.blobs(), 8, 4))
 toys.train(model, workers=0, optimizer=toys.sgd, batch_size=8, shuffle=False, epochs=4, progress=True)
 toys.assert_same(model, expected)
@@ -96,11 +85,3 @@ toys.assert_same(model, expected)
 def test_a_private_name_that_torch_has_dropped_costs_one_speed_up(tmp_path):
     output = Program(script(tmp_path, DROPPED)).finish()
     assert ", fused optimizer." in output and "No replayed step: it needs something that this version" in output
-
-
-@pytest.mark.parametrize(("outlook", "first"), [(1, 495), (10, 45)])
-def test_a_kind_is_prepared_once_it_is_expected_often_enough(outlook, first):
-    idle = Idle()
-    gate = Gate("", lambda: idle, Policy(least_batches=100, outlook=lambda: outlook))
-    trusted_steps(gate, range(600), lambda step: step % 5)
-    assert idle.prepared[0] == first

@@ -112,7 +112,7 @@ SCHEDULERS = {
 @pytest.mark.filterwarnings("error:.*lr_scheduler")
 @pytest.mark.parametrize("options", MODES)
 @pytest.mark.parametrize("every", SCHEDULERS)
-def test_a_scheduler_equals_the_plain_loop_across_a_resume(every, options, tmp_path, cheap_back_end, capsys):
+def test_a_scheduler_equals_the_plain_loop_across_a_resume(every, options, tmp_path, capsys):
     model, score = mlp(), hogwild.accuracy(blobs(200, 1))
     expected = copy.deepcopy(model)
     built = SCHEDULERS[every](optimizer := sgd(expected.parameters()))
@@ -129,7 +129,7 @@ def test_a_scheduler_equals_the_plain_loop_across_a_resume(every, options, tmp_p
     for steps in (22, 36):
         result = train(model, steps=steps, **options)
     assert_same(first(result), expected, 1e-4)
-    assert not options.get("compile") or ", compiled step" in capsys.readouterr().out
+    assert not options.get("compile") or ", replayed step" in capsys.readouterr().out
 
 
 def test_a_scheduler_follows_the_global_count(tmp_path):
@@ -154,7 +154,7 @@ def test_a_scheduler_follows_the_global_count(tmp_path):
 
 
 @pytest.mark.parametrize("options", MODES)
-def test_a_dict_loss_logs_and_progress(options, tmp_path, cheap_back_end, capsys):
+def test_a_dict_loss_logs_and_progress(options, tmp_path, capsys):
     def loss(model, batch):
         worker = hogwild.current_worker()
         worker.log(step=worker.step)
@@ -181,7 +181,7 @@ def test_a_dict_loss_logs_and_progress(options, tmp_path, cheap_back_end, capsys
         assert own == pytest.approx({**means, "label": blobs()[1].float().mean().item()}, rel=1e-4)
     assert [each.metrics for each in result.history] == [{}] * 3
     assert all("label" in line["train"] for line in metrics_lines(tmp_path) if "train_loss" in line)
-    assert not options.get("compile") or ", compiled step" in capsys.readouterr().out
+    assert not options.get("compile") or ", replayed step" in capsys.readouterr().out
 
 
 def test_logged_values_reach_the_bar_and_tensorboard(tmp_path, monkeypatch, capsys):

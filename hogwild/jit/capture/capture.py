@@ -136,7 +136,7 @@ class Capture(Rehearsal):
         """It sees the numbers that the function has assigned so far, and the function sees the settings that it leaves."""
         for slot, placed in self.placed.items():
             if slot.get() is not placed and all(map(_is_plain, nested.leaves(slot.get()))) and slot.key != "grad":
-                opening = nested.Opening(lambda _: False, {Number})
+                opening = nested.Opening((), {Number})
                 assignment = effects.Assignment(slot, nested.flatten(slot.get(), [], [], opening))
                 self.graph.steps.append(Call(assignment, tuple(map(_operand_of, opening.numbers))))
                 if slot in self.settings:

@@ -15,6 +15,7 @@ from hogwild.jit.check.comparison import GRADIENT, comparable
 from hogwild.jit.check.slots import Slot
 from hogwild.jit.replay.backups import OptimizerBackup, SchedulerBackup, SlotBackup
 from hogwild.jit.replay.bag_kernel import spread_bags
+from hogwild.jit.replay.reusable import ReusableCopies
 from hogwild.jit.update.gradients import Gradients, Rows
 from hogwild.runtime import nested
 
@@ -152,12 +153,15 @@ class StoreGradients(Effect):
         self._reader = reader
         self._cleared = cleared
         self._labels = labels
+        self._last: ReusableCopies | None = None
 
     def __call__(self, *values: Tensor) -> None:
         for parameter in self._cleared:
             parameter.grad = None
-        for parameter, gradient in self._reader(values).copies():
-            parameter.grad = gradient
+        if not (self._last and self._last.refill()):
+            gradients = self._reader(values)
+            gradients.store(())
+            self._last = ReusableCopies.of(gradients)
 
     def observe(self, *values: Tensor) -> dict[str, Any]:
         cleared = {self._labels[parameter]: None for parameter in self._cleared}

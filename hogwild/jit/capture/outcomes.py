@@ -14,7 +14,7 @@ from hogwild.runtime import dispatch, nested
 def flatten(rehearsal: Rehearsal, outcome: Outcome) -> tuple[Flattened, list[Tensor], list[Any]]:
     """Also returns its tensors and its numbers."""
     reached = rehearsal.reads.reached
-    opening = nested.Opening(lambda value: id(value) in reached, {*nested.NUMBER_TYPES, Number})
+    opening = nested.Opening(reached, {*nested.NUMBER_TYPES, Number})
     opening.may_hold_objects = True
     parts = [("the result", outcome.result), *((f"`{slot.name}`", value) for slot, value in outcome.slots.items())]
     parts += [(f"`{key}` of an argument", value) for (_, _, key), value in outcome.items.items()]

@@ -5,9 +5,10 @@ Kernels run in a sandbox. Python's state is saved as the code names it. Steps of
 
 import builtins
 import functools
+import operator
 import warnings
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field
 from types import FrameType
@@ -36,6 +37,7 @@ from hogwild.runtime.serialization import functions
 from hogwild.runtime.serialization.reachable import Node
 
 _OUTSIDE = "do that outside the step"
+_SHORT = 256
 
 
 class Learned(Exception):
@@ -101,7 +103,8 @@ class Rehearsal:
         """They wait until the walk has saved their holders."""
         self._unshadowed: set[Slot] = set()
         self._tables_of_settings: dict[int, Any] = {}
-        self._logs: dict[int, Slot] = {}
+        self._untouched: dict[int, Any] = {}
+        self._in_tuples: set[int] = set()
         self._calls: list[tuple[Callable, tuple]] = []
         self._data = {id(value) for value in (*arguments.tensors, *arguments.containers)}
         self._names: dict[int, str] = {}
@@ -119,6 +122,8 @@ class Rehearsal:
             error = raised
         finally:
             self._put_back(outer)
+        if isinstance(error, TypeError):  # C code takes no proxy
+            self.learn_used(self._untouched.values())
         if self._has_learned:
             raise Learned
         if isinstance(error, Refusal):
@@ -179,19 +184,13 @@ class Rehearsal:
             self.settings.add(slot)
             self.place(slot, self.setting(slot, value))
             return True
-        is_log = isinstance(value, list | deque) and slot not in self._traits.not_logs
-        if is_log and (
-            slot in self._traits.logs or id(value) in self._traits.growing or len(value) > stand_ins.LONGEST
-        ):
-            self._logs[id(value)] = slot
+        if self._may_go_unused(slot, value):
             self.logs.append((slot, type(value)))
-            if id(value) in self.reads.reached:
-                self._learn_no_log(slot)
-            self._shadow(slot, stand_ins.Proxy(value, functools.partial(self._use_log, slot)))
+            self._shadow(slot, self._unused(slot, value))
             return True
-        if why := stand_ins.why_unwatchable(value):
-            self.reads.reached.setdefault(id(value), slot.node(value))
-            self._shadow(slot, stand_ins.Proxy(value, lambda _: self._refuse_to_use(slot.name, *why)))
+        guarded = self._with_proxies(slot.node(value))
+        if guarded is not value:
+            self._shadow(slot, guarded)
             return False
         generator = value if isinstance(value, stand_ins.PYTHON_GENERATORS) else stand_ins.generator_behind(value)
         if generator is not None:
@@ -202,13 +201,56 @@ class Rehearsal:
             self._shadow(slot, stand_in)
         return False
 
+    def _may_go_unused(self, slot: Slot | None, value: Any) -> bool:
+        """A long container often is only data whose name the code shares by chance, and a growing one only a log."""
+        traits = self._traits
+        if not isinstance(value, list | deque | dict | set | tuple) or id(value) in traits.used:
+            return False
+        is_log = isinstance(value, list | deque) and (slot in traits.logs or id(value) in traits.growing)
+        return (is_log or len(value) > _SHORT) and id(value) not in self.reads.reached
+
+    def _unused(self, slot: Slot | None, container: Any) -> stand_ins.Proxy:
+        self._untouched[id(container)] = container
+        if slot is None:
+            self._in_tuples.add(id(container))
+
+        def on_use(name: str) -> Callable:
+            if name != "append" or slot is None:
+                self.learn_used([container])
+                raise Abort
+            return functools.partial(self.later, _Append(slot))
+
+        return stand_ins.Proxy(container, on_use)
+
+    def _with_proxies(self, node: Node) -> Any:
+        """For what cannot be watched, also inside tuples. The walk passes over that."""
+        value = node.value
+        if why := stand_ins.why_unwatchable(value):
+            self.reads.reached.setdefault(id(value), node)
+            return stand_ins.Proxy(value, lambda _: self._refuse_to_use(node.name, *why))
+        if type(value) is not tuple and not (isinstance(value, tuple) and hasattr(value, "_fields")):
+            return value
+        items = [
+            self._unused(None, item) if self._may_go_unused(None, item) else self._with_proxies(Node(item, node, index))
+            for index, item in enumerate(value)
+        ]
+        return value if all(map(operator.is_, items, value)) else tuple.__new__(type(value), items)
+
+    def learn_used(self, containers: Iterable[Any]) -> None:
+        for container in containers:
+            self._traits.used[id(container)] = container
+            self._has_learned = True
+
     def may_enter(self, node: Node) -> bool:
         value = node.value
         if id(value) in self._data:  # an argument that the function also reaches by itself
             self._traits.keep(value)
             self._has_learned = True
-        if id(value) in self._logs:
-            self._learn_no_log(self._logs[id(value)])
+        if id(value) in self._untouched:
+            if isinstance(node.parent and node.parent.value, tuple) and id(value) in self._in_tuples:
+                return False
+            self.learn_used([value])
+            raise Abort
         if why := stand_ins.why_unwatchable(value):
             self._refuse_to_use(node.name, *why)
         if stand_ins.is_lock(value):
@@ -258,7 +300,7 @@ class Rehearsal:
         for slot, value in zip(arguments.slots, values, strict=True):
             if isinstance(slot.holder, Tensor):
                 self.reads.add_roots([slot.parent] if slot.parent else [])
-            self.reads.before.add_slot(slot)
+            self._originals[slot] = slot.get()
             self.place(slot, value)
         with ExitStack() as stack:
             stack.enter_context(warnings.catch_warnings(action="ignore"))  # an eager call has given them
@@ -292,7 +334,7 @@ class Rehearsal:
 
     def _note_other_change(self, node: Node) -> None:
         slot = self.reads.slot_of(node)
-        if isinstance(node.value, list | deque) and slot and slot not in self._traits.not_logs:
+        if isinstance(node.value, list | deque) and slot and id(node.value) not in self._traits.used:
             self._traits.logs.add(slot)
             self._has_learned = True
         else:
@@ -384,17 +426,6 @@ class Rehearsal:
         self._shadows[slot] = stand_in
         slot.set(stand_in)
 
-    def _use_log(self, slot: Slot, name: str) -> Callable:
-        if name != "append":
-            self._learn_no_log(slot)
-        return functools.partial(self.later, _Append(slot))
-
-    def _learn_no_log(self, slot: Slot) -> None:
-        self._traits.logs.discard(slot)
-        self._traits.not_logs.add(slot)
-        self._has_learned = True
-        raise Abort
-
     def _refuse_to_use(self, name: str, what: str, cure: str) -> None:
         self.causes.abort(f"the step uses `{name}`, which is {what}, so its changes cannot be seen", cure)
 
@@ -402,6 +433,8 @@ class Rehearsal:
         module = str(frame.f_globals.get("__name__"))
         if module.startswith(("hogwild.jit.", "hogwild.runtime.")):
             return False
+        if module == "torch.random" and frame.f_code.co_name in ("manual_seed", "seed"):
+            self.causes.abort("the step seeds torch's generator", _OUTSIDE)
         if module == "torch.serialization":
             self.causes.abort("the step saves or loads a file", _OUTSIDE)
         with dispatch.without_function_modes(), dispatch.without_dispatch_modes():

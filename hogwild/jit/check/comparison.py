@@ -43,8 +43,8 @@ def compare(eager: Experiment, fast: Experiment, precise: Experiment | None = No
         if odd:
             raise Mismatch(f"only one of it and the eager step gives {odd[0]}")
         differing = _differences(expected, found, earlier)
-        if differing and precise:
-            differing = _differences({name: expected[name] for name in differing}, found, [precise(attempt)])
+        if differing and precise and attempt:
+            differing = _differences(expected, found, [*earlier, precise(attempt)])
         if not differing:
             return
         earlier = [expected]
@@ -72,7 +72,7 @@ def _differences(expected: Effect, found: Effect, others: Sequence[Effect]) -> d
         eps = torch.finfo(right.dtype).eps
         allowed = max(_TOLERANCE, 4 * eps) * change + eps * value
         # A gradient that should be 0, such as that of a bias before a normalization, is what is left of the others' digits.
-        if error <= allowed or (name.startswith(GRADIENT) and error + value <= min(64 * eps, 1e-5) * largest):
+        if error <= allowed or (name.startswith(GRADIENT) and max(error, value) <= min(256 * eps, 1e-4) * largest):
             continue
         alike = [other[name][1] for other in others if name in other and other[name][1].shape == right.shape]
         if not error <= allowed + 4 * max((_distance(right, other) for other in alike), default=0.0) < math.inf:

@@ -43,7 +43,7 @@ class Visitor(Protocol):
 
 class Reads:
     def __init__(self, visitor: Visitor, causes: Causes) -> None:
-        self.before = Snapshot(watch_values=lambda _: False)
+        self.before = Snapshot()
         """All that the call could change, as it was."""
         self.reached: dict[int, Node] = {}
         self.tensors: list[Node] = []
@@ -119,8 +119,13 @@ class Reads:
         for slot, needs_guard in self._slots.items():
             if needs_guard:
                 guard.add_slot(slot)
+            else:
+                guard.restless.add(id(slot.holder))
+        dynamic_keys = defaultdict(set)
+        for slot in dynamic:
+            dynamic_keys[id(slot.holder)].add(slot.key)
         for node, is_attributes in self._keyed:
-            taken = {slot.key for slot in dynamic if slot.holder is node.value}
+            taken = dynamic_keys.get(id(node.value))
             guard.add_keys(node, (self.names - taken if taken else self.names) if is_attributes else None)
         return guard
 

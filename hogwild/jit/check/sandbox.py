@@ -74,7 +74,7 @@ class Start:
 
 class Sandbox:
     def __init__(self, start: Start, causes: Causes, is_precise: bool = False) -> None:
-        """If it `is_precise`, each kernel computes in float64. That tells how much of a result is rounding."""
+        """If it `is_precise`, the kernels compute in float64. That tells how much of a result is rounding."""
         self.start = start
         self.written: dict[int, tuple[UntypedStorage, UntypedStorage, torch.dtype]] = {}
         """By storage: the real one, its private copy, and the type of its values."""
@@ -85,6 +85,8 @@ class Sandbox:
         self._causes = causes
         self._is_precise = is_precise
         self._made: dict[int, object] = {}
+        self._precise: dict[int, Tensor] = {}
+        """By storage: the values in float64 that a result was rounded from."""
 
     def adopt(self, tensor: Tensor) -> None:
         """Its memory is the call's own."""
@@ -134,7 +136,11 @@ class Sandbox:
 
         actual_args, actual_kwargs = nested.substitute((args, kwargs), Tensor, current)
         is_precise = self._is_precise and not written and not operations.is_random(kernel)
-        returned = (_precisely if is_precise else _plainly)(kernel, actual_args, actual_kwargs)
+        returned = kernel(*actual_args, **actual_kwargs)
+        if is_precise:
+            self._make_precise(returned, kernel, actual_args, actual_kwargs)
+        for tensor in written if self._precise else ():
+            self._precise.pop(dispatch.storage_id(tensor) if has_values(tensor) else 0, None)
         return nested.substitute(returned, Tensor, lambda result: self._as_seen(result, stand_ins, written))
 
     def restore_generators(self) -> None:
@@ -164,30 +170,31 @@ class Sandbox:
         same = [tensor for tensor in written if dispatch.storage_id(tensor) == storage and View.of(tensor, 0) == view]
         return same[0] if same else view.on(operand.untyped_storage())
 
+    def _make_precise(self, returned: Any, kernel: Any, args: tuple, kwargs: dict[str, Any]) -> None:
+        operands = nested.instances((args, kwargs), Tensor)
+        if kernel in _LOOKUPS or not all(map(has_values, operands)) or dispatch.only_allocates(kernel):
+            return
+        wide_args, wide_kwargs = nested.substitute((args, kwargs), (Tensor, torch.dtype), self._widened)
+        try:
+            precise = nested.leaves(kernel(*wide_args, **wide_kwargs))
+        except RuntimeError:  # oneDNN's kernels lack float64
+            return
+        inputs = set(map(dispatch.storage_id, operands))
+        for result, better in zip(nested.leaves(returned), precise, strict=True):
+            if has_values(result) and result.dtype == torch.float32 and dispatch.storage_id(result) not in inputs:
+                if result.shape == better.shape:
+                    values = torch.empty(result.untyped_storage().nbytes() // 4, dtype=torch.float64, device="cpu")
+                    result.copy_(_like(result, values).copy_(better))
+                    self._precise[dispatch.storage_id(result)] = values
 
-def _plainly(kernel: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
-    return kernel(*args, **kwargs)
+    def _widened(self, value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return torch.float64 if value == torch.float32 else value
+        if value.dtype != torch.float32:
+            return value
+        values = self._precise.get(dispatch.storage_id(value))
+        return value.double() if values is None else _like(value, values)
 
 
-def _precisely(kernel: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
-    returned = kernel(*args, **kwargs)
-    results = [result for result in nested.leaves(returned) if has_values(result) and result.dtype == torch.float32]
-    operands = nested.instances((args, kwargs), Tensor)
-    if not results or kernel in _LOOKUPS or not all(map(has_values, operands)) or dispatch.only_allocates(kernel):
-        return returned
-
-    def widened(value: Any) -> Any:
-        if isinstance(value, Tensor):
-            return value.double() if value.dtype == torch.float32 else value
-        return torch.float64 if value == torch.float32 else value
-
-    wide_args, wide_kwargs = nested.substitute((args, kwargs), (Tensor, torch.dtype), widened)
-    try:
-        precise = nested.leaves(kernel(*wide_args, **wide_kwargs))
-    except RuntimeError:  # oneDNN's kernels lack float64
-        return returned
-    inputs = set(map(dispatch.storage_id, operands))
-    for result, better in zip(nested.leaves(returned), precise, strict=True):
-        if any(result is single for single in results) and dispatch.storage_id(result) not in inputs:
-            result.copy_(better)
-    return returned
+def _like(tensor: Tensor, values: Tensor) -> Tensor:
+    return values.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())

@@ -48,7 +48,7 @@ _PURE_MODULES = frozenset(
 )
 _CLOCKS = ("time", "datetime")
 _FILES = ("io", "posix", "socket")
-_READS = ("getpid", "getppid", "stat", "lstat", "fspath", "getcwd", "urandom", "cpu_count")
+_READS = ("getpid", "getppid", "stat", "lstat", "getcwd", "urandom", "cpu_count")
 _OUTPUTS = ("print", "open", "input", "tofile", "dump")
 _VALUE_READS = ("tolist", "numpy", "data_ptr", "_to_dlpack", "apply_", "map_")
 _SEEDING = ("manual_seed", "seed", "set_state")
@@ -70,6 +70,7 @@ class CallWatch:
         self._on_code = on_code
         self._on_call = on_call
         self._seen: dict[int, CodeType] = {}
+        self._modules: dict[tuple, str] = {}
         self._importing: FrameType | None = None
         self.has_imported = False
         self.reads_values = False
@@ -115,7 +116,12 @@ class CallWatch:
         if isinstance(owner, torch.Generator):
             self.sets_generator |= name in _SEEDING
             return
-        module = _module_of(function)
+        key = type(owner), owner if isinstance(owner, ModuleType | type) else None, name
+        if key not in self._modules:
+            self._modules[key] = _module_of(function)
+        module = self._modules[key] if owner is not None else _module_of(function)
+        if module == "posix" and (name == "fspath" or name.startswith("_path_")):  # they only work on text
+            return
         is_quiet = caller.partition(".")[0] in _QUIET_PACKAGES
         if module in _CLOCKS or (module == "posix" and name in _READS):
             if not is_quiet:

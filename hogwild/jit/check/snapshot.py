@@ -2,9 +2,8 @@
 
 import operator
 import zlib
-from collections import OrderedDict, deque
+from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Container, Iterable
-from contextlib import suppress
 from itertools import chain
 from types import CellType, FunctionType
 from typing import Any
@@ -20,7 +19,29 @@ from hogwild.runtime.serialization.reachable import Node
 
 COPIED_BYTES = 1 << 18
 _SUMMED_BYTES = 1 << 28
+_FALSE_ALARMS = 4
 _FLAGS = operator.attrgetter("shape", "requires_grad", *internals.TENSOR_HOOKS)
+
+
+class _Glance:
+    """Tells in a few microseconds that some containers and slots hold the very same objects as when it was made."""
+
+    def __init__(self, sized: list[Any], contents: list[Iterable], slots: list[Slot]) -> None:
+        self._empty = [container for container in sized if not len(container)]
+        self._sized = [container for container in sized if len(container)]
+        self._lengths = list(map(len, self._sized))
+        self._contents = contents
+        self._readers = [slot.read if slot.get() is not ABSENT else slot.get for slot in slots]
+        self._objects = [*chain.from_iterable(contents), *map(operator.call, self._readers)]
+
+    def sees_same_objects(self) -> bool:
+        try:
+            if any(self._empty):
+                return False
+            objects = chain(chain.from_iterable(self._contents), map(operator.call, self._readers))
+            return list(map(len, self._sized)) == self._lengths and all(map(operator.is_, objects, self._objects))
+        except (AttributeError, ValueError, RuntimeError):  # an emptied slot, or another thread's write
+            return False
 
 
 class Snapshot:
@@ -28,13 +49,12 @@ class Snapshot:
         """Of a tensor for which `watch_values` is false, only the memory, shape, hooks and need for a gradient count."""
         self._watch_values = watch_values
         self._slots: list[Slot] = []
-        self._readers: list[Callable[[], Any]] = []
         self._slot_values: list[Any] = []
         self._containers: list[tuple[Node, Any]] = []
-        self._live: list[Iterable] = []
-        self._held: list[Any] = []
-        self._sized: list[Any] = []
-        self._lengths: list[int] = []
+        self._glance: _Glance | None = None
+        self._false_alarms = 0
+        self.restless: set[int] = set()
+        """The ids of dicts with other entries that are known to change."""
         self._keys: list[tuple[Node, set, Container | None]] = []
         self._tensors: list[Tensor] = []
         self._tensor_nodes: list[Node] = []
@@ -45,14 +65,10 @@ class Snapshot:
 
     def add(self, node: Node) -> None:
         """All that the object itself holds."""
+        self._glance = None
         value = node.value
         if isinstance(value, dict | list | set | deque):
-            is_table = isinstance(value, dict)
-            self._containers.append((node, dict(_items(value)) if is_table else list(value)))
-            self._note_length(value)
-            self._note_order(_base(value).values(value) if is_table else value)
-            if is_table:
-                self._note_order(_base(value).keys(value))
+            self._containers.append((node, dict(_items(value)) if isinstance(value, dict) else list(value)))
         elif isinstance(value, CellType):
             self.add_slot(Slot(value, "cell_contents", node))
         elif internals.has_values(value):
@@ -61,18 +77,16 @@ class Snapshot:
             self._others.append((node, read, read(value)))
 
     def add_slot(self, slot: Slot) -> None:
+        self._glance = None
         self._slots.append(slot)
-        self._readers.append(slot.read)
         self._slot_values.append(slot.get())
 
     def add_keys(self, node: Node, names: Container | None = None) -> None:
         """The length of a list, or the keys of a dict or class. With `names`, only a new one of these counts."""
-        table = vars(node.value) if isinstance(node.value, type) else node.value
-        self._note_length(table)
+        table = _table_of(node)
         self._keys.append((node, set(range(len(table)) if isinstance(table, list) else table), names))
         if names is None and isinstance(table, dict) and len(table) > 1:
             self._containers.append((node, list(_base(table).keys(table))))
-            self._note_order(_base(table).keys(table))
 
     def changed(self) -> str | None:
         """The name of something that has changed."""
@@ -82,12 +96,10 @@ class Snapshot:
     def changes(self) -> list[Slot | Node]:
         """A node stands for a change that is no assignment."""
         found: list[Slot | Node] = []
-        if not self._holds_same_objects():
+        if not (self._glance and self._glance.sees_same_objects()):
+            glance = self._new_glance()  # first, or it could miss what another thread changes meanwhile
             found = self._changed_entries()
-            if not found:  # equal values, or new names that do not matter
-                self._slot_values = [slot.get() for slot in self._slots]
-                self._held = list(chain.from_iterable(self._live))
-                self._lengths = list(map(len, self._sized))
+            self._glance = None if found else glance
         if self._tensors and (layouts := _layouts_of(self._tensors)) != self._layouts:
             pairs = zip(zip(*layouts, strict=True), zip(*self._layouts, strict=True), strict=True)
             found += [node for node, (new, old) in zip(self._tensor_nodes, pairs, strict=True) if new != old]
@@ -109,14 +121,6 @@ class Snapshot:
             if read is _bytes_of and read(node.value) != old_values and not node.value.dtype.hasobject:
                 node.value[...] = np.frombuffer(old_values[0], node.value.dtype).reshape(node.value.shape)
 
-    def _note_length(self, container: Any) -> None:
-        self._sized.append(container)
-        self._lengths.append(len(container))
-
-    def _note_order(self, live: Iterable) -> None:
-        self._live.append(live)
-        self._held += live  # so that no new object can take an old one's identity
-
     def _add_tensor(self, node: Node) -> None:
         tensor = node.value
         self._tensors.append(tensor)
@@ -129,20 +133,31 @@ class Snapshot:
         if self._watch_values(tensor):
             self._others.append((node, _values_of, _values_of(tensor)))
 
-    def _holds_same_objects(self) -> bool:
-        with suppress(AttributeError, ValueError, RuntimeError):  # an empty slot, or another thread's write
-            return (
-                list(map(len, self._sized)) == self._lengths
-                and all(map(operator.is_, map(operator.call, self._readers), self._slot_values))
-                and all(map(operator.is_, chain.from_iterable(self._live), self._held))
-            )
-        return False
+    def _new_glance(self) -> _Glance:
+        """Going through a whole dict is faster than looking up a third of it, unless its other entries keep changing."""
+        sized = {id(node.value): _table_of(node) for node, *_ in (*self._containers, *self._keys)}
+        contents: list[Iterable] = []
+        for node, saved in self._containers:
+            base = _base(node.value)
+            if saved:
+                contents.append(base.keys(node.value) if isinstance(node.value, dict) else node.value)
+            if saved and isinstance(saved, dict):
+                contents.append(base.values(node.value))
+        self._false_alarms += self._glance is not None
+        counts = Counter(id(slot.holder) for slot in self._slots) if self._false_alarms < _FALSE_ALARMS else {}
+        whole = set()
+        for key, count in counts.items():
+            table = sized.get(key)
+            if isinstance(table, dict | list) and 3 * count >= len(table) and key not in self.restless:
+                contents.append(dict.values(table) if isinstance(table, dict) else table)
+                whole.add(key)
+        return _Glance(list(sized.values()), contents, [slot for slot in self._slots if id(slot.holder) not in whole])
 
     def _changed_entries(self) -> list[Slot | Node]:
         slots = zip(self._slots, self._slot_values, strict=True)
         found: list[Slot | Node] = [slot for slot, old in slots if not is_same(old, slot.get())]
         for node, keys, names in self._keys:
-            table = vars(node.value) if isinstance(node.value, type) else node.value
+            table = _table_of(node)
             if names is not None:
                 found += [Slot(node.value, key, node) for key in list(table) if key not in keys and key in names]
             elif len(table) != len(keys):
@@ -150,6 +165,10 @@ class Snapshot:
         for node, saved in self._containers:
             found += _changed_items(node, saved)
         return found
+
+
+def _table_of(node: Node) -> Any:
+    return vars(node.value) if isinstance(node.value, type) else node.value
 
 
 def _base(table: dict) -> Any:

@@ -7,7 +7,7 @@ from typing import Literal, Self
 
 import numpy as np
 
-from hogwild.jit.codegen.llvm.values import BOOL, LONG
+from hogwild.jit.codegen.llvm.values import BOOL, BYTE, LONG
 
 
 class LeftToTorch(Exception):
@@ -22,7 +22,7 @@ def require(condition: object) -> None:
 def _binary(name: str, is_comparison: bool = False, reflected: bool = False) -> Callable[["Node", "Term"], "Node"]:
     def method(self: "Node", other: "Term") -> "Node":
         operands = _alike(other, self) if reflected else _alike(self, other)
-        require(self.dtype.kind == "f" or name != "/")
+        require(self.dtype != BYTE and (self.dtype.kind == "f" or name != "/"))
         require(self.dtype != BOOL or name in ("&", "|", "^", "==", "!="))
         return Apply(name, BOOL if is_comparison else self.dtype, operands)
 
@@ -63,7 +63,7 @@ class Node:
         return Apply("neg", self.dtype, (self,))
 
     def __abs__(self) -> "Node":
-        require(self.dtype != BOOL)
+        require(self.dtype.kind in "if")
         return Apply("abs", self.dtype, (self,))
 
     def __invert__(self) -> "Node":
@@ -71,6 +71,7 @@ class Node:
         return Apply("not", self.dtype, (self,))
 
     def to(self, dtype: np.dtype) -> "Node":
+        require(dtype != BYTE or self.dtype in (BYTE, BOOL))
         return self if dtype == self.dtype else Apply("cast", dtype, (self,))
 
     def sum(self) -> "Reduce":

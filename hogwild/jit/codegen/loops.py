@@ -73,7 +73,10 @@ def call_of(statement: Assign, target: Target) -> KernelCall:
     if transposition:
         return transposition
     shape = statement.shape
-    is_double = any(part.dtype == DOUBLE for part in statement.strided)
+    is_double = any(
+        node.dtype == DOUBLE and (isinstance(node, Load) or getattr(node, "name", "") in COSTLY)
+        for node in (*statement.strided, *statement.nodes)
+    )
     lanes = target.lanes(DOUBLE if is_double else FLOAT)
     vector = _vector_dim(statement, lanes)
     kept = sorted(moving_dims(statement.target), key=lambda dim: (dim == vector, dim)) if statement.target else []

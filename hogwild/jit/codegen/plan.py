@@ -1,5 +1,6 @@
 """Turns a graph's kernels into generated ones where it can, and leaves the rest to torch."""
 
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -10,7 +11,7 @@ from hogwild.jit.codegen.expressions import LeftToTorch, Load, require
 from hogwild.jit.codegen.fusion import Step, fused
 from hogwild.jit.codegen.llvm import engine
 from hogwild.jit.codegen.lowerings import LOWERINGS
-from hogwild.jit.codegen.statements import Assign, Draw, Product, Statement
+from hogwild.jit.codegen.statements import Assign, Draw, Product, Statement, has_distinct_entries
 from hogwild.jit.codegen.target import Target, host
 from hogwild.jit.codegen.writer import Writer
 from hogwild.runtime import dispatch, nested
@@ -94,10 +95,17 @@ def _overlaps_itself(operation: Operation) -> bool:
     if not operation.changes:
         return False
     views = set(nested.instances([operation.args, operation.kwargs], View))
-    changed = sorted((view.buffer, *view.byte_range) for view in views if view.buffer in operation.changes)
-    return any(
-        first[0] == second[0] and first[2] > second[1] for first, second in zip(changed, changed[1:], strict=False)
-    )
+    changed = [view for view in views if view.buffer in operation.changes]
+    return any(_may_share_entries(*pair) for pair in itertools.combinations(changed, 2))
+
+
+def _may_share_entries(first: View, second: View) -> bool:
+    if first.buffer != second.buffer or max(first.byte_range[0], second.byte_range[0]) >= min(
+        first.byte_range[1], second.byte_range[1]
+    ):
+        return False
+    is_alike = (first.dtype, first.shape, first.strides) == (second.dtype, second.shape, second.strides)
+    return not (is_alike and has_distinct_entries((2, *first.shape), (first.offset - second.offset, *first.strides)))
 
 
 def _with_kernels(step: Step, target: Target) -> Generated | Operation | Call:

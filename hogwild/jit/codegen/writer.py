@@ -11,7 +11,7 @@ from hogwild.jit.capture.graph import View
 from hogwild.jit.codegen import transposing
 from hogwild.jit.codegen.expressions import Apply, Load, Node, Reduce, Strided, Term, require, scalar
 from hogwild.jit.codegen.fusion import Step, seen_through
-from hogwild.jit.codegen.llvm.values import BOOL, DOUBLE, FLOAT, INT, LONG
+from hogwild.jit.codegen.llvm.values import BOOL, BYTE, DOUBLE, FLOAT, INT, LONG
 from hogwild.jit.codegen.statements import Assign, coalesced, is_dense, loop_dims, moving_dims
 from hogwild.jit.codegen.target import Target
 
@@ -21,6 +21,7 @@ DTYPES: dict[torch.dtype, np.dtype] = {
     torch.int64: LONG,
     torch.int32: INT,
     torch.bool: BOOL,
+    torch.uint8: BYTE,
 }
 _LARGE = 1 << 12
 _TERMS_IN_A_BLOCK = 256

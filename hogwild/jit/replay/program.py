@@ -37,7 +37,8 @@ class Program:
             for index, tensor in enumerate(self.inputs)
             if tensor is not None
         ]
-        self._is_dense: list[bool] = []
+        self._is_sorted = False
+        self._strided: list[tuple[int, Tensor]] = []
         self._instead = instead
         self.calls: list[calls.Call] = []
         self.effects: list[calls.Call] = []
@@ -55,13 +56,16 @@ class Program:
 
     def load(self, leaves: Sequence[Any]) -> None:
         self.values[: len(leaves)] = leaves
-        if not self._is_dense:  # all calls of one kind have the same strides
-            self._is_dense = [leaves[index].stride() == tensor.stride() for index, tensor, _, _ in self._loads]
-        for (index, tensor, address, size), is_dense in zip(self._loads, self._is_dense, strict=True):
-            if is_dense:
-                ctypes.memmove(address, leaves[index].data_ptr(), size)
-            else:
-                tensor.copy_(leaves[index].detach())
+        if not self._is_sorted:  # all calls of one kind have the same strides
+            self._is_sorted = True
+            self._strided = [
+                (index, tensor) for index, tensor, *_ in self._loads if leaves[index].stride() != tensor.stride()
+            ]
+            self._loads = [load for load in self._loads if load[0] not in dict(self._strided)]
+        for index, _, address, size in self._loads:
+            ctypes.memmove(address, leaves[index].data_ptr(), size)
+        for index, tensor in self._strided:
+            tensor.copy_(leaves[index].detach())
 
     def _bind_stretch(self, steps: Sequence[Step]) -> list[calls.Call]:
         """Neighbouring generated kernels take one call from Python together."""

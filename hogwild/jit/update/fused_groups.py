@@ -1,7 +1,7 @@
 """One parameter group's part of the fused optimizer."""
 
 from collections.abc import Callable, Sequence
-from operator import is_
+from operator import is_, itemgetter
 from typing import Any
 
 import numpy as np
@@ -18,10 +18,12 @@ from hogwild.jit.update.plain import Stabilizer
 from hogwild.jit.update.shared import SharedOptimizer
 from hogwild.jit.update.stock import Group
 from hogwild.runtime import internals
+from hogwild.runtime.serialization.reachable import Node
 
 RowUpdate = Callable[[np.ndarray | None, np.ndarray, float, float], None]
 """From row numbers or None, their gradient, the rate and the factor on the gradient."""
 _MOST_SETTINGS = 9
+_FIRST = itemgetter(0)
 _WEIGHTS_FOR_A_THREAD = 1 << 15
 
 
@@ -59,7 +61,8 @@ class GroupUpdate:
         self._has_dense = bool(dense)
         self._sparse = [(index, self._by_rows(table, True)) for index, table in enumerate(tables) if table in members]
         self._ours = [(index, self._by_rows(parameter, False)) for index, parameter in dense if self._rule is None]
-        self._counts: list[tuple[np.ndarray, memoryview]] = []
+        self._counts: list[Sequence[float]] = []
+        self._first_counts: list[Sequence[float]] = []
         self._addresses = np.zeros(len(parameters), np.int64)
         self._updates = self._updates_by_count(dense) if self._rule else []
         self._extrapolated = [
@@ -77,7 +80,7 @@ class GroupUpdate:
             return False
         if self._held.changes() or self._memory != self._current_memory():
             return False
-        return all(count[0] == first[0] for first, count in self._counts)
+        return list(map(_FIRST, self._counts)) == list(map(_FIRST, self._first_counts))
 
     def __call__(self, gradients: Gradients, addresses: np.ndarray, factor: float, rate_scale: float) -> None:
         group = self.group
@@ -129,7 +132,7 @@ class GroupUpdate:
         by_count: dict[float, tuple[list[list[int]], Any]] = {}
         for index, parameter in dense:
             state = self._state_of(parameter)
-            row = [parameter.numel(), index, self._hold({0: parameter}, 0).data_ptr()]
+            row = [parameter.numel(), index, self._take(parameter).data_ptr()]
             for key in self._rule.state_keys(self.group):
                 row.append(self._hold(state, key, parameter).data_ptr() if key else 0)
             count: Any = [0.0]
@@ -143,7 +146,8 @@ class GroupUpdate:
                 count = step.numpy().reshape(1).data
             table, first = by_count.setdefault(count[0], ([], count))
             table.append(row)
-            self._counts.append((first, count))
+            self._counts.append(count)
+            self._first_counts.append(first)
         has_state = tuple(map(bool, self._rule.state_keys(self.group)))
         updates = []
         for table, count in by_count.values():
@@ -158,7 +162,7 @@ class GroupUpdate:
         optimizer = self._optimizer
         group = self.group
         state = self._state_of(parameter)
-        weights = rows.as_rows(self._hold({0: parameter}, 0))
+        weights = rows.as_rows(self._take(parameter))
         if isinstance(optimizer, SharedOptimizer):
             self._hold(state, "step")
             if any(self._hold(state, key).dtype != parameter.dtype for key in optimizer.accumulators(parameter, group)):
@@ -188,16 +192,20 @@ class GroupUpdate:
     def _state_of(self, parameter: Tensor) -> dict:
         state = self._optimizer.state.get(parameter)
         self._held.add_slot(Slot(self._optimizer.state, parameter))
+        if state:
+            self._held.add_keys(Node(state, None, "state"), names=())
         return state or {}
 
     def _hold(self, owner: dict, key: Any, like: Tensor | None = None) -> Tensor:
-        tensor = owner.get(key)
+        self._held.add_slot(Slot(owner, key))
+        return self._take(owner.get(key), like)
+
+    def _take(self, tensor: Any, like: Tensor | None = None) -> Tensor:
         if not (isinstance(tensor, Tensor) and tensor.is_cpu and tensor.layout == torch.strided):
             raise NoKernelError
         if not (tensor.is_contiguous() and tensor.numel()) or internals.is_wrapper_subclass(tensor):
             raise NoKernelError
         if like is not None and (like.shape != tensor.shape or like.dtype != tensor.dtype):
             raise NoKernelError
-        self._held.add_slot(Slot(owner, key))
         self._tensors.append(tensor)
         return tensor

@@ -53,10 +53,11 @@ _FORMATS = {
 _LOG_2_HEAD = 0.693359375  # so short that its product with an exponent is exact
 _LOG_2_TAIL = -2.121944400546905827679e-4
 _TANH_SERIES = [1, -1 / 3, 2 / 15, -17 / 315, 62 / 2835, -1382 / 155925]
-# Abramowitz and Stegun, formula 7.1.26.
-_ERF_SCALE = 0.3275911
-_ERF_SERIES = [0, 0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429]
-_ERF_NEAR_ZERO = [2 / math.sqrt(math.pi) * (-1) ** term / math.factorial(term) / (2 * term + 1) for term in range(6)]
+# A fit of erf(x) / x by a quotient of polynomials in x², with a relative error of 2e-8. Beyond the limit erf rounds to 1.
+_ERF_LIMIT = 3.92
+_ERF_ABOVE = [1.128379146, 0.1904052846, 0.05274855648, 0.003765564454, 0.0002848812744, 2.050092173e-06]
+_ERF_BELOW = [1.0, 0.5020750311, 0.1141086142, 0.01496911026, 0.001162522358, 3.809169138e-05]
+_AVX_512_BYTES = 64
 
 
 def exp(x: Value) -> Value:
@@ -65,10 +66,14 @@ def exp(x: Value) -> Value:
     shifted = multiply_add(x, 1 / math.log(2), form.rounder)
     power = shifted - form.rounder
     rest = multiply_add(power, -_LOG_2_TAIL, multiply_add(power, -_LOG_2_HEAD, x))
+    result = _polynomial(rest, [1 / math.factorial(term) for term in range(form.exp_terms)])
+    if x.lanes * x.dtype.itemsize == _AVX_512_BYTES:
+        name = f"x86.avx512.mask.scalef.{'ps' if x.dtype == FLOAT else 'pd'}.512"
+        settings = [(f"i{x.lanes}", "-1"), ("i32", "4")]  # all lanes, and the current way of rounding
+        return x.derive(x.text.call(x.type, name, [result.typed, power.typed, result.typed, *settings]))
     # In two halves, since the whole power of two may lie outside the normal numbers.
     doubly_biased = (shifted.view(form.bits) + 2 * form.bias) & (4 * form.bias + 3)
     half = doubly_biased >> 1
-    result = _polynomial(rest, [1 / math.factorial(term) for term in range(form.exp_terms)])
     for exponent in (half, doubly_biased - half):
         result = result * (exponent << form.fraction_bits).view(x.dtype)
     return result
@@ -114,8 +119,9 @@ def tanh(x: Value) -> Value:
 def erf(x: Value) -> Value:
     if x.dtype == DOUBLE:
         return _erf_of_double(x)
-    rest = _polynomial(1 / multiply_add(abs(x), _ERF_SCALE, 1), _ERF_SERIES) * exp(-(x * x))
-    return where(abs(x) < 0.5, x * _polynomial(x * x, _ERF_NEAR_ZERO), intrinsic("copysign", 1 - rest, x))
+    square = x * x
+    quotient = x * _polynomial(square, _ERF_ABOVE) / _polynomial(square, _ERF_BELOW)
+    return where(square > _ERF_LIMIT**2, intrinsic("copysign", 1, x), quotient)
 
 
 def _erf_of_double(x: Value) -> Value:

@@ -3,12 +3,12 @@
 from collections.abc import Callable
 
 from hogwild.jit.codegen.expressions import Constant, Load, Node, exp, indices, log, log1p, require, scalar, where
-from hogwild.jit.codegen.llvm.values import LONG
+from hogwild.jit.codegen.llvm.values import FLOAT, LONG
 from hogwild.jit.codegen.writer import Writer
 
 NONE, MEAN, SUM = range(3)
 _LOWEST_LOGARITHM = -100
-_SMALLEST_DIVISOR = 1e-12
+_SMALLEST_DIVISOR = float(FLOAT.type(1e-12))
 """Both are torch's, for the binary cross entropy."""
 
 

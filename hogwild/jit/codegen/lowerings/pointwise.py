@@ -8,6 +8,7 @@ from functools import partial
 import numpy as np
 
 from hogwild.jit.codegen.expressions import (
+    Constant,
     Load,
     Node,
     ceil,
@@ -26,7 +27,7 @@ from hogwild.jit.codegen.expressions import (
     tanh,
     where,
 )
-from hogwild.jit.codegen.llvm.values import BOOL, LONG
+from hogwild.jit.codegen.llvm.values import BOOL, DOUBLE, FLOAT, LONG
 from hogwild.jit.codegen.writer import Writer
 
 Function = Callable[..., Node]
@@ -131,7 +132,9 @@ _FUNCTIONS: dict[str, Function] = {
     "hardtanh.default": lambda x, least, most: x.at_least(least).at_most(most),
     "hardtanh_backward.default": lambda gradient, x, least, most: where((x <= least) | (x >= most), 0, gradient),
     "hardsigmoid.default": lambda x: (x + 3).at_least(0).at_most(6) / 6,
-    "hardsigmoid_backward.default": lambda gradient, x: where((x > -3) & (x < 3), gradient * (1 / 6), 0),
+    "hardsigmoid_backward.default": lambda gradient, x: where(
+        (x > -3) & (x < 3), gradient * float(FLOAT.type(1 / 6)), 0
+    ),
     "hardswish.default": lambda x: x * (x + 3).at_least(0).at_most(6) / 6,
     "hardswish_backward.default": lambda gradient, x: where(
         x <= -3, 0, where(x < 3, gradient * (x / 3 + 0.5), gradient)
@@ -150,6 +153,7 @@ _COMPARISONS: dict[str, Function] = {
     "logical_not.default": lambda x: ~x.to(BOOL),
 }
 _POWERS: dict[float, Function] = {
+    0: lambda x: Constant(x.dtype, 1),
     1: lambda x: x,
     2: lambda x: x * x,
     3: lambda x: x * x * x,
@@ -187,8 +191,14 @@ def _comparison(function: Function, writer: Writer, out: Load, *operands: Operan
 
 
 def _power(writer: Writer, out: Load, x: Load, exponent: float) -> None:
-    require(exponent in _POWERS)
-    writer.assign(out, _POWERS[exponent](x.to(out.dtype)))
+    base = x.to(out.dtype)
+    if exponent in _POWERS:
+        writer.assign(out, _POWERS[exponent](base))
+        return
+    require(isinstance(exponent, float) and not exponent.is_integer() and out.dtype == FLOAT)
+    # In float64, since the logarithm's rounding grows with the result. Only minus infinity may be negative.
+    logarithm = log(where(base.equals(-math.inf), math.inf, base).to(DOUBLE))
+    writer.assign(out, exp(logarithm * scalar(exponent, DOUBLE)).to(FLOAT))
 
 
 def _clamp(writer: Writer, out: Load, x: Load, least: Operand | None, most: Operand | None = None) -> None:

@@ -1,11 +1,12 @@
 """Pooling in two dimensions."""
 
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from hogwild.jit.codegen.expressions import Load, Node, Position, require, scalar, where
-from hogwild.jit.codegen.llvm.values import INT
+from hogwild.jit.codegen.expressions import Constant, Load, Node, Position, indices, require, scalar, where
+from hogwild.jit.codegen.llvm.values import INT, LONG
 from hogwild.jit.codegen.lowerings.windows import Maps, Pair, channels_last, padded, windows_of, with_margins
 from hogwild.jit.codegen.writer import Writer
 
@@ -34,15 +35,18 @@ def _spread(pooled: Load) -> Load:
     return pooled.permute(0, 1, 2, None, None, 3)
 
 
-def _numbers(x: Load) -> Position:
-    """Each entry's index within its map."""
-    return Position(0, x.shape, (0, x.shape[2], 1, 0))
+def _numbers(maps: Load, padding: Pair) -> tuple[Position, Position, Position]:
+    """For each entry of the padded maps: its index within its map, its row and its column."""
+    count, height, width, channels = maps.shape
+    above, left = padding
+    shape = count, height + 2 * above, width + 2 * left, channels
+    return Position(-above * width - left, shape, (0, width, 1, 0)), indices(shape, 1, -above), indices(shape, 2, -left)
 
 
 def _max_pool(
     writer: Writer,
     out: Load,
-    indices: Load,
+    chosen_indices: Load,
     x: Load,
     window: Pair,
     stride: Pair,
@@ -51,19 +55,24 @@ def _max_pool(
     ceil: bool,
 ) -> None:
     pooling = _Pooling.of(window, stride, padding, ceil)
-    require(not any(padding) and max(dilation) == 1 and math.prod(pooling.window) <= _LARGEST_WINDOW)
-    out, indices, x = map(_maps, (out, indices, x))
-    taps = [(row, column) for row in range(pooling.window[0]) for column in range(pooling.window[1])]
-    entries = [pooling.windows(x, out).select(4, column).select(3, row) for row, column in taps]
-    numbers = [pooling.windows(_numbers(x), out).select(4, column).select(3, row).to(INT) for row, column in taps]
-    best: Node = entries[0]
-    chosen = numbers[0]
-    for entry, number in zip(entries[1:], numbers[1:], strict=True):
+    require(max(dilation) == 1 and math.prod(pooling.window) <= _LARGEST_WINDOW)
+    out, chosen_indices, x = map(_maps, (out, chosen_indices, x))
+    maps = [padded(writer, x, pooling.padding, -math.inf), *_numbers(x, pooling.padding)]
+    best: Node = Constant(x.dtype, -math.inf)
+    chosen: Node = Constant(INT, -1)
+    for row, column in itertools.product(*map(range, pooling.window)):
+        entry, number, *coordinates = (pooling.windows(part, out).select(4, column).select(3, row) for part in maps)
         wins = (entry > best) | entry.differs(entry)  # as in torch, the last NaN wins
-        best = where(wins, entry, best)
-        chosen = where(wins, number, chosen)
+        if any(pooling.padding):
+            is_inside = [
+                index.is_index_in(scalar(size, LONG)) for index, size in zip(coordinates, x.shape[1:3], strict=True)
+            ]
+            wins |= (chosen < 0) & is_inside[0] & is_inside[1]
+        is_first = not (row or column or any(pooling.padding))
+        best = entry if is_first else where(wins, entry, best)
+        chosen = number.to(INT) if is_first else where(wins, number.to(INT), chosen)
     writer.assign(out, best)
-    writer.assign(indices, chosen.to(indices.dtype))
+    writer.assign(chosen_indices, chosen.to(LONG))
 
 
 def _max_pool_backward(
@@ -76,14 +85,14 @@ def _max_pool_backward(
     padding: Pair,
     dilation: Pair,
     ceil: bool,
-    indices: Load,
+    chosen_indices: Load,
 ) -> None:
     pooling = _Pooling.of(window, stride, padding, ceil)
-    require(not any(padding) and max(dilation) == 1)
-    out, gradient, indices = map(_maps, (out, gradient, indices))
+    require(max(dilation) == 1)
+    out, gradient, chosen_indices = map(_maps, (out, gradient, chosen_indices))
     if out.strides[3] == 1:
         gradient = writer.with_unit_stride(gradient)
-    is_chosen = pooling.windows(_numbers(out), gradient).equals(_spread(indices))
+    is_chosen = pooling.windows(_numbers(out, pooling.padding)[0], gradient).equals(_spread(chosen_indices))
     _add_to_windows(writer, pooling, out, gradient, where(is_chosen, _spread(gradient), 0))
 
 

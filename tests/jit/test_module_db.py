@@ -6,12 +6,12 @@ import pytest
 import torch
 from torch import nn
 from torch.utils._pytree import tree_flatten, tree_unflatten
-from toys import assert_same, train
+
+import hogwild
 
 with torch.random.fork_rng():
     from torch.testing._internal.common_modules import module_db
 
-REFUSED = {"nn.CTCLoss": "depend on the lengths"}
 NEED_POSITIVE_INPUTS = ("nn.KLDivLoss", "nn.LPPool1d")
 
 
@@ -25,7 +25,7 @@ class Scaled(nn.Module):
     def __init__(self, layer, given):
         super().__init__()
         self.layer = layer
-        self.scale = nn.Parameter(torch.ones((), dtype=torch.float64))
+        self.scale = nn.Parameter(torch.ones(()))
         leaves, self.structure = tree_flatten((given.args, given.kwargs))
         self.constants = [None if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
         self.places = [place for place, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]
@@ -43,10 +43,10 @@ class Scaled(nn.Module):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("info", module_db, ids=lambda info: info.name)
-def test_it_is_replayed_or_refused_by_name(info, ran):
-    samples = info.module_inputs_func(info, "cpu", torch.float64, requires_grad=False, training=True)
+def test_it_is_replayed(info):
+    samples = info.module_inputs_func(info, "cpu", torch.float32, requires_grad=False, training=True)
     sample = next(sample for sample in samples if all(map(has_entries, sample.forward_input.args)))
-    layer = info.module_cls(*sample.constructor_input.args, **sample.constructor_input.kwargs).double()
+    layer = info.module_cls(*sample.constructor_input.args, **sample.constructor_input.kwargs).float()
     given = sample.forward_input
     tensors = [leaf for leaf in tree_flatten((given.args, given.kwargs))[0] if isinstance(leaf, torch.Tensor)]
     if info.name in NEED_POSITIVE_INPUTS:
@@ -54,17 +54,24 @@ def test_it_is_replayed_or_refused_by_name(info, ran):
     with torch.no_grad():
         layer(*copy.deepcopy(given.args), **given.kwargs)  # a lazy layer makes its weights
     batches = [
-        [tensor * 0.9**step if tensor.is_floating_point() else tensor for tensor in tensors] for step in range(5)
+        [tensor * 0.9**step if tensor.is_floating_point() else tensor for tensor in tensors] for step in range(4)
     ]
 
-    def run(**options):
-        options |= {"workers": 0, "optimizer": lambda params: torch.optim.SGD(params, 1e-3)}
+    def run(wrap):
+        torch.manual_seed(0)
         model = Scaled(copy.deepcopy(layer), given)
-        return train(model, lambda worker: batches, lambda model, batch: model(batch), **options).model
+        optimizer = torch.optim.SGD(model.parameters(), 1e-4)
 
-    if info.name in REFUSED:
-        with pytest.raises(ValueError, match=REFUSED[info.name]):
-            run(compile="replay")
-    else:
-        assert_same(run(compile="replay"), run(tune=False), 1e-9)
-        assert ran["replayed step"] >= 3
+        @wrap
+        def step(batch):
+            optimizer.zero_grad()
+            model(batch).backward()
+            optimizer.step()
+
+        for batch in batches:
+            step([tensor.clone() for tensor in batch])
+        return model.state_dict(), step
+
+    ours, step = run(hogwild.jit(strict=True))
+    torch.testing.assert_close(ours, run(lambda step: step)[0], rtol=1e-4, atol=1e-4, equal_nan=True)
+    assert step.replayed_share == 0.75

@@ -1,0 +1,324 @@
+"""Generated kernels against torch's own, forward and backward, on odd shapes, layouts and values."""
+
+import math
+import random
+
+import pytest
+import torch
+from replays import Unchecked, with_gradients
+from torch.nn import functional as F
+
+from hogwild.jit.codegen import fusion, threads
+from hogwild.jit.codegen.llvm import engine
+from hogwild.jit.codegen.lowerings import LOWERINGS
+from hogwild.jit.codegen.statements import Draw, Product
+from hogwild.jit.recording import Failure
+
+pytestmark = pytest.mark.skipif(not engine.compiler().target.replaces_torch, reason="this processor gets no such code")
+SPECIAL = torch.tensor([0, -0.0, 1, -1, 20, 21, 88, 89, -88, -104, 1e-30, -1e-30, 1e30, math.inf, -math.inf, math.nan])
+FLOATS = pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=["float32", "float64"])
+
+
+def check(function, *tensors, left_to_torch=(), tolerance=2e-5, name=""):
+    """In float64 the tolerance is a billion times less."""
+    replay = Unchecked(with_gradients(function), *tensors)
+    assert replay.left_to_torch <= set(left_to_torch)
+    for ours, theirs in zip(replay(*tensors), with_gradients(function)(*tensors), strict=True):
+        scale = theirs.double().nan_to_num(0, 0, 0).abs().median().item() + 1
+        allowed = tolerance * (1e-9 if theirs.dtype == torch.float64 else 1)
+        torch.testing.assert_close(
+            ours, theirs, rtol=allowed, atol=allowed * scale, equal_nan=True, msg=lambda text: name + text
+        )
+    return replay
+
+
+def scattered(draw, *shape):
+    """Random numbers in a random layout."""
+    order = draw.sample(range(len(shape)), len(shape))
+    return torch.randn([shape[dim] for dim in order]).permute([order.index(dim) for dim in range(len(shape))])
+
+
+def sizes(draw, count, choices=(1, 2, 3, 7, 16, 19, 40)):
+    return [draw.choice(choices) for _ in range(count)]
+
+
+OF_TORCH = "neg abs relu reciprocal sqrt rsqrt exp expm1 log log1p sign sigmoid tanh erf sin cos floor"
+UNARY = {
+    **{name: getattr(torch, name) for name in OF_TORCH.split()},
+    **{name: getattr(F, name) for name in ["leaky_relu", "softplus", "silu", "logsigmoid", "elu", "selu", "relu6"]},
+    **{f"power {power}": lambda x, power=power: x**power for power in (2, 3, 0.7, -1.5)},
+    "softplus with settings": lambda x: F.softplus(x, 2, 5),
+    "clamp": lambda x: x.clamp(-1, 20) + x.clamp_min(0) + x.clamp(max=1),
+    "with numbers": lambda x: (2 - x) / 3 + torch.add(x, 1, alpha=0.5) * (x > 0) - (x != 1).long(),
+    "masked": lambda x: torch.where((x >= 1) | ~(x < -1) & (x <= 0), x, -x).masked_fill(x == 20, 7),
+    "in place": lambda x: (x * 1).add_(1).mul_(2).sigmoid_(),
+}
+
+
+@FLOATS
+def test_functions_of_each_entry(dtype, processor):
+    x = torch.cat([SPECIAL, 4 * torch.randn(501), 1e3 * torch.randn(40), 1e12 * torch.randn(9)]).to(dtype)
+    for name, function in UNARY.items():
+        if dtype == torch.float64 and "." in name:  # such a power is left to torch
+            continue
+        check(
+            function, x[~x.isnan()] if name in ("relu6", "elu", "selu") else x, name=name
+        )  # torch's slope at NaN varies
+
+
+@FLOATS
+@pytest.mark.parametrize("approximate", ["none", "tanh"])
+def test_gelu(approximate, dtype):
+    check(lambda x: F.gelu(x, approximate=approximate), torch.linspace(-30, 30, 1001, dtype=dtype))
+
+
+@pytest.mark.parametrize("function", [F.mish, F.glu, lambda x: F.threshold(x, 0.1, 2), torch.logit])
+def test_a_function_without_a_lowering_is_decomposed(function):
+    replay = check(function, torch.rand(9, 8))
+    assert any(f"{kernel.overloadpacket.__name__}.default" not in LOWERINGS for kernel in replay.kernels)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_products(seed, processor):
+    draw = random.Random(seed)
+    count, rows, inner, columns = draw.choice([1, 3]), *sizes(draw, 3, (1, 2, 5, 16, 31, 64, 100, 131))
+    left, right = scattered(draw, count, rows, inner), scattered(draw, count, inner, columns)
+    start = scattered(draw, *draw.choice([(columns,), (rows, 1), (rows, columns), ()]))
+    tensors = [tensor if seed % 3 else tensor.double() for tensor in (start, left, right)]
+    check(lambda *all_: torch.baddbmm(*all_) + torch.addmm(all_[0], all_[1][0], all_[2][0]), *tensors)
+
+
+def test_a_long_sum_of_products_goes_in_blocks(processor):
+    replay = check(torch.addmm, torch.randn(70), torch.randn(9, 2000), torch.randn(2000, 70), tolerance=1e-4)
+    assert sum(isinstance(statement, Product) for statement in replay.statements) > 3
+
+
+def test_a_factor_that_changes_is_transposed_again():
+    def twice(x, weight):
+        weight = weight.detach() * 1
+        first = x.detach() @ weight.T
+        return first + x.detach() @ weight.mul_(2).T
+
+    check(twice, torch.randn(64, 16), torch.randn(32, 16))
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_sums_softmax_and_norms(seed, processor):
+    draw = random.Random(seed)
+    shape = draw.choice([2, 5, 33]), *sizes(draw, 2)
+    dim, dims, keepdim = draw.randrange(-3, 3), draw.sample(range(-3, 0), draw.randint(1, 3)), draw.random() < 0.5
+    x = scattered(draw, *shape)
+    check(lambda x: x.sum(dims, keepdim) + x.mean(dims, keepdim) + x.sum() * x.mean(), x, tolerance=1e-4)
+    check(lambda x: x.softmax(dim) + x.log_softmax(dim), x)
+    affine = [torch.randn(shape[1:]) for _ in range(draw.randrange(3))]
+    check(lambda x, *affine: F.layer_norm(x, shape[1:], *affine), x, *affine, tolerance=1e-3)
+
+    def batch_norm(x, *affine):
+        statistics = torch.ones(2, shape[1])
+        return F.batch_norm(x, *statistics, *affine, training=True) + statistics.sum(0)[:, None]
+
+    check(batch_norm, x, *[torch.randn(shape[1]) for _ in affine], tolerance=1e-3)
+
+
+def test_softmax_keeps_nan_and_infinity():
+    scores = torch.stack([SPECIAL, SPECIAL.roll(1), torch.full_like(SPECIAL, -math.inf)], 1)
+    check(lambda x: torch.cat([x.softmax(1), x.log_softmax(1)]).detach(), scores)
+
+
+@pytest.mark.parametrize("reduction", ["none", "mean", "sum"])
+def test_losses(reduction, processor):
+    scores, labels, weights = torch.randn(37, 5), torch.randint(5, (37,)), torch.rand(5)
+    check(lambda x, y: F.cross_entropy(x, y, reduction=reduction), scores, labels.where(labels > 0, -100))
+    check(lambda x, y: F.cross_entropy(x, y, weights, ignore_index=2, reduction=reduction), scores, labels)
+    check(lambda x, y: F.mse_loss(x, y, reduction=reduction), scores, torch.rand(37, 5))
+    check(
+        lambda x, y: F.binary_cross_entropy_with_logits(x, y, weights, reduction=reduction),
+        9 * scores,
+        torch.rand(37, 5),
+    )
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_convolutions(seed, processor):
+    draw = random.Random(seed)
+    dims, is_transposed = draw.choice([1, 2, 2]), draw.random() < 0.3
+    count, channels, outputs = sizes(draw, 3, (1, 3, 8, 16, 32))
+    groups = draw.choice([1, 1, 2, channels])
+    channels, outputs = (channels, channels) if groups > 2 else (groups * channels, groups * outputs)
+    window, stride = sizes(draw, dims, (1, 2, 3, 5)), sizes(draw, dims, (1, 1, 2, 3))
+    settings = {"stride": stride, "padding": sizes(draw, dims, (0, 0, 1, 2)), "dilation": sizes(draw, dims, (1, 1, 2))}
+    settings |= {"groups": groups} | ({"output_padding": [step - 1 for step in stride]} if is_transposed else {})
+    shape = (channels, outputs // groups) if is_transposed else (outputs, channels // groups)
+    tensors = [
+        scattered(draw, count, channels, *sizes(draw, dims, (9, 12, 17))),
+        torch.randn(*shape, *window),
+        torch.randn(outputs),
+    ]
+    convolve = getattr(F, f"conv{'_transpose' * is_transposed}{dims}d")
+    tensors = [tensor.double() if seed % 4 == 0 else tensor for tensor in tensors[: draw.randint(2, 3)]]
+    check(
+        lambda *given: convolve(*given, **settings).tanh().flatten(1),
+        *[0.1 * tensor for tensor in tensors],
+        tolerance=3e-4,
+    )
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_pooling(seed, processor):
+    draw = random.Random(seed)
+    images = scattered(draw, *sizes(draw, 2, (1, 3, 20)), *sizes(draw, 2, (5, 8, 13)))
+    with_ties = SPECIAL[torch.randint(len(SPECIAL), images.shape)].contiguous(memory_format=torch.channels_last)
+    window = sizes(draw, 2, (1, 2, 3))
+    check(lambda x: [F.max_pool2d(x, window), F.max_pool2d(x, 3, 2, 1)], with_ties, tolerance=0)
+    check(lambda x: [F.max_pool2d(x, window, 1), F.max_pool2d(x[0], window), F.avg_pool2d(x, 3, 2, 1)], images)
+
+
+def test_a_convolutional_net_stays_channels_last_until_it_is_flattened(processor):
+    def net(x, first, second, scale):
+        maps = F.batch_norm(F.conv2d(x, first), None, None, scale, training=True).relu_()
+        maps = torch.cat([maps, F.conv2d(maps, second, padding=1)], 1)[:, 3:, 1:]
+        return F.max_pool2d(maps, 2).flatten(1), maps.cumsum(1)
+
+    tensors = torch.randn(8, 3, 15, 14), torch.randn(16, 3, 3, 3), torch.randn(16, 16, 3, 3), torch.randn(16)
+    check(net, *tensors, left_to_torch=["cumsum"], tolerance=1e-3)
+
+
+@pytest.mark.parametrize("kind", ["causal", "mask", "an empty row"])
+def test_attention(kind, processor):
+    mask = torch.rand(2, 1, 19, 19) < 0.7
+    mask[0, 0, 3] = kind != "an empty row"
+    settings = {"is_causal": True, "scale": 0.3} if kind == "causal" else {"attn_mask": mask}
+
+    def attend(x):
+        return F.scaled_dot_product_attention(*x.view(2, 19, 3, 4, 8).permute(2, 0, 3, 1, 4), **settings)
+
+    check(attend, torch.randn(2, 19, 96), tolerance=1e-4)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: torch.nn.LSTM(5, 20, 2, bidirectional=True),
+        lambda: torch.nn.LSTM(5, 7, bias=False, batch_first=True),
+        lambda: torch.nn.GRU(5, 20, batch_first=True),
+    ],
+)
+def test_recurrent_nets(build, processor):
+    layer = build()
+    names = [name for name, _ in layer.named_parameters()]
+
+    def run(x, *weights):
+        kind = getattr(torch, type(layer).__name__.lower())
+        count = x.shape[0 if layer.batch_first else 1]
+        state = x.sum() * torch.full((layer.num_layers * (1 + layer.bidirectional), count, layer.hidden_size), 0.01)
+        states = (state, -state) if kind is torch.lstm else state
+        return kind(x, states, weights, layer.bias, layer.num_layers, 0.0, True, layer.bidirectional, layer.batch_first)
+
+    check(run, torch.randn(6, 9, 5), *[getattr(layer, name).detach() for name in names], tolerance=1e-4)
+
+
+@pytest.mark.parametrize("used", [0, 1, 623, 700])
+def test_draws_are_torchs_own(used, processor):
+    def draw(x):
+        return (
+            F.dropout(x, 0.3),
+            F.dropout(x.T, 0.6),
+            torch.rand(7, 3),
+            torch.randn_like(x),
+            torch.randn(16),
+            torch.rand(1),
+        )
+
+    x = torch.randn(37, 41)
+    replay = Unchecked(draw, x)
+    outcomes = []
+    for function in (replay, draw):
+        torch.manual_seed(3)
+        torch.rand(used)
+        outcomes.append([*function(x), torch.get_rng_state()])
+    torch.testing.assert_close(*outcomes, rtol=1e-5, atol=1e-5)
+    assert any(isinstance(statement, Draw) for statement in replay.statements)
+
+
+def test_any_number_of_threads_gives_the_same_bits():
+    def net(images, filters, weights, ids):
+        maps = F.conv2d(images, filters, padding=1).relu()
+        scores = F.layer_norm(maps.flatten(1), [32 * 144]) @ weights
+        return F.cross_entropy(scores, ids) + F.embedding(ids, weights).sum() + maps.square().mean()
+
+    tensors = (
+        torch.randn(24, 16, 12, 12),
+        torch.randn(32, 16, 3, 3),
+        torch.randn(32 * 144, 50),
+        torch.randint(50, (24,)),
+    )
+    replay = check(net, *tensors, tolerance=1e-3)
+    results = []
+    for count in (1, 2, 3, 7):
+        with threads.using(count):
+            results.append(replay(*tensors))
+    assert all(all(map(torch.equal, results[0], other)) for other in results)
+    assert len(threads._team.helpers) == 6
+
+
+def moved(draw, x, other):
+    """One of the ways in which a result is seen through a view, changed, or used twice."""
+    dim = draw.randrange(x.dim())
+    start = draw.randrange(x.shape[dim])
+    ids = torch.tensor([draw.randrange(x.shape[dim]) for _ in range(x.shape[dim])])
+    return draw.choice(
+        [
+            lambda: x.transpose(0, dim) * 2,
+            lambda: x.narrow(dim, start, x.shape[dim] - start).tanh(),
+            lambda: x[::2] + 1,
+            lambda: x[..., 1:] * x[..., :-1] if x.shape[-1] > 1 else -x,
+            lambda: x.reshape(x.shape[::-1]) - 1,
+            lambda: x.index_select(dim, ids),
+            lambda: x + x.sum(dim, keepdim=True) / x.shape[dim],
+            lambda: torch.cat([x, -x], dim),
+            lambda: torch.stack([x.select(dim, start)] * 2, dim),
+            lambda: x * other.mul_(1.5).clone() + other.neg().mul(other.add_(1).clone()),
+            lambda: (x * 1).add_(x.select(dim, 0).unsqueeze(dim)),
+        ]
+    )()
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_fusing_changes_no_result(seed, monkeypatch):
+    def chain(x):
+        draw = random.Random(seed)
+        other = torch.ones(())
+        for _ in range(5):
+            x = moved(draw, x, other)
+        return x
+
+    monkeypatch.setattr(fusion, "_SMALLEST", 2)
+    draw = random.Random(seed)
+    check(chain, scattered(draw, *sizes(draw, 3, (2, 4, 6, 17))), tolerance=1e-4)
+
+
+def test_a_large_product_of_entries_is_summed_without_being_stored():
+    table = torch.randn(50, 100)
+
+    def scores(ids, x):
+        return (F.embedding(ids, table) * x.detach()).sum(1)
+
+    tensors = torch.randint(50, (512,)), torch.randn(512, 100)
+    check(scores, *tensors)
+    assert len(Unchecked(scores, *tensors).statements) == 2  # the check of the ids, and all the rest
+
+
+@pytest.mark.parametrize("bad", [-1, 5, 2**40])
+@pytest.mark.parametrize("use", [F.embedding, lambda ids, x: F.nll_loss(x, ids), lambda ids, x: x.index_select(1, ids)])
+def test_an_index_out_of_range_stops_the_step(use, bad):
+    tensors = torch.arange(5), torch.randn(5, 5)
+    replay = Unchecked(use, *tensors)
+    tensors[0][3] = bad
+    with pytest.raises(Failure):
+        replay(*tensors)
+
+
+def test_every_lowering_names_a_kernel_of_torch():
+    for name in LOWERINGS:
+        packet, overload = name.split(".")
+        assert any(hasattr(getattr(torch.ops.aten, packet + end, None), overload) for end in ("", "_")), name
