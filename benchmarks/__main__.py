@@ -12,21 +12,8 @@ from hogwild.runtime.process.launcher import fork_server
 from hogwild.worker import WORKER_MODULES
 
 PARTS = [
-    *("first_run", "replayed", "compiled", "compiling", "command", "throughput", "release", "ensemble", "loading"),
-    *(
-        "estimators",
-        "policy",
-        "word2vec",
-        "races",
-        "ranking",
-        "sparse",
-        "trees",
-        "pool",
-        "a3c",
-        "nodes",
-        "hosts",
-        "many_workers",
-    ),
+    *("first_run", "zoo", "jitted", "large", "replayed", "command", "throughput", "release", "ensemble", "loading"),
+    *("estimators", "word2vec", "races", "ranking", "sparse", "trees", "pool", "a3c", "nodes", "hosts", "many_workers"),
 ]
 
 if __name__ == "__main__":

@@ -3,7 +3,9 @@
 import tempfile
 from statistics import mean, median
 
-from benchmarks import baselines, compiled, workloads
+import torch
+
+from benchmarks import baselines, workloads
 from benchmarks.measuring import column, heading, in_turns, python, ratio, row
 
 CASES = {
@@ -17,7 +19,7 @@ CASES = {
 
 def ours(name, steps):
     job = getattr(workloads, name)()
-    print(workloads.score(job, workloads.train(job, steps=steps).model)["accuracy"])
+    print(workloads.score(job, workloads.train(job, steps=steps, workers=None).model)["accuracy"])
 
 
 def plain(name, steps, threads):
@@ -26,7 +28,13 @@ def plain(name, steps, threads):
 
 
 def with_torch_compile(name, steps, threads):
-    compiled.torch_compile_loop(getattr(workloads, name)(), steps)(threads)
+    """Model, loss and optimizer are compiled."""
+    job = getattr(workloads, name)()
+    model = job["model"]()
+    optimizer = torch.optim.Adam(model.parameters())
+    optimizer.step = torch.compile(optimizer.step)
+    loss = torch.compile(lambda model, batch: job["loss"](model(batch[0]), batch[1]), dynamic=False)
+    baselines.plain_loop(model, optimizer, loss, baselines.batches(job["data"], 64), steps, threads)
 
 
 def cold(*arguments):

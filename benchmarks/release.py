@@ -12,19 +12,22 @@ from statistics import median
 from benchmarks import workloads
 from benchmarks.measuring import REPOSITORY, heading, in_turns, python, ratio, row
 
-RELEASE = "588345c"
+RELEASE = "23d82fc"
 ENSEMBLE = {"mode": "independent", "members": 16}
+DEFAULT = {"workers": None}
 ratings = functools.partial(workloads.example, "ratings")
 CASES = {
     "MNIST CNN": (workloads.cnn, {"steps": 600}),
-    "MNIST MLP, eager": (workloads.mlp, {"steps": 3000, "compile": False}),
-    "small MLP, eager": (workloads.small_mlp, {"steps": 5000, "compile": False}),
-    "small MLP, compiled": (workloads.small_mlp, {"steps": 40_000, "compile": True}),
-    "tabular net, compiled": (workloads.tabular, {"steps": 12_000, "compile": True}),
-    "16 MNIST MLPs, eager": (workloads.mlp, {"steps": 200, "compile": False, **ENSEMBLE}),
-    "16 small MLPs, eager": (workloads.small_mlp, {"steps": 800, "compile": False, **ENSEMBLE}),
-    "ratings, eager": (ratings, {"epochs": 60, "compile": False}),
-    "ratings at batch 256, compiled": (ratings, {"epochs": 60, "batch_size": 256, "compile": True}),
+    "MNIST MLP": (workloads.mlp, {"steps": 8000}),
+    "small MLP, eager": (workloads.small_mlp, {"steps": 3000, "compile": False}),
+    "small MLP": (workloads.small_mlp, {"steps": 45_000}),
+    "the same with LayerNorm": (workloads.layer_norm, {"steps": 40_000}),
+    "unrolled LSTM cell": (workloads.lstm_cell, {"steps": 6000}),
+    "16 MNIST MLPs": (workloads.mlp, {"steps": 500, **ENSEMBLE}),
+    "ratings": (ratings, {"epochs": 60}),
+    "small MLP, `workers` left out": (workloads.small_mlp, {"steps": 45_000, **DEFAULT}),
+    "tabular net, `workers` left out": (workloads.tabular_with_embedding, {"steps": 25_000, **DEFAULT}),
+    "GRU on 25 lengths, `workers` left out": (workloads.padded_gru, {"steps": 8000, **DEFAULT}),
 }
 
 
@@ -63,7 +66,7 @@ def run(data, repeats):
         with _server(folder, data) as old, _server(REPOSITORY, data) as new:
             for name in CASES:
                 contenders = {server: lambda turn, own=server, case=name: _ask(own, case) for server in (old, new)}
-                rates = in_turns(contenders, 2 * repeats + 1)
+                rates = in_turns(contenders, repeats)
                 row(name, f"{median(rates[new]):,.0f}", ratio(rates[new], rates[old]))
         contenders = {own: lambda turn, own=own: mnist_command(own, data) for own in (folder, REPOSITORY)}
         seconds = in_turns(contenders, repeats)

@@ -1,13 +1,11 @@
-"""The training time of the replayed step against a plain loop, with no C++ compiler."""
+"""The training time of the replayed step against a plain loop."""
 
-import os
 from statistics import mean, median
-from unittest import mock
 
 from benchmarks import baselines, workloads
 from benchmarks.measuring import faster, heading, in_turns, ratio, row
 
-REPLAY = {"compile": "replay"}
+REPLAY = {"compile": True}
 CASES = {
     "MLP 20-64-64-2": (workloads.small_mlp, 1200, REPLAY),
     "the same with LayerNorm": (workloads.layer_norm, 900, REPLAY),
@@ -36,6 +34,5 @@ def compare(name, job, steps, options, repeats):
 
 def run(data, repeats):
     heading("model", "samples/s", "times a plain loop", "accuracy, and eager")
-    with mock.patch.dict(os.environ, CXX="absent"):
-        for name, (job, steps, options) in CASES.items():
-            compare(name, job(data), steps, options, repeats)
+    for name, (job, steps, options) in CASES.items():
+        compare(name, job(data), steps, options, repeats)

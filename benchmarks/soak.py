@@ -140,10 +140,7 @@ def one_run(fault, kind, draw):
             for what, own, right in zip(("weights", "history"), outcome_of(folder), unbroken(), strict=True):
                 if own != right:
                     problems.append(f"not the {what} of an unbroken run")
-        if (
-            kind in ("compiled", "replayed")
-            and torch.load(folder / "run/model.pt")["counts.weight"].min() < soak_job.EPOCHS
-        ):
+        if kind.startswith("replayed") and torch.load(folder / "run/model.pt")["counts.weight"].min() < soak_job.EPOCHS:
             problems.append("an update is missing from the weights")
         job = soak_job.job(folder, kind)
         model = hogwild.Ensemble([job["model"]() for _ in range(members)]) if members > 1 else job["model"]()
@@ -167,7 +164,7 @@ if __name__ == "__main__":
     outcomes = collections.defaultdict(list)
 
     def numbered_run(number):
-        # Five faults and six kinds have no common factor, so thirty runs try every pair.
+        # Five faults and seven kinds have no common factor, so 35 runs try every pair.
         fault = list(EXIT_CODES)[number % len(EXIT_CODES)]
         kind = KINDS[number % len(KINDS)]
         outcome = one_run(fault, kind, random.Random(f"{options.seed} {number}"))

@@ -13,7 +13,7 @@ from hogwild.driver import saving
 
 SAMPLES, EPOCHS, BATCH_SIZE = 1200, 2, 8
 RATES = 0.01, 0.003, 0.001
-Kind = Literal["eager", "compiled", "own-step", "sweep", "replayed", "one-worker"]
+Kind = Literal["eager", "measured", "replayed-own-step", "own-step", "sweep", "replayed", "one-worker"]
 
 
 def note(notes, samples):
@@ -31,7 +31,7 @@ class Network(nn.Module):
 
 
 class CountingNetwork(Network):
-    """A compiled or replayed step cannot write notes. So each update adds 1 to its samples' rows of `counts`."""
+    """A replayed step cannot write notes. So each update adds 1 to its samples' rows of `counts`."""
 
     def __init__(self):
         super().__init__()
@@ -53,6 +53,19 @@ class NotedReads(torch.utils.data.Dataset):
 
 def classify(model, batch):
     return nn.functional.cross_entropy(model(batch[0]), batch[1])
+
+
+def counting_loss(model, batch):
+    return classify(model, batch) - model.counts(batch[2]).sum()
+
+
+def counting_step(model, batch, optimizers):
+    model.zero_grad()
+    loss = counting_loss(model, batch)
+    loss.backward()
+    for optimizer in optimizers:
+        optimizer.step()
+    return loss.item()
 
 
 def job(notes: Path, kind: Kind = "eager") -> dict:
@@ -87,16 +100,17 @@ def job(notes: Path, kind: Kind = "eager") -> dict:
             "members": [{"lr": rate} for rate in RATES],
             "optimizer": lambda params: torch.optim.Adam(params, hogwild.current_worker().settings["lr"]),
         },
-        "compiled": {
+        "measured": {"loss": loss, "workers": None},
+        "replayed": {
             "model": CountingNetwork,
             "data": NotedReads(notes, columns),
-            "loss": lambda model, batch: classify(model, batch) - model.counts(batch[2]).sum(),
+            "loss": counting_loss,
             "optimizer": lambda params: [torch.optim.Adam(params[:-1]), torch.optim.SGD(params[-1:], 1.0)],
             "stabilize": False,
             "compile": True,
         },
     }
-    kinds["replayed"] = kinds["compiled"] | {"compile": "replay"}
+    kinds["replayed-own-step"] = kinds["replayed"] | {"loss": None, "step": counting_step, "workers": None}
     kinds["one-worker"] = {
         "model": lambda: nn.Sequential(nn.Dropout(0.1), Network()),
         "data": NotedReads(notes, columns),

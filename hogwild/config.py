@@ -137,7 +137,7 @@ class TrainConfig:
             self.members = len(self.settings)
         self.most_cpus = torch.get_num_threads() if self.threads is None else 0
         self.threads = 1 if self.threads is None else self.threads
-        self._check_numbers()
+        self.check_numbers()
         self._check_functions()
         self._check_combinations()
         self._check_loop()
@@ -147,7 +147,7 @@ class TrainConfig:
         if self.epochs is None and self.steps is None and self.seconds is None:
             self.epochs = 1
 
-    def _check_numbers(self) -> None:
+    def check_numbers(self) -> None:
         least = {"workers": 0, "threads": 1, "members": 1, "batch_size": 1, "epochs": 1, "steps": 1, "restarts": 0}
         for name, lowest in {**least, "patience": 1, "seed": -math.inf}.items():
             value = getattr(self, name)

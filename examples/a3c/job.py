@@ -25,13 +25,18 @@ def rollouts(model: nn.Module, games: int, length: int, worker: hogwild.Worker) 
     envs = [gymnasium.make("CartPole-v1") for _ in range(games)]
     states = np.stack([env.reset(seed=worker.seed + place)[0] for place, env in enumerate(envs)])
     scores, recent = np.zeros(games), deque(maxlen=max(1, EPISODES_AVERAGED // worker.count))
+
+    @hogwild.jit
+    def choose(states: Tensor) -> Tensor:
+        return torch.multinomial(model.actor(states).softmax(1), 1)[:, 0]
+
     while True:
         seen, actions = torch.empty(length, games, 4), torch.empty(length, games, dtype=torch.int64)
         rewards, goes_on = np.zeros((2, length, games), np.float32)
         with torch.no_grad():
             for turn in range(length):
                 seen[turn] = torch.from_numpy(states)
-                actions[turn] = torch.multinomial(model.actor(seen[turn]).softmax(1), 1)[:, 0]
+                actions[turn] = choose(seen[turn])
                 for place, (env, action) in enumerate(zip(envs, actions[turn].tolist(), strict=True)):
                     states[place], reward, fell, timed_out, _ = env.step(action)
                     rewards[turn, place], goes_on[turn, place] = reward, not (fell or timed_out)
@@ -72,7 +77,6 @@ def job(lr: float = 2e-3, games: int = 8, length: int = 16, solved: float = 475)
         "loss": actor_critic_loss,
         "optimizer": lambda params: hogwild.optim.RMSprop(params, lr, eps=1e-5),
         "clip_grad_norm": 0.5,
-        "compile": False,  # the time goes into playing, not into the step
         "seconds": 300,
         "eval_every": 0.25,
         "callback": lambda evaluation: evaluation.train.get("episode_return", 0) >= solved,

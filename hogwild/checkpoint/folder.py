@@ -4,6 +4,7 @@ import fcntl
 import itertools
 import os
 import pickle
+import sys
 import zipfile
 from contextlib import suppress
 from dataclasses import asdict
@@ -125,7 +126,7 @@ class RunFolder:
             partial_of(self.file(name)).unlink(missing_ok=True)
 
     def _follow(self) -> None:
-        moved = Path(f"/proc/self/fd/{self._descriptor}").resolve()
+        moved = _path_of(self._descriptor)
         is_deleted = not (moved.is_dir() and os.path.samestat(moved.stat(), os.fstat(self._descriptor)))
         if is_deleted:
             moved = new_folder(self._path)
@@ -200,3 +201,9 @@ def read(path: Path) -> Any:
 
 def _holds_something(path: Path) -> bool:
     return path.exists() and path.stat().st_size > 0
+
+
+def _path_of(descriptor: int) -> Path:
+    if sys.platform == "darwin":
+        return Path(os.fsdecode(fcntl.fcntl(descriptor, fcntl.F_GETPATH, bytes(1024)).rstrip(b"\0")))
+    return Path(f"/proc/self/fd/{descriptor}").resolve()

@@ -3,7 +3,6 @@
 import array
 import math
 import sys
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ import torch
 from torch import Tensor
 
 from hogwild.data.gather_kernel import row_copier
+from hogwild.runtime.console import without_warnings
 
 _NUMPY_TYPES = (torch.int64, torch.int32, torch.float32, torch.float64)
 
@@ -38,7 +38,7 @@ class SparseRows:
         entries = np.repeat(firsts - starts[:-1], lengths) + np.arange(starts[-1])
         ids = torch.from_numpy(self.ids[entries]).long()
         values = torch.from_numpy(self.values[entries])
-        with warnings.catch_warnings(action="ignore"):  # torch calls its CSR tensors beta
+        with without_warnings():  # torch calls its CSR tensors beta
             return torch.sparse_csr_tensor(
                 torch.from_numpy(starts), ids, values, (len(rows), self.width), device="cpu", check_invariants=False
             )
@@ -247,7 +247,7 @@ def _numbers(series: Any, name: str) -> np.ndarray:
 
 def _sparse_rows(matrix: Any) -> SparseRows:
     if isinstance(matrix, Tensor):
-        with warnings.catch_warnings(action="ignore"):
+        with without_warnings():
             csr = matrix.detach().cpu().to_sparse_csr()
         return SparseRows(csr.crow_indices().numpy(), csr.col_indices().numpy(), csr.values().numpy(), csr.shape[1])
     csr = matrix.tocsr()

@@ -61,6 +61,12 @@ class IndexedSource:
         part._indices = indices
         return part
 
+    def rebatched(self, options: Mapping[str, Any]) -> "IndexedSource":
+        """With other values for some of `batching`."""
+        source = IndexedSource(self.load, self.size, **{**self.batching(), **options})
+        source._indices = self._indices
+        return source
+
     def order(self, seed: int, member: int, epoch: int, start: int, stop: int) -> np.ndarray:
         """The samples at these places of an epoch."""
         order = self._order(seed, member, epoch, start, stop)

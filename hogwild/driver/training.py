@@ -45,7 +45,7 @@ from hogwild.scheduling.placement import PlacementPlan
 from hogwild.scheduling.scheduler import BatchScheduler, RunProgress
 from hogwild.scheduling.shares import Shares
 from hogwild.speedups.build import modules_to_preload
-from hogwild.strategies import strategy_for
+from hogwild.strategies import member_options, strategy_for
 from hogwild.strategies.base import Supervision
 from hogwild.worker import WORKER_MODULES
 from hogwild.worker.service import OptimizerOutline
@@ -74,6 +74,7 @@ class Training:
         functions = ("step", "optimizer", "collate", "schedule", "scheduler", "evaluate")
         self._arguments |= {name: getattr(config, name) for name in functions}
         refuse_copied_trials(self._arguments, config)
+        member_options.check(config, self._source, self._arguments | {"callback": config.callback})
         self.command: Command | None = None
         """How the command line started it, for `run.json`."""
         self.checksum: int | None = None

@@ -23,12 +23,15 @@ class Matrix(Protocol):
     @property
     def shape(self) -> tuple[int, ...]: ...
 
-    def __getitem__(self, rows: slice, /) -> "Matrix": ...
+    @property
+    def dtype(self) -> np.dtype: ...
+
+    def __getitem__(self, rows: slice | np.ndarray, /) -> "Matrix": ...
 
 
 def outputs_of(model: nn.Module, features: Matrix, is_perceptron: bool) -> tuple[Tensor, Squashing | None]:
     """In float64, on the CPU. `is_perceptron` is false for a module of the user's."""
-    members = list(model) if isinstance(model, Ensemble) else [model]
+    members = members_of(model)
     if is_perceptron:
         with torch.no_grad():
             return torch.stack([_perceptron_outputs(member, features) for member in members]).mean(0), None
@@ -42,6 +45,10 @@ def outputs_of(model: nn.Module, features: Matrix, is_perceptron: bool) -> tuple
         chunk = without_autograd_if_possible(lambda inputs=inputs: model(inputs))  # type: ignore[misc]
         outputs[start : start + rows] = as_matrix(chunk, len(inputs)).detach()
     return outputs, squashing_of(first)
+
+
+def members_of(model: nn.Module) -> list[nn.Module]:
+    return list(model) if isinstance(model, Ensemble) else [model]
 
 
 def squashing_of(outputs: Tensor) -> Squashing | None:
@@ -71,6 +78,7 @@ def _perceptron_outputs(model: nn.Module, features: Any) -> Tensor:
     first, *later = [
         (layer.weight.cpu(), layer.bias.cpu()) for layer in model.children() if isinstance(layer, nn.Linear)
     ]
+    activation = next((layer for layer in model.children() if not isinstance(layer, nn.Linear)), nn.Identity())
     weight, bias = first
     is_sparse = hasattr(features, "toarray")
     if is_sparse:  # only the weights of the columns that occur are read
@@ -89,6 +97,6 @@ def _perceptron_outputs(model: nn.Module, features: Any) -> Tensor:
             hidden = torch.tensor(chunk, dtype=torch.float64, device="cpu") @ transposed
         hidden += bias
         for layer in later:
-            hidden = functional.linear(hidden.relu_(), *layer)
+            hidden = functional.linear(activation(hidden), *layer)
         outputs[start : start + rows] = hidden
     return outputs

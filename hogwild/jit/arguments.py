@@ -2,7 +2,6 @@
 
 import hashlib
 import operator
-from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,7 +31,7 @@ class Arguments:
     slots: list[Slot]
     given: int
     """How many of the tensors are arguments."""
-    kind: Hashable
+    kind: tuple
     """Calls of one kind can share a recording."""
 
     @property
@@ -77,7 +76,7 @@ class Traits:
         if slots:
             form += tuple([nested.flatten(slot.get(), tensors, objects, opening) for slot in slots])
         try:
-            layouts = list(zip(map(_LAYOUT, tensors), map(Tensor.stride, tensors)))  # noqa: B905
+            layouts: list[tuple] = list(zip(map(_LAYOUT, tensors), map(Tensor.stride, tensors)))  # noqa: B905
         except RuntimeError:
             raise Refusal("an argument is a sparse or nested tensor") from None
         if (opening.opened or any(map(_REQUIRES_GRAD, tensors))) and self._keep_state(
@@ -112,7 +111,7 @@ class Traits:
 
     def key_of(self, arguments: Arguments) -> str:
         """The same in any process, for the arguments alone."""
-        form, layouts, *_ = arguments.kind  # type: ignore[misc]
+        form, layouts = arguments.kind[:2]
         if not all(tensor.is_cpu for tensor in arguments.tensors):
             raise Refusal("an argument is not on the CPU")
         if not all(internals.has_values(tensor) and not tensor.is_conj() for tensor in arguments.tensors):

@@ -52,20 +52,25 @@ class _UsersCode(UpdateObserver):
     """Watches the calls of a step, without those of its update."""
 
     def __init__(self) -> None:
-        self.calls = CallWatch(set())
+        self.outside_call: str | None = None
+        self._calls = CallWatch(lambda _: False, self._note)
         self._stack = ExitStack()
+
+    def _note(self, what: str, has_effect: bool) -> None:
+        if has_effect and not self.outside_call:
+            self.outside_call = what
 
     def before_update(self, optimizers: Sequence[Optimizer]) -> None:
         self._stack.close()
 
     def after_update(self) -> None:
         self._stack.close()
-        self._stack.enter_context(self.calls.active())
+        self._stack.enter_context(self._calls.active())
 
     @contextmanager
     def watched(self) -> Iterator[None]:
         with self._stack:
-            self._stack.enter_context(self.calls.active())
+            self._stack.enter_context(self._calls.active())
             yield
 
 
@@ -134,7 +139,7 @@ class StateWatch:
         with code.watched(), self._step.observed_by(code):
             outcome = self._step.run_eagerly(batch, rate_scale)
         present = self._snapshot()
-        obstacle = code.calls.outside_call or self._obstacle(present)
+        obstacle = code.outside_call or self._obstacle(present)
         if obstacle and after_first_step and not after_first_step.changed():  # the first step has filled a cache
             self._changed = []
             self.forget_changes()
@@ -160,7 +165,7 @@ class StateWatch:
     def _try(self, batch: Any, present: Snapshot) -> Carried | None:
         buffers = [name for name, _ in self._model.named_buffers()]
         leaves = [tensor for tensor in present.shared_tensors if tensor.requires_grad]
-        sandbox = ModelCopies({"": self._model}, self._optimizers, leaves, buffers)
+        sandbox = ModelCopies({"": self._model}, leaves, buffers, self._optimizers)
         shared = {tensor: tensor.detach().clone() for tensor in present.shared_tensors + self._earlier.shared_tensors}
         generators = [(generator, randomness.state_of(generator)) for generator in present.generators]
 

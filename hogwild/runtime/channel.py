@@ -12,6 +12,8 @@ from collections.abc import Sequence
 # peer can neither block the sender nor leave the reader half a frame.
 LONGEST_PAYLOAD = 16_000
 _MOST_FILES = 250  # Linux passes at most 253 with one message
+_BUFFER_BYTES = 1 << 17
+_CROWDED = (errno.ETOOMANYREFS, errno.EMSGSIZE, errno.ENOBUFS)
 _HEADER = struct.Struct("<cI")
 
 STARTED = b"S"
@@ -65,6 +67,17 @@ class BorrowedDescriptor(Descriptor):
         """The owner closes it."""
 
 
+def pair() -> tuple[socket.socket, socket.socket]:
+    """Two connected ends, with room for several frames. On macOS a socket starts with 8 KB, which is less than one."""
+    ends = socket.socketpair()
+    for end in ends:
+        end.setblocking(True)  # whatever socket.setdefaulttimeout() says
+        for option in (socket.SO_SNDBUF, socket.SO_RCVBUF):
+            if end.getsockopt(socket.SOL_SOCKET, option) < _BUFFER_BYTES:
+                end.setsockopt(socket.SOL_SOCKET, option, _BUFFER_BYTES)
+    return ends
+
+
 def send(connection: socket.socket, kind: bytes, payload: bytes = b"", files: Sequence[int] = ()) -> None:
     """Send one frame. A peer that is gone is no error here: whoever reads its socket finds that out."""
     while len(files) > _MOST_FILES:
@@ -80,13 +93,13 @@ def send(connection: socket.socket, kind: bytes, payload: bytes = b"", files: Se
 
 
 def _send_patiently(connection: socket.socket, frame: bytes, files: Sequence[int]) -> int:
-    """Linux limits the files that are on their way at once, so it may take other readers to make room."""
+    """Linux limits the files that are on their way at once, and macOS does not wait for room for them."""
     deadline = time.monotonic() + 30
     while True:
         try:
             return socket.send_fds(connection, [frame], files)
         except OSError as error:
-            if error.errno != errno.ETOOMANYREFS or time.monotonic() > deadline:
+            if error.errno not in _CROWDED or time.monotonic() > deadline:
                 raise
             time.sleep(0.01)
 

@@ -2,8 +2,10 @@
 
 import sys
 import threading
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from typing import cast
 
 from tqdm import tqdm
 
@@ -42,3 +44,16 @@ def tqdm_without_side_effects() -> Iterator[None]:
     finally:
         tqdm.monitor_interval = interval
         delattr(tqdm, "_lock")
+
+
+@contextmanager
+def without_warnings() -> Iterator[None]:
+    """After `warnings.catch_warnings`, Python would show again each warning that it shows only once."""
+    filters = cast(list, warnings.filters)
+    ignored = ("ignore", None, Warning, None, 0)
+    filters.insert(0, ignored)
+    try:
+        yield
+    finally:
+        with suppress(ValueError):  # the block has reset the filters
+            filters.remove(ignored)

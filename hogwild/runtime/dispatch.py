@@ -69,7 +69,7 @@ def is_intercepted() -> bool:
     return bool(torch._C._len_torch_dispatch_stack()) or torch._C._are_functorch_transforms_active()
 
 
-tensor_holders = Tensor._use_count
+tensor_holders = Tensor._use_count  # type: ignore[attr-defined]
 storage_holders = torch._C._storage_Use_Count
 function_modes = torch._C._len_torch_function_stack
 without_function_modes = torch._C.DisableTorchFunction

@@ -5,6 +5,7 @@ Those that only a speed-up needs are in `dispatch` and `functorch`.
 
 import atexit
 import copy
+import ctypes
 import inspect
 import sys
 import weakref
@@ -20,13 +21,32 @@ from torch.utils.data import DataLoader
 from torch.utils.data._utils import worker as loader_worker
 
 _MEAN = 1
+_WORD = ctypes.sizeof(ctypes.c_size_t)
+_HEADER_WORDS = 3
 _DISABLED = "__dynamo_disable"
 _ACCELERATOR_PROBE = "_accelerator_graph_capture_health_check"
 
 
 def swap_memory(first: torch.UntypedStorage, second: torch.UntypedStorage) -> None:
     """Exchange what two storages point to. Every tensor on either follows, as with `share_memory_()`."""
-    first._swap_data_ptr_(second)  # type: ignore[attr-defined]
+    if hasattr(first, "_swap_data_ptr_"):
+        first._swap_data_ptr_(second)
+        return
+    first_fields = _memory_fields(first)
+    second_fields = _memory_fields(second)
+    first_fields.raw, second_fields.raw = second_fields.raw, first_fields.raw
+
+
+def _memory_fields(storage: torch.UntypedStorage) -> ctypes.Array:
+    """For torch 2.11 and older, which cannot swap: the bytes of `c10::StorageImpl` that describe its memory.
+
+    They are a DataPtr of four words, the size, a word of flags and the allocator.
+    """
+    words = (ctypes.c_size_t * (_HEADER_WORDS + 5)).from_address(storage._cdata)
+    for start in range(_HEADER_WORDS + 1):
+        if words[start] == storage.data_ptr() and words[start + 4] == storage.nbytes():
+            return (ctypes.c_char * (7 * _WORD)).from_address(storage._cdata + start * _WORD)
+    raise RuntimeError(f"this build of torch {torch.__version__} cannot share a model. Upgrade it, or pass workers=0.")
 
 
 def tensors_on(storage: torch.UntypedStorage) -> int:
@@ -160,7 +180,8 @@ def divisor_in(node: Any) -> float:
     kind = node.name().partition("Backward")[0]
     if kind == "Div":
         with torch._C._DisableTorchDispatch():  # a dispatch mode fails on the tensor that wraps a Python number
-            other = node._saved_other if node.name().endswith("1") else node._raw_saved_other.data
+            raw = None if node.name().endswith("1") else getattr(node._raw_saved_other, "data", None)
+            other = node._saved_other if raw is None else raw
             return float(other) if not isinstance(other, Tensor) or other.numel() == 1 else 1.0
     if kind == "Mean":
         return float(node._saved_self_sym_numel)

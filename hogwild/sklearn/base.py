@@ -1,34 +1,34 @@
-"""What the classifier and the regressor have in common."""
+"""How the classifier and the regressor are fitted."""
 
-import inspect
 import math
 import re
 import warnings
 import zlib
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
-from numbers import Integral, Real
-from typing import Any, Self
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple
 
-import cloudpickle
 import numpy as np
 import torch
 from joblib import effective_n_jobs
 from scipy import sparse
-from sklearn.base import BaseEstimator
+from sklearn.base import is_regressor
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.model_selection import train_test_split
-from sklearn.utils import Tags, check_array, check_random_state
-from sklearn.utils._param_validation import Interval, Options, StrOptions
+from sklearn.utils import check_array, check_random_state
 from sklearn.utils.validation import _check_sample_weight, check_is_fitted, validate_data
 from torch import Tensor, nn
 
-from hogwild.estimation.objectives import Amounts, Objective, ValidationScore, WeightedLoss
-from hogwild.estimation.outputs import Matrix, outputs_of
+from hogwild.data.sources import IndexedSource, source_of
+from hogwild.ensemble import Ensemble
+from hogwild.estimation.incremental import IncrementalLearner
+from hogwild.estimation.objectives import Objective, ValidationScore, WeightedLoss
+from hogwild.estimation.outputs import Matrix, members_of, outputs_of
 from hogwild.estimation.recipe import Recipe
 from hogwild.misnamed import refuse_unknown
 from hogwild.results import Evaluation, Result
 from hogwild.runtime import randomness
+from hogwild.sklearn.parameters import NetworkParameters
 from hogwild.sklearn.stopping import SCORE, Convergence, LossCurve
 from hogwild.trainer import prepare, train
 
@@ -38,121 +38,110 @@ _MOST_VALUES_MADE_DENSE = 1 << 25
 _LARGEST_FLOAT32_GRADIENT = 1e16
 """Adam squares it, and a deep network multiplies it further."""
 _LARGEST_FLOAT64_GRADIENT = 1e150
-_USERS_CODE = ("module", "train_options", "module_", "result_")
-_PACKED = "_users_code"
-_MODULE_PREFIX = "module__"
 _OWN_ARGUMENTS = ("model", "data", "loss", "step", "collate", "subsets")
-_OVERRULED = {
-    "optimizer": ("learning_rate_init", "alpha"),
-    "batch_size": ("batch_size",),
-    "epochs": ("max_iter",),
-    "seed": ("random_state",),
-    "workers": ("n_jobs",),
-    "members": ("n_estimators",),
-    "progress": ("verbose",),
-}
-"""The parameters that each of the `train_options` leaves without effect."""
+_FOR_PARTIAL_FIT = ("optimizer", "batch_size", "shuffle", "drop_last")
 
 
-class NetworkEstimator(BaseEstimator):
-    hidden_layer_sizes: Sequence[int] | int
-    module: Callable | None
-    alpha: float
-    learning_rate_init: float
-    batch_size: int | str
-    max_iter: int
-    tol: float
-    early_stopping: bool
-    validation_fraction: float
-    n_iter_no_change: float
-    n_estimators: int
-    n_jobs: int | None
-    random_state: int | np.random.RandomState | None
-    verbose: int
-    train_options: dict[str, Any] | None
+class Samples(NamedTuple):
+    features: Matrix
+    targets: np.ndarray
+    weights: np.ndarray
+
+
+class NetworkEstimator(NetworkParameters):
     module_: nn.Module
     _undoes_squashing = False
     """An estimator of release 0.3.0 was trained on its module's outputs as they came."""
+    _learners: Sequence[IncrementalLearner] = ()
 
-    _parameter_constraints: dict[str, list] = {
-        "hidden_layer_sizes": ["array-like", Interval(Integral, 1, None, closed="left")],
-        "module": [callable, None],
-        "alpha": [Interval(Real, 0, None, closed="left")],
-        "learning_rate_init": [Interval(Real, 0, None, closed="neither")],
-        "batch_size": [StrOptions({"auto"}), Interval(Integral, 1, None, closed="left")],
-        "max_iter": [Interval(Integral, 1, None, closed="left")],
-        "tol": [Interval(Real, 0, None, closed="left")],
-        "early_stopping": ["boolean"],
-        "validation_fraction": [Interval(Real, 0, 1, closed="left")],
-        "n_iter_no_change": [Interval(Integral, 1, None, closed="left"), Options(Real, {math.inf})],
-        "n_estimators": [Interval(Integral, 1, None, closed="left")],
-        "n_jobs": [Integral, None],
-        "random_state": ["random_state"],
-        "verbose": ["verbose"],
-        "train_options": [dict, None],
-    }
+    def _encoded(self, features: Matrix, y: np.ndarray, weights: np.ndarray) -> Samples:
+        raise NotImplementedError
 
-    def get_params(self, deep: bool = True) -> dict[str, Any]:
-        return super().get_params(deep) | {_MODULE_PREFIX + name: own for name, own in self._module_arguments().items()}
+    def _objective(self, targets: np.ndarray) -> tuple[Objective, int]:
+        """With the number of the network's outputs."""
+        raise NotImplementedError
 
-    def set_params(self, **params: Any) -> Self:
-        self._take_module_arguments({name: own for name, own in params.items() if name.startswith(_MODULE_PREFIX)})
-        return super().set_params(**{name: own for name, own in params.items() if not name.startswith(_MODULE_PREFIX)})
-
-    def __sklearn_tags__(self) -> Tags:
-        tags = super().__sklearn_tags__()
-        tags.input_tags.sparse = True
-        tags.non_deterministic = self.n_jobs not in (None, 1) and self.n_estimators == 1
-        return tags
-
-    def __sklearn_is_fitted__(self) -> bool:
-        return hasattr(self, "module_")
-
-    def __getstate__(self) -> dict[str, Any]:
-        """`pickle` takes no lambda, and of a class from a script or notebook it would store only the name."""
-        state = dict(super().__getstate__())
-        names = [name for name in state if name in _USERS_CODE or name.startswith(_MODULE_PREFIX)]
-        state[_PACKED] = cloudpickle.dumps({name: state.pop(name) for name in names})
-        return state
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        plain = {name: value for name, value in state.items() if name != _PACKED}
-        super().__setstate__(plain | cloudpickle.loads(state[_PACKED]))
-
-    def _take_module_arguments(self, arguments: dict[str, Any]) -> None:
-        for name, value in arguments.items():
-            if not name.startswith(_MODULE_PREFIX):
-                raise TypeError(f"{type(self).__name__}() has no parameter {name!r}.")
-            setattr(self, name, value)
-
-    def _module_arguments(self) -> dict[str, Any]:
-        return {name[len(_MODULE_PREFIX) :]: own for name, own in vars(self).items() if name.startswith(_MODULE_PREFIX)}
-
-    def _refuse_idle_parameters(self) -> None:
-        defaults = inspect.signature(type(self).__init__).parameters
-        overruled = {f"train_options[{name!r}]": _OVERRULED.get(name, ()) for name in self.train_options or {}}
-        if self.module is not None:
-            overruled["module"] = ("hidden_layer_sizes",)
-        for cause, names in overruled.items():
-            for name in filter(defaults.__contains__, names):
-                if not np.array_equal(getattr(self, name), defaults[name].default):
-                    raise ValueError(f"`{name}` would have no effect beside {cause}. Leave one of them out.")
-        for name in self._module_arguments() if self.module is None or isinstance(self.module, nn.Module) else ():
-            raise ValueError(f"`{_MODULE_PREFIX}{name}` needs a class or a function as `module`, to be passed to.")
-
-    def _validated(self, X: Any, y: Any, sample_weight: Any, **checks: bool) -> tuple[Matrix, np.ndarray, np.ndarray]:
-        """The start of a fit. If that fails, no earlier model is left beside the new classes."""
+    def _begin(self, goes_on: bool) -> bool:
+        """Whether there is a fit to go on from. If a new one fails, no earlier model is left beside its classes."""
         self._validate_params()
         self._refuse_idle_parameters()
-        if hasattr(self, "module_"):
-            del self.module_
-        X, y = validate_data(self, X, y, accept_sparse="csr", dtype=FLOAT_TYPES, order="C", multi_output=True, **checks)
+        if not goes_on:
+            self.__dict__.pop("module_", None)
+            self.__dict__.pop("_learners", None)
+        return self.__sklearn_is_fitted__()
+
+    def _validated(self, X: Any, y: Any, sample_weight: Any, reset: bool) -> tuple[Matrix, np.ndarray, np.ndarray]:
+        checks = {"accept_sparse": "csr", "dtype": FLOAT_TYPES, "order": "C", "multi_output": True}
+        X, y = validate_data(self, X, y, reset=reset, y_numeric=is_regressor(self), **checks)
         weights = _check_sample_weight(sample_weight, X, dtype=np.float64, ensure_non_negative=True)
         return X, y.toarray() if sparse.issparse(y) else y, weights
 
-    def _fit(
-        self, features: Matrix, targets: np.ndarray, weights: np.ndarray, objective: Objective, outputs: int
-    ) -> None:
+    def _validation_set(self, X_val: Any, y_val: Any, sample_weight_val: Any) -> Samples | None:
+        if X_val is None and y_val is None and sample_weight_val is None:
+            return None
+        if X_val is None or y_val is None:
+            raise ValueError("A validation set needs both X_val and y_val.")
+        if not self.early_stopping:
+            raise ValueError("X_val and y_val would have no effect, since early_stopping is False. Set it to True.")
+        validation = self._encoded(*self._validated(X_val, y_val, sample_weight_val, reset=False))
+        if not validation.weights.any():
+            raise ValueError("sample_weight_val must contain at least one non-zero number.")
+        return validation
+
+    def _fit(self, samples: Samples, validation: Samples | None) -> None:
+        objective, outputs = self._objective(samples.targets)
+        samples = self._converted(samples)
+        random = check_random_state(self.random_state)
+        options = self._options(random)
+        if self.early_stopping:
+            if validation is None:
+                samples, validation = self._split(samples, random)
+            options["evaluate"] = ValidationScore(objective, *validation, self.module is None)
+            options["maximize"] = SCORE
+            options["patience"] = int(min(self.n_iter_no_change, self.max_iter)) + 1
+        options = self._with_train_options(options, len(samples.targets))
+        recipe, loss = self._recipe_and_loss(samples, options)
+        short_batch_size = len(samples.targets) % loss.batch_size
+        curve = LossCurve(loss.batch_size, short_batch_size, loss.decay, outputs if is_regressor(self) else 1)
+        arguments = {"model": recipe.model, "data": _columns(samples), "loss": loss, "optimizer": recipe.optimizer}
+        with self._own_draws():
+            self._train(arguments | options, curve)
+
+    def _refuse_unsuited_for_partial_fit(self) -> None:
+        if self.early_stopping:
+            raise ValueError("partial_fit does not support early_stopping=True.")
+        for name in self.train_options or ():
+            if name not in _FOR_PARTIAL_FIT:
+                raise ValueError(f"train_options[{name!r}] would have no effect in partial_fit. Leave it out.")
+
+    def _partial_fit(self, samples: Samples) -> None:
+        _, outputs = self._objective(samples.targets)
+        samples = self._converted(samples)
+        options = self._with_train_options({"shuffle": self.shuffle}, len(samples.targets))
+        recipe, loss = self._recipe_and_loss(samples, options)
+        source = source_of(_columns(samples), loss.batch_size, options["shuffle"], None, options["drop_last"])
+        assert isinstance(source, IndexedSource)
+        if not self.__sklearn_is_fitted__():
+            self.loss_curve_: list[float] = []
+            self._undoes_squashing = True
+        with self._own_draws():
+            if not self._learners:
+                seed = check_random_state(self.random_state).randint(2**31 - 1)
+                optimizer = options.get("optimizer")
+                members = range(self.n_estimators)
+                self._learners = [IncrementalLearner(recipe, optimizer, loss, seed, member) for member in members]
+                models = [learner.model for learner in self._learners]
+                self.module_ = (Ensemble(models) if len(models) > 1 else models[0]).eval()
+            source.use_type_of(self.module_, is_supervised=True)
+            divisor = outputs if is_regressor(self) else 1
+            losses = [learner.train_epoch(source, loss, recipe.rate, divisor) for learner in self._learners]
+        self.loss_ = sum(losses) / len(losses)
+        self.loss_curve_.append(self.loss_)
+        self.n_iter_ = 1
+        self.validation_scores_: list | None = None
+
+    def _converted(self, samples: Samples) -> Samples:
+        features, targets, weights = samples
         if not weights.any():
             raise ValueError("Sample weights must contain at least one non-zero number.")
         dtype = self._float_type(features, targets)
@@ -160,35 +149,34 @@ class NetworkEstimator(BaseEstimator):
         targets = targets.astype(dtype, copy=False) if targets.dtype.kind == "f" else targets
         if sparse.issparse(features) and math.prod(features.shape) <= _MOST_VALUES_MADE_DENSE:
             features = sparse.csr_array(features).toarray()  # only a dense batch is replayed
-        random = check_random_state(self.random_state)
-        options = self._options(random)
-        if self.early_stopping:
-            parts = self._split(features, targets, weights, random)
-            features, targets, weights = parts[0::2]
-            options |= {
-                "evaluate": ValidationScore(objective, parts[1], parts[3], parts[5], self.module is None),
-                "maximize": SCORE,
-            }
-            options["patience"] = int(min(self.n_iter_no_change, self.max_iter)) + 1
-        options = self._with_train_options(options, len(targets))
+        return Samples(features, targets, weights)
+
+    def _recipe_and_loss(self, samples: Samples, options: dict[str, Any]) -> tuple[Recipe, WeightedLoss]:
+        objective, outputs = self._objective(samples.targets)
+        earlier = members_of(self.module_) if self.__sklearn_is_fitted__() else []
+        if earlier and len(earlier) != options.get("members", self.n_estimators):
+            raise ValueError(f"Training can only go on with n_estimators={len(earlier)}, as before.")
         batch_size = options["batch_size"]
-        decay = 0.0 if "optimizer" in options else self.alpha / (batch_size * weights.mean())
-        sizes = [features.shape[1], *self._hidden_sizes(), outputs]
-        torch_type = torch.float32 if dtype is np.float32 else torch.float64
-        recipe = Recipe(self.module, sizes, self.learning_rate_init, decay, torch_type, self._module_arguments())
-        columns: tuple = (features, targets)
-        if np.ptp(weights):
-            columns += ((weights / weights.mean()).astype(dtype),)
-        loss = WeightedLoss(objective, self.module is None, batch_size, decay)
-        curve = LossCurve(
-            batch_size, len(targets) % batch_size, decay, outputs if isinstance(objective, Amounts) else 1
+        decay = 0.0 if "optimizer" in options else float(self.alpha / (batch_size * samples.weights.mean()))
+        recipe = Recipe(
+            module=self.module,
+            sizes=[samples.features.shape[1], *self._hidden_sizes(), outputs],
+            rate=self.learning_rate_init,
+            decay=decay,
+            dtype=torch.float32 if samples.features.dtype == np.float32 else torch.float64,
+            arguments=self._module_arguments(),
+            activation=self.activation,
+            dropout=self.dropout,
+            earlier=earlier,
         )
-        arguments = {"model": recipe.model, "data": columns, "loss": loss, "optimizer": recipe.optimizer, **options}
-        # As in scikit-learn, a fit leaves the global generators of NumPy and `random` alone.
-        libraries = ["torch"] * (self.module is not None)
-        has_users_code = any(map(callable, (self.train_options or {}).values()))
-        with nullcontext() if has_users_code else randomness.drawing_only_from(*libraries):
-            self._train(arguments, curve)
+        return recipe, WeightedLoss(objective, self.module is None, batch_size, decay)
+
+    def _own_draws(self) -> AbstractContextManager:
+        """As in scikit-learn, a fit leaves the global generators of NumPy and `random` alone."""
+        if any(map(callable, (self.train_options or {}).values())):
+            return nullcontext()
+        draws = self.module is not None or self.dropout > 0
+        return randomness.drawing_only_from("torch") if draws else randomness.drawing_only_from()
 
     def _train(self, arguments: dict[str, Any], curve: LossCurve) -> None:
         history: list[Evaluation] = []
@@ -232,21 +220,24 @@ class NetworkEstimator(BaseEstimator):
 
     def _checksum(self, columns: tuple) -> int:
         """Of all that makes a fit another one. Its limits may change."""
-        settings = (self.hidden_layer_sizes, self.alpha, self.learning_rate_init, self._module_arguments())
+        settings: tuple = (self.hidden_layer_sizes, self.alpha, self.learning_rate_init, self._module_arguments())
+        if (self.activation, self.dropout) != ("relu", 0):  # so that a folder of release 0.3.0 has the same
+            settings += (self.activation, self.dropout)
         checksum = zlib.crc32(re.sub(" at 0x[0-9a-f]+", "", repr(settings)).encode())
         for column in columns:
             for array in (column.data, column.indices, column.indptr) if sparse.issparse(column) else [column]:
                 checksum = zlib.crc32(np.ascontiguousarray(array).data, checksum)
         return checksum
 
-    def _split(self, features: Matrix, targets: np.ndarray, weights: np.ndarray, random: np.random.RandomState) -> list:
-        """Each of the three for training and for validation. Samples that count for nothing are left out."""
+    def _split(self, samples: Samples, random: np.random.RandomState) -> list[Samples]:
+        """For training and for validation. Samples that count for nothing are left out."""
+        features, targets, weights = samples
         rows = np.flatnonzero(weights)
         strata = self._strata(targets[rows])
         parts = train_test_split(rows, test_size=self.validation_fraction, random_state=random, stratify=strata)
         if len(parts[1]) < 2:
             raise ValueError("The validation set is too small. Raise validation_fraction, or give more samples.")
-        return [column[part] for column in (features, targets, weights) for part in parts]
+        return [Samples(features[part], targets[part], weights[part]) for part in parts]
 
     def _strata(self, targets: np.ndarray) -> np.ndarray | None:
         return None
@@ -254,6 +245,7 @@ class NetworkEstimator(BaseEstimator):
     def _options(self, random: np.random.RandomState) -> dict[str, Any]:
         options: dict[str, Any] = {
             "epochs": self.max_iter,
+            "shuffle": self.shuffle,
             "eval_every": "epoch",
             "seed": random.randint(2**31 - 1),
             "progress": bool(self.verbose),
@@ -281,16 +273,12 @@ class NetworkEstimator(BaseEstimator):
         drop_last = self.module is not None and samples % batch_size == 1  # BatchNorm cannot train on one sample
         return options | {"batch_size": batch_size, "drop_last": drop_last} | given
 
-    def _hidden_sizes(self) -> list[int]:
-        sizes = np.atleast_1d(self.hidden_layer_sizes).tolist()
-        if not all(isinstance(size, int) and size > 0 for size in sizes):
-            raise ValueError(f"hidden_layer_sizes must be whole numbers > 0, got {self.hidden_layer_sizes}.")
-        return sizes
-
     def _keep(self, result: Result, curve: LossCurve) -> None:
         self._undoes_squashing = True
         self.result_ = result
-        self.loss_curve_ = list(map(curve.loss_of, result.history, [None, *result.history]))
+        earlier = self.loss_curve_ if self.__sklearn_is_fitted__() else []
+        self.loss_curve_ = earlier + list(map(curve.loss_of, result.history, [None, *result.history]))
+        self.__dict__.pop("_learners", None)
         self.loss_ = self.loss_curve_[-1] if result.history else math.nan
         self.n_iter_ = len(result.history)
         self.validation_scores_ = None
@@ -308,3 +296,10 @@ class NetworkEstimator(BaseEstimator):
             features = check_array(features, accept_sparse="csr", dtype=np.float32, input_name="X")
         outputs, squashing = outputs_of(self.module_, features, self.module is None)
         return objective.as_scores(outputs, squashing if self._undoes_squashing else None)
+
+
+def _columns(samples: Samples) -> tuple:
+    features, targets, weights = samples
+    if not np.ptp(weights):
+        return features, targets
+    return features, targets, (weights / weights.mean()).astype(features.dtype)

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import nn
 
-from hogwild.ensemble import Ensemble
 from hogwild.estimation.objectives import SHORT_BATCH_LOSS, SHORT_BATCH_TOTAL, penalty_of
+from hogwild.estimation.outputs import members_of
 from hogwild.results import Evaluation
 
 SCORE = "val_score"
@@ -25,7 +25,7 @@ class LossCurve:
     _penalties: dict[int, float] = field(default_factory=dict)
 
     def note_weights(self, evaluation: Evaluation, model: nn.Module) -> None:
-        members = list(model) if isinstance(model, Ensemble) else [model]
+        members = members_of(model)
         with torch.no_grad():
             penalty = sum(float(penalty_of(member)) for member in members) / len(members) if self.decay else 0.0
         self._penalties[evaluation.step] = self.decay * penalty

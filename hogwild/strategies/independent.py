@@ -14,7 +14,7 @@ from hogwild.model.losses import Loss, Supervised
 from hogwild.runtime.internals import has_values
 from hogwild.runtime.serialization import cloning
 from hogwild.scheduling.placement import Placement, PlacementPlan
-from hogwild.strategies import limits
+from hogwild.strategies import limits, member_options
 from hogwild.strategies.base import Strategy
 from hogwild.worker.task import Task
 
@@ -44,6 +44,13 @@ class Independent(Strategy):
         self._expect(len(model), "model")
 
     def describe(self, source: Source) -> str:
+        description = self._describe_subsets(source)
+        batching = [member_options.batching_of(self.config, member) for member in range(len(self.config.settings))]
+        if isinstance(source, IndexedSource) and any(source.batching() | one != source.batching() for one in batching):
+            return f"{description}, batched by each member's settings"
+        return description
+
+    def _describe_subsets(self, source: Source) -> str:
         if not self._subsets:
             return source.describe()
         if not isinstance(source, IndexedSource):
@@ -117,6 +124,8 @@ class Independent(Strategy):
             own_loss, optimizer, scheduler, own_source = own
             if self._subsets and isinstance(source, IndexedSource):
                 own_source = source.subset(self._subsets[member])
+            if isinstance(source, IndexedSource) and (batching := member_options.batching_of(config, member)):
+                own_source = (own_source or source).rebatched(batching)
             tasks.append(Task(model, own_source or source, own_loss, optimizer, scheduler))
         source.use_type_of(tasks[0].model, isinstance(loss, Supervised))
         ensemble = Ensemble(task.model for task in tasks)

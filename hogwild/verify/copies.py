@@ -1,10 +1,13 @@
 """Runs a step on private copies of the model, and tells what it wrote."""
 
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from hogwild.context import active_context
 from hogwild.jit.check.comparison import Effect, Experiment, shift
@@ -15,10 +18,14 @@ _LARGE_BYTES = 1 << 22
 
 
 class ModelCopies:
-    """Points models at private copies for a while. Other workers notice nothing."""
+    """Points models and optimizers at private copies for a while. Other workers notice nothing."""
 
     def __init__(
-        self, models: Mapping[str, nn.Module], leaves: Sequence[Tensor] = (), written: Collection[str] = ()
+        self,
+        models: Mapping[str, nn.Module],
+        leaves: Sequence[Tensor] = (),
+        written: Collection[str] = (),
+        optimizers: Sequence[Optimizer] = (),
     ) -> None:
         """Build it while `.grad` holds the batch's gradient: of a sparse table only the rows in that are copied.
 
@@ -30,6 +37,7 @@ class ModelCopies:
             for name, tensor in [*model.named_parameters(), *model.named_buffers()]
             if has_values(tensor)
         }
+        self._optimizers = optimizers
         self._leaves = [*leaves, *self._named.values()]
         self._tables = [
             table
@@ -45,10 +53,14 @@ class ModelCopies:
         changing = {model.get_buffer(name) for model in models.values() for name in written}
         # Taken once, since other workers go on writing.
         self._start = {
-            tensor: self._part(tensor).clone()
+            tensor: self._part(tensor, tensor).clone()
             for tensor in self._named.values()
             if tensor.requires_grad or tensor.nbytes < _LARGE_BYTES or tensor in changing
         }
+        self._states = [
+            {parameter: self._copy_of(parameter, state) for parameter, state in optimizer.state.items()}
+            for optimizer in optimizers
+        ]
         self._random = randomness.get_state()
         self._context = active_context().frozen()
 
@@ -69,7 +81,14 @@ class ModelCopies:
         return run
 
     def _values(self) -> dict[str, Tensor]:
-        return {name: self._part(tensor) for name, tensor in self._named.items() if tensor in self._start}
+        names = {tensor: name for name, tensor in self._named.items()}
+        values = {name: self._part(tensor, tensor) for tensor, name in names.items() if tensor in self._start}
+        for optimizer in self._optimizers:
+            for parameter, state in optimizer.state.items():
+                for key, value in state.items():
+                    if isinstance(value, Tensor):
+                        values[f"the optimizer's `{key}` for {names[parameter]}"] = self._part(parameter, value, key)
+        return values
 
     def _gradients(self) -> dict[str, Tensor]:
         found = {}
@@ -79,23 +98,36 @@ class ModelCopies:
                 found[f"the gradient of {name}"] = gradient.coalesce().values() if gradient.is_sparse else gradient
         return found
 
-    def _part(self, tensor: Tensor) -> Tensor:
-        return tensor.detach()[self._rows[tensor]] if tensor in self._rows else tensor.detach()
+    def _part(self, parameter: Tensor, tensor: Tensor, key: str = "") -> Tensor:
+        """Of a parameter, or of state that has its rows."""
+        if tensor.is_sparse:
+            return tensor.to_dense()[self._rows[parameter]]
+        by_rows = parameter in self._rows and key != "step" and tensor.shape[:1] == parameter.shape[:1]
+        return tensor.detach()[self._rows[parameter]] if by_rows else tensor.detach()
 
-    def _whole(self, like: Tensor, part: Tensor) -> Tensor:
+    def _whole(self, parameter: Tensor, like: Tensor, part: Tensor, key: str = "") -> Tensor:
         """The reverse of `_part`, with zeros in the other rows. They take no memory, as they are never written."""
-        if like not in self._rows:
+        if not (parameter in self._rows and key != "step" and like.shape[:1] == parameter.shape[:1]):
             return part.clone()
+        if like.is_sparse:
+            return like.clone()
         if like.is_cpu and like.nbytes >= _LARGE_BYTES:
             whole = like.new_empty(0).set_(memory.untouched_zeros(like.nbytes)).view(like.shape)
         else:
             whole = torch.zeros_like(like)
-        return whole.index_copy_(0, self._rows[like], part)
+        return whole.index_copy_(0, self._rows[parameter], part)
+
+    def _copy_of(self, parameter: Tensor, state: dict[str, Any]) -> dict[str, Any]:
+        return {
+            key: self._part(parameter, value, key).clone() if isinstance(value, Tensor) else value
+            for key, value in state.items()
+        }
 
     @contextmanager
     def _copies(self, seed: int) -> Iterator[None]:
         homes = {tensor: tensor.data for tensor in self._start}
         gradients = {tensor: tensor.grad for tensor in self._leaves if tensor.is_leaf}
+        optimizers = [(optimizer, optimizer.state, optimizer.param_groups) for optimizer in self._optimizers]
         tables = [dict(table) for table in self._tables]
         outer = randomness.get_state()
         generator = torch.Generator().manual_seed(seed)
@@ -106,7 +138,17 @@ class ModelCopies:
                 if seed and tensor.requires_grad:
                     start = start.clone()
                     shift(start, generator)
-                tensor.data = self._whole(tensor, start)
+                tensor.data = self._whole(tensor, homes[tensor], start)
+            for (optimizer, real, groups), states in zip(optimizers, self._states, strict=True):
+                optimizer.param_groups = [dict(group) for group in groups]
+                optimizer.state = defaultdict(dict)
+                for parameter, state in states.items():
+                    optimizer.state[parameter] = {
+                        key: self._whole(parameter, real[parameter][key], value, key)
+                        if isinstance(value, Tensor)
+                        else value
+                        for key, value in state.items()
+                    }
             randomness.set_state(self._random)
             self._context.take_logged()
             yield
@@ -118,3 +160,6 @@ class ModelCopies:
                 tensor.data = home
             for tensor, gradient in gradients.items():
                 tensor.grad = gradient
+            for optimizer, real, groups in optimizers:
+                optimizer.state = real
+                optimizer.param_groups = groups

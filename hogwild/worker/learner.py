@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Protocol
+from typing import Protocol, cast
 
 from hogwild.checkpoint.format import LearnerState
 from hogwild.data.cursors import Cursor, cursor_of
@@ -79,9 +79,8 @@ class Learner:
         is_stabilized = config.stabilize and not placement.is_measured and writers - 1 > HARMLESS_STALENESS
         stabilizer = Stabilizer(writers) if is_stabilized else None
         optimizers = self.optimizers
-        updater = Updater(
-            optimizers.parameters, optimizers.all, stabilizer, config.clip_grad_norm, task.touched, self._where
-        )
+        norm = cast(float | None, placement.settings.get("clip_grad_norm", config.clip_grad_norm))
+        updater = Updater(optimizers.parameters, optimizers.all, stabilizer, norm, task.touched, self._where)
         if not (placement.is_sole_writer or placement.is_measured):
             updater.advice = _STALENESS_ADVICE
         self.step = build_step(StepParts(task, updater, config, placement, self.counters, self.context, optimizers))

@@ -51,9 +51,11 @@ class Step(Protocol):
 
     def begin_turn(self) -> None:
         """Other code may have run since its last step."""
+        return None
 
     def end_turn(self) -> None:
         """Other code may run before its next step."""
+        return None
 
 
 class UpdateObserver(Protocol):
@@ -155,7 +157,7 @@ class LossStep(Step):
         self.rate_scale = rate_scale
         self.update_seconds = 0.0
         if type(batch) is Unloaded:
-            loss = NOT_REPLAYED if self._has_run_eagerly else replay.repeat(batch, self.version)
+            loss: Any = NOT_REPLAYED if self._has_run_eagerly else replay.repeat(batch, self.version)
             if loss is not NOT_REPLAYED:
                 return loss, self.update_seconds
             batch, _ = self.load_now(batch.item)

@@ -13,14 +13,31 @@ from hogwild.runtime import nested
 
 pytestmark = pytest.mark.skipif(not engine.compiler().target.replaces_torch, reason="this processor gets no such code")
 GROUPS = {
-    "arithmetic": "add sub rsub mul div neg abs maximum minimum addcmul addcdiv lerp reciprocal sqrt rsqrt square clamp clamp_min clamp_max where masked_fill",
-    "functions": "exp expm1 log log2 log10 log1p erf sin cos floor ceil sgn sign sigmoid tanh isnan eq ne lt le gt ge logical_and logical_or logical_not bitwise_and bitwise_or bitwise_xor bitwise_not",
-    "activations": "F.relu F.leaky_relu F.elu F.softplus F.silu F.gelu F.hardtanh F.hardsigmoid F.hardswish F.logsigmoid F.mish F.glu",
-    "copies": "zeros_like ones_like full_like new_zeros new_ones new_full fill clone float long bool cat stack select narrow constant_pad_nd flip repeat tril triu",
+    "arithmetic": (
+        "add sub rsub mul div neg abs maximum minimum addcmul addcdiv lerp reciprocal sqrt rsqrt square clamp "
+        "clamp_min clamp_max where masked_fill "
+    ),
+    "functions": (
+        "exp expm1 log log2 log10 log1p erf sin cos floor ceil sgn sign sigmoid tanh isnan eq ne lt le gt ge "
+        "logical_and logical_or logical_not bitwise_and bitwise_or bitwise_xor bitwise_not "
+    ),
+    "activations": (
+        "F.relu F.leaky_relu F.elu F.softplus F.silu F.gelu F.hardtanh F.hardsigmoid F.hardswish F.logsigmoid "
+        "F.mish F.glu "
+    ),
+    "copies": (
+        "zeros_like ones_like full_like new_zeros new_ones new_full fill clone float long bool cat stack select "
+        "narrow constant_pad_nd flip repeat tril triu "
+    ),
     "indexing": "F.embedding index_select index_add gather scatter scatter_add __getitem__ index_put",
     "reductions": "sum mean var std linalg.vector_norm any all amax amin softmax log_softmax masked.softmax",
-    "losses": "F.nll_loss F.cross_entropy F.mse_loss F.l1_loss F.smooth_l1_loss F.huber_loss F.binary_cross_entropy F.binary_cross_entropy_with_logits",
-    "products": "mm bmm addmm baddbmm mv dot F.linear F.scaled_dot_product_attention F.layer_norm F.batch_norm F.group_norm",
+    "losses": (
+        "F.nll_loss F.cross_entropy F.mse_loss F.l1_loss F.smooth_l1_loss F.huber_loss F.binary_cross_entropy "
+        "F.binary_cross_entropy_with_logits "
+    ),
+    "products": (
+        "mm bmm addmm baddbmm mv dot F.linear F.scaled_dot_product_attention F.layer_norm F.batch_norm F.group_norm "
+    ),
     "maps": "F.conv1d F.conv2d F.conv_transpose1d F.conv_transpose2d F.avg_pool2d",
 }
 SAMPLES = 5

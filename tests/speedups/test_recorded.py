@@ -10,8 +10,6 @@ import time
 import numpy as np
 import pytest
 import torch
-from hogwild.jit.replay.source import GradientReader
-from hogwild.speedups.inductor import mask_kernel
 from torch import nn
 from toys import assert_same, blobs, classify, in_order, mlp, serial, sgd, train
 
@@ -42,7 +40,7 @@ OPTIMIZERS = {
 def test_it_equals_the_plain_loop(name, ran):
     model, options = mlp(nn.LayerNorm(16)), {"optimizer": OPTIMIZERS[name], "schedule": lambda p: 1 - p}
     expected = serial(model, in_order(DATA, 8, 3), clip=0.5, **options)
-    train(model, DATA, epochs=3, clip_grad_norm=0.5, **{****options})
+    train(model, DATA, epochs=3, clip_grad_norm=0.5, **{**REPLAYED, **options})
     assert_same(model, expected, 1e-4)
     assert ran.total() >= 35
 
@@ -310,7 +308,7 @@ def test_a_checkpoint_moves_between_replayed_and_eager_runs(tmp_path):
 
 
 def test_members_train_as_they_do_eagerly(ran):
-    options = {**"model": lambda: mlp(), "data": DATA, "mode": "independent", "members": 3}
+    options = {**REPLAYED, "model": lambda: mlp(), "data": DATA, "mode": "independent", "members": 3}
     compiled = train(**options).model
     assert ran.total() == 33
     assert_same(compiled, train(**{**options, "compile": False, "tune": False}).model, 1e-4)

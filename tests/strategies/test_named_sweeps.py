@@ -9,7 +9,7 @@ import pytest
 import torch
 from sklearn.model_selection import ParameterGrid
 from torch import nn
-from toys import FIXTURES, Program, assert_same, blobs, classify, in_order, mlp, script, serial, train
+from toys import FIXTURES, Program, assert_same, blobs, classify, in_order, mlp, script, serial, sgd, train
 
 import hogwild
 from hogwild.checkpoint.record import read_settings
@@ -178,3 +178,38 @@ def test_the_commands_know_the_settings(tmp_path):
     """
     output = Program("-c", code, cwd=tmp_path).finish()
     assert "member 1: width 5.0000" in output and "Leave --members out" in output
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_setting_that_names_an_option_takes_effect(workers):
+    members = [{"batch_size": 8}, {"batch_size": 40, "drop_last": True, "clip_grad_norm": 0.1}, {"shuffle": True}]
+    model = mlp()
+    result = train(model, mode="independent", members=members, shuffle=False, optimizer=sgd, workers=workers)
+    assert_same(result.model[0], serial(model, in_order(blobs(), 8)))
+    assert_same(result.model[1], serial(model, in_order(blobs(), 40)[:2], clip=0.1))
+    assert not torch.allclose(result.model[2][0].weight, serial(model, in_order(blobs(), 64))[0].weight)
+
+
+@pytest.mark.parametrize(
+    ("setting", "data", "text"),
+    [
+        ({"epochs": 3}, None, "'epochs' in `members` would have no effect"),
+        ({"optimizer": "adam"}, None, "'optimizer' in `members` would have no effect"),
+        ({"batch_size": 0}, None, r"in `members\[0\]`, `batch_size` must be at least 1"),
+        ({"batch_size": 4}, lambda worker: [blobs()], "makes its own batches"),
+    ],
+)
+def test_a_setting_that_names_an_option_and_cannot_take_effect_is_refused(setting, data, text):
+    with pytest.raises(ValueError, match=text):
+        train(mlp, data, mode="independent", members=[setting], workers=0)
+
+
+def test_a_setting_that_the_users_code_reads_may_have_any_name():
+    def network(steps, **_):
+        return mlp(*[nn.ReLU()] * steps)
+
+    def optimizer(params):
+        return getattr(torch.optim, settings()["optimizer"])(params)
+
+    result = sweep(lambda: network(**settings()), members=[{"steps": 2, "optimizer": "Adam"}], optimizer=optimizer)
+    assert len(result.model[0]) == 5

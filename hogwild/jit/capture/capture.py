@@ -133,7 +133,7 @@ class Capture(Rehearsal):
         self._add_opaque(effects.SchedulerStep(scheduler), *map(_operand_of, args))
 
     def _add_opaque(self, effect: Callable, *operands: Any) -> None:
-        """It sees the numbers that the function has assigned so far, and the function sees the settings that it leaves."""
+        """It sees the numbers that the function has assigned so far. The function sees the settings that it leaves."""
         for slot, placed in self.placed.items():
             if slot.get() is not placed and all(map(_is_plain, nested.leaves(slot.get()))) and slot.key != "grad":
                 opening = nested.Opening((), {Number})

@@ -78,7 +78,7 @@ def _rows_of(forms: Sequence[LookupForm], arrays: Iterator[np.ndarray]) -> Rows:
 
 
 def _observed(reader: GradientReader, values: Sequence[Tensor], labels: dict[Tensor, str]) -> dict[str, Any]:
-    found = {}
+    found: dict[str, Any] = {}
     for parameter, gradient in reader(values).copies():
         found |= comparable(labels[parameter], gradient)
     reader.forget()

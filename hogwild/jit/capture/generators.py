@@ -48,17 +48,22 @@ class GeneratorBackup:
 
 
 class Draws:
-    """Tells which generators some code has drawn from, and takes that back."""
+    """Tells which generators some code has drawn from, and takes that back.
+
+    Add only those that the code can reach. Taking back another thread's draws would make it repeat them.
+    """
 
     def __init__(self) -> None:
         self._first: dict[int, tuple[randomness.Generator, str, Any]] = {}
-        self.add(torch.default_generator, "torch's random state")
-        self.add(randomness.global_generator(np.random.RandomState), "NumPy's random state")
-        self.add(randomness.global_generator(random.Random), "the state of `random`")
 
     def add(self, generator: randomness.Generator, name: str) -> None:
+        if randomness.is_global_generator(generator):
+            name = f"the random state of `{type(generator).__module__.partition('.')[0]}`"
         if id(generator) not in self._first and not isinstance(generator, random.SystemRandom):
             self._first[id(generator)] = generator, name, randomness.state_of(generator)
+
+    def forget(self, generator: randomness.Generator) -> None:
+        self._first.pop(id(generator), None)
 
     @property
     def generators(self) -> list[tuple[randomness.Generator, str]]:

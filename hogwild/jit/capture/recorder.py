@@ -80,6 +80,7 @@ class Recorder(SandboxMode):
         self.constants: set[int] = set()
         """Buffers that the call has filled from Python's values."""
         self._arrays: set[int] = set()
+        self._unwritten: set[int] = set()
         self._buffers: dict[int, tuple[int, object]] = {}
         self._fixed: set[Variable] = set()
 
@@ -91,6 +92,8 @@ class Recorder(SandboxMode):
         if kernel is aten.lift_fresh.default:
             return self._lift(args[0])
         operands = nested.instances((args, kwargs), Tensor)
+        if self._unwritten and not (dispatch.is_view(kernel) or dispatch.only_allocates(kernel)):
+            self._keep_contents(operands, nested.instances(dispatch.written_arguments(kernel, args, kwargs), Tensor))
         try:
             returned = self.sandbox.run(kernel, args, kwargs)
         except Exception as error:  # the function may catch it, and go a way that other calls do not
@@ -101,7 +104,9 @@ class Recorder(SandboxMode):
             self.causes.note(f"the step calls {operations.name_of(kernel)}()")
         elif not all(map(_is_usual, [*operands, *nested.instances(returned, Tensor)])):
             self._add_unusual(kernel, args, kwargs, returned)
-        elif not (dispatch.is_view(kernel) or dispatch.only_allocates(kernel)):
+        elif dispatch.only_allocates(kernel):
+            self._unwritten.add(dispatch.storage_id(returned))
+        elif not dispatch.is_view(kernel):
             self._add(kernel, args, kwargs, returned)
         return returned
 
@@ -162,6 +167,17 @@ class Recorder(SandboxMode):
         if not tensor.untyped_storage().resizable():
             self._arrays.add(self.view_of(copy).buffer)
         return copy
+
+    def _keep_contents(self, operands: list[Tensor], written: list[Tensor]) -> None:
+        """Torch's C++ code fills some small tensors from numbers with no kernel, as it does for CTC's lengths."""
+        self._unwritten.difference_update(dispatch.storage_id(tensor) for tensor in written if _is_usual(tensor))
+        for tensor in filter(_is_usual, operands):
+            if dispatch.storage_id(tensor) in self._unwritten and tensor.numel() <= _MOST_GUARDED_VALUES:
+                self._unwritten.remove(dispatch.storage_id(tensor))
+                whole = torch.empty(0, dtype=tensor.dtype, device="cpu").set_(tensor.untyped_storage())
+                source = whole.clone()
+                self.constants.add(self.view_of(source).buffer)
+                self._add(aten.copy_.default, (whole, source), {}, whole)
 
     def _add(self, kernel: Any, args: tuple, kwargs: dict[str, Any], returned: Any) -> None:
         views, keyword_views = nested.substitute((args, kwargs), Tensor, self._operand)

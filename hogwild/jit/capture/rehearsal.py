@@ -6,7 +6,6 @@ Kernels run in a sandbox. Python's state is saved as the code names it. Steps of
 import builtins
 import functools
 import operator
-import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
@@ -33,6 +32,7 @@ from hogwild.jit.check.snapshot import Snapshot
 from hogwild.jit.refusal import Abort, Causes, Refusal
 from hogwild.jit.update.plain import is_opaque
 from hogwild.runtime import dispatch, internals, nested, randomness
+from hogwild.runtime.console import without_warnings
 from hogwild.runtime.serialization import functions
 from hogwild.runtime.serialization.reachable import Node
 
@@ -53,7 +53,7 @@ class Subject:
     function: Callable
     traits: Traits
     roots: Mapping[str, Any]
-    """What the function reaches through this package's own objects, which are not walked."""
+    """For a function of this package: the user's objects that it reaches. The walk then starts from those."""
 
 
 @dataclass
@@ -86,6 +86,7 @@ class Rehearsal:
         self.mode = SandboxMode(self.sandbox)
         self.reads = Reads(self, self.causes)
         self.draws = Draws()
+        self.draws.add(torch.default_generator, "")
         self.drawn: dict[str, Any] = {}
         self.inputs: list[Tensor] = []
         self.saved_tensors: list[_SavedTensor] = []
@@ -293,7 +294,7 @@ class Rehearsal:
         tables = [(index, False, value) for index, value in enumerate(containers) if isinstance(value, list | dict)]
         tables += [(index, True, vars(value)) for index, value in enumerate(containers) if hasattr(value, "__dict__")]
         given = Snapshot(Node(table, None, "an argument") for _, _, table in tables)
-        roots = {"the step": self.subject.function, **self.subject.roots}
+        roots = self.subject.roots or {"the step": self.subject.function}
         self.reads.add_roots(Node(value, None, name) for name, value in roots.items())
         self.reads.add_roots(Node(value, None, type(value).__name__.lower()) for value in arguments.objects)
         self.reads.add_roots(Node(table, None, "a global hook") for table in internals.global_hooks().values())
@@ -303,7 +304,7 @@ class Rehearsal:
             self._originals[slot] = slot.get()
             self.place(slot, value)
         with ExitStack() as stack:
-            stack.enter_context(warnings.catch_warnings(action="ignore"))  # an eager call has given them
+            stack.enter_context(without_warnings())  # an eager call has given them
             for mode in self.modes():
                 stack.enter_context(mode)
             seams.this_thread.rehearsal = self  # type: ignore[assignment]
@@ -368,6 +369,8 @@ class Rehearsal:
                 slot.set(original)
             for saved in self.saved_tensors:
                 _restore(saved)
+            if not (self.sandbox.has_drawn or self.watch.sets_generator):
+                self.draws.forget(torch.default_generator)
             self.drawn = self.draws.undo()
             self.sandbox.restore_generators()
         if settings() != outer:

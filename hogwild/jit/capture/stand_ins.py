@@ -24,8 +24,8 @@ _FOREIGN_MEMORY = (mmap.mmap, bytearray, array.array, memoryview, ctypes.Array, 
 _LOCKS = (type(threading.Lock()), type(threading.RLock()))
 _NATIVE_CALLABLES = ("cython_function_or_method", "_FuncPtr", "fused_cython_function")
 _SPECIAL_METHODS = (
-    "len iter next bool getitem setitem delitem contains call enter exit eq ne lt le gt ge add radd iadd sub rsub mul rmul "
-    "truediv matmul array reversed repr str format hash"
+    "len iter next bool getitem setitem delitem contains call enter exit eq ne lt le gt ge add radd iadd sub rsub "
+    "mul rmul truediv matmul array reversed repr str format hash"
 )
 
 
@@ -107,7 +107,7 @@ def in_this_thread(stand_in: Callable, original: Callable) -> Callable:
 
 
 def builtin_type(name: str, convert: Callable) -> type:
-    """For `float` or `int`. Calling it converts in another way, and in all else it is as near the original as can be."""
+    """For `float` or `int`. Calling it converts in another way. In all else it is like the original."""
     original = getattr(builtins, name)
     call = in_this_thread(convert, original)
 

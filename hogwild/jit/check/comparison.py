@@ -71,7 +71,7 @@ def _differences(expected: Effect, found: Effect, others: Sequence[Effect]) -> d
         before, right = expected[name]
         eps = torch.finfo(right.dtype).eps
         allowed = max(_TOLERANCE, 4 * eps) * change + eps * value
-        # A gradient that should be 0, such as that of a bias before a normalization, is what is left of the others' digits.
+        # A gradient that should be 0, as that of a bias before a normalization, is the rounding of the others.
         if error <= allowed or (name.startswith(GRADIENT) and max(error, value) <= min(256 * eps, 1e-4) * largest):
             continue
         alike = [other[name][1] for other in others if name in other and other[name][1].shape == right.shape]

@@ -217,7 +217,7 @@ class Reads:
 
     def _expand_attributes(self, node: Node) -> None:
         value = node.value
-        kind = type(value)
+        kind: Any = type(value)
         slots = [Slot(value, name, node) for name in _slot_names(kind)]
         if kind.__dictoffset__ or isinstance(value, threading.local):
             table = Node(object.__getattribute__(value, "__dict__") if kind.__dictoffset__ else vars(value), node, "")

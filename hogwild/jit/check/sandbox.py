@@ -82,6 +82,7 @@ class Sandbox:
         """Those of the call's own storages."""
         self.generators: list[tuple[torch.Generator, Tensor]] = []
         """Those that kernels were given, with their first states."""
+        self.has_drawn = False
         self._causes = causes
         self._is_precise = is_precise
         self._made: dict[int, object] = {}
@@ -126,6 +127,7 @@ class Sandbox:
             self._make_private(tensor)
         for generator in nested.instances(kwargs, torch.Generator) + nested.instances(args, torch.Generator):
             self.generators.append((generator, generator.get_state()))
+        self.has_drawn |= operations.is_random(kernel)
         stand_ins: dict[int, Tensor] = {}
 
         def current(tensor: Tensor) -> Tensor:

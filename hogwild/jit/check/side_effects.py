@@ -72,6 +72,7 @@ class CallWatch:
         self._seen: dict[int, CodeType] = {}
         self._modules: dict[tuple, str] = {}
         self._importing: FrameType | None = None
+        self._module_count = 0
         self.has_imported = False
         self.reads_values = False
         """Whether the code has asked for a tensor's values in a way that runs no kernel."""
@@ -92,13 +93,14 @@ class CallWatch:
         if self._importing:  # a first call may import a module, which is no effect of the step
             if event == "return" and frame is self._importing:
                 self._importing = None
+                self.has_imported |= len(sys.modules) > self._module_count  # one that fails comes at each call
         elif event == "call":
             code = frame.f_code
             if id(code) in self._seen:
                 return
             if code.co_name == _IMPORT:
                 self._importing = frame
-                self.has_imported = True
+                self._module_count = len(sys.modules)
             elif not self._on_code(frame):
                 self._seen[id(code)] = code
         elif event == "c_call":

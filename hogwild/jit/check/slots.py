@@ -46,7 +46,10 @@ class Slot:
         return self.node(None).name
 
     def node(self, value: Any) -> Node:
-        return Node(value, self.parent, "" if isinstance(self.holder, CellType | ContextVar) else self.key)
+        if isinstance(self.holder, CellType | ContextVar):
+            return Node(value, self.parent, "")
+        # Printing any other key, such as a parameter in an optimizer's state, could run kernels or the user's code.
+        return Node(value, self.parent, self.key if type(self.key) in (str, int) else type(self.key).__name__)
 
     def get(self) -> Any:
         try:

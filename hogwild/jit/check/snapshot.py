@@ -46,7 +46,7 @@ class _Glance:
 
 class Snapshot:
     def __init__(self, nodes: Iterable[Node] = (), watch_values: Callable[[Tensor], bool] = lambda _: True) -> None:
-        """Of a tensor for which `watch_values` is false, only the memory, shape, hooks and need for a gradient count."""
+        """Where `watch_values` is false, only a tensor's memory, shape, hooks and need for a gradient count."""
         self._watch_values = watch_values
         self._slots: list[Slot] = []
         self._slot_values: list[Any] = []
@@ -134,8 +134,9 @@ class Snapshot:
             self._others.append((node, _values_of, _values_of(tensor)))
 
     def _new_glance(self) -> _Glance:
-        """Going through a whole dict is faster than looking up a third of it, unless its other entries keep changing."""
-        sized = {id(node.value): _table_of(node) for node, *_ in (*self._containers, *self._keys)}
+        """Reading a whole dict is faster than looking up a third of it, unless its other entries keep changing."""
+        nodes = [node for node, _ in self._containers] + [node for node, _, _ in self._keys]
+        sized = {id(node.value): _table_of(node) for node in nodes}
         contents: list[Iterable] = []
         for node, saved in self._containers:
             base = _base(node.value)

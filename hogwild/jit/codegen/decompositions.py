@@ -1,6 +1,5 @@
 """Breaks a kernel that has no lowering into simpler ones, by torch's own table."""
 
-import warnings
 from dataclasses import replace
 from typing import Any
 
@@ -10,6 +9,7 @@ from torch import Tensor
 from hogwild.jit.capture.graph import Operation, View
 from hogwild.jit.codegen.expressions import LeftToTorch, require
 from hogwild.runtime import dispatch, nested, operations
+from hogwild.runtime.console import without_warnings
 
 aten = torch.ops.aten
 _of_no_use: set[Any] = set()
@@ -25,7 +25,7 @@ def decomposed(operation: Operation, sizes: list[int]) -> list[Operation]:
     tracer = _Tracer(sizes)
     args, kwargs = nested.substitute((operation.args, operation.kwargs), View, tracer.zeros_for)
     try:
-        with warnings.catch_warnings(action="ignore"), dispatch.kernels_only(), torch.no_grad(), tracer:
+        with without_warnings(), dispatch.kernels_only(), torch.no_grad(), tracer:
             returned = nested.leaves(function(*args, **kwargs))
     except Exception:
         _of_no_use.add(kernel)
@@ -49,7 +49,7 @@ class _Tracer(dispatch.DispatchMode):
 
     def zeros_for(self, view: View) -> Tensor:
         tensor = torch.empty_strided(view.shape, view.strides, dtype=view.dtype, device="cpu")
-        tensor.untyped_storage().fill_(0)
+        tensor.untyped_storage().fill_(0)  # type: ignore[attr-defined]
         self._homes[dispatch.storage_id(tensor)] = tensor, view.buffer, view.offset
         return tensor
 
@@ -74,6 +74,7 @@ class _Tracer(dispatch.DispatchMode):
             self._sizes.append(tensor.untyped_storage().nbytes())
         written = nested.instances(dispatch.written_arguments(kernel, args, kwargs), Tensor)
         if (new or written) and not dispatch.only_allocates(kernel):
-            views = nested.substitute((args, kwargs, results), Tensor, self.view_of)
-            self.operations.append(Operation.of(kernel, *views, {self.view_of(tensor).buffer for tensor in written}))
+            views, keyword_views, outputs = nested.substitute((args, kwargs, results), Tensor, self.view_of)
+            changes = {self.view_of(tensor).buffer for tensor in written}
+            self.operations.append(Operation.of(kernel, views, keyword_views, outputs, changes))
         return returned

@@ -325,7 +325,8 @@ class _LoopWriter:
         dtype = DOUBLE if is_widened else node.dtype
         across_lanes = self._vector in self._reduced
         so_far = Variable(self._code.constant(neutral, dtype, 1 if self._vector is None else self._lanes))
-        join = {"max": at_least, "sum": Value.__add__, "any": Value.__or__}[node.kind]
+        joins: dict[str, Callable] = {"max": at_least, "sum": Value.__add__, "any": Value.__or__}
+        join = joins[node.kind]
 
         def take(value: Value, inner: _Scope) -> None:
             if across_lanes and inner.mask is not None:

@@ -86,8 +86,8 @@ def in_sequence(calls: Sequence[Bound]) -> Callable[[], float]:
     """One call for all. It ends at the first kernel that returns other than 0, and returns that."""
     parts = []
     for called, arguments, tasks, most_threads in calls:
-        words = called.words(arguments)
-        parts.append(struct.pack("qqqq", called.address, len(words) // LONG.itemsize, tasks, most_threads) + words)
+        packed = called.words(arguments)
+        parts.append(struct.pack("qqqq", called.address, len(packed) // LONG.itemsize, tasks, most_threads) + packed)
     words = np.frombuffer(b"".join(parts), LONG)
     most = min(MOST_THREADS, max(most_threads for *_, most_threads in calls))
     sequence = _sequence()

@@ -29,7 +29,8 @@ def call_of(statement: Assign, processor: Target) -> KernelCall | None:
     outer = [None, None, *(dim for dim in range(len(target.shape) - 1) if dim != rows)][-2:]
     target = target.permute(*outer, rows, -1)
     source = source.permute(*outer, -1, rows)
-    arguments = [Address.of(target), Address.of(source), *target.shape[1:], *target.strides[:3], *source.strides[:3]]
+    arguments: list[Address | float] = [Address.of(target), Address.of(source)]
+    arguments += [*target.shape[1:], *target.strides[:3], *source.strides[:3]]
     tasks = target.shape[0] * target.shape[1] * -(-target.shape[2] // lanes)
     is_masked = processor.has_free_masks or min(target.shape[2:]) < lanes
     return KernelCall(_transpose(source.dtype, is_masked), arguments, tasks, 5 * target.numel / lanes)

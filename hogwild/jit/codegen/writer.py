@@ -131,7 +131,7 @@ class Writer:
 
     def copy_of(self, load: Load, order: Sequence[int] | None = None) -> Load:
         """With its dimensions in this order."""
-        purpose = order and ("order", *order)
+        purpose = ("order", *order) if order else None
         return self.once(load, purpose, lambda: self.assign(self.temporary(load.shape, load.dtype, order), load))
 
     def has_unit_stride(self, load: Load) -> bool:
@@ -166,7 +166,7 @@ class Writer:
         return statement.map(lambda part: copies.get(part, part)) if copies else statement
 
     def _in_blocks(self, statement: Assign) -> Assign:
-        """A long sum goes in two stages. That keeps its digits and its operands in the cache, and lets threads share it."""
+        """A long sum goes in two stages. That keeps its digits, suits the cache, and lets threads share it."""
         assert statement.target
         if len(statement.reductions) != 1 or statement.reductions[0].kind != "sum":
             return statement

@@ -1,6 +1,5 @@
 """Finds the cheapest call that leaves a kernel's results in the same buffers."""
 
-import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -10,6 +9,7 @@ import torch
 from torch import Tensor
 
 from hogwild.runtime import dispatch, nested
+from hogwild.runtime.console import without_warnings
 
 Call = Callable[[], object]
 Way = Callable[[Any, tuple, dict, Sequence[Tensor | None]], Call | None]
@@ -46,7 +46,7 @@ def bind(
 def _works(call: Call, buffers: list[Tensor]) -> bool:
     """A way fails if the kernel takes no such arguments, or gives its `out` another shape."""
     before = list(map(_layout_of, buffers))
-    with suppress(TypeError, RuntimeError), warnings.catch_warnings(action="ignore"):
+    with suppress(TypeError, RuntimeError), without_warnings():
         call()
         if before == list(map(_layout_of, buffers)):
             return True

@@ -31,7 +31,7 @@ class Program:
         graph = plan.graph
         self.memory = Memory(plan, layout, outside)
         self.values: list[Any] = [None] * graph.variables
-        self.inputs = [view and self.memory.tensor(view) for view in graph.inputs]
+        self.inputs = [None if view is None else self.memory.tensor(view) for view in graph.inputs]
         self._loads = [
             (index, tensor, tensor.data_ptr(), tensor.nbytes)
             for index, tensor in enumerate(self.inputs)

@@ -1,4 +1,4 @@
-"""Each update rule, once, for a flat run of weights. `dense_kernels` and `row_kernels` take them over parameters and rows.
+"""Each update rule, once, for a flat run of weights. `dense_kernels` and `row_kernels` loop over them.
 
 A rule's settings begin with the rate, the weight decay and a factor on the gradient. No rule writes to the gradient, so
 two parameters may share one. Each reads a state value once and divides by its own sum, so a racing write cannot shrink

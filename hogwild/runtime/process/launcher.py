@@ -22,6 +22,8 @@ _THREAD_VARIABLES = (
 )
 # By default glibc hands a step's activations back to the system, and faults them in again a step later.
 _ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(128 << 20)}
+# On macOS a forked child would abort when it first uses a class of the system, as asking for the proxy does.
+_OBJECTIVE_C = {"OBJC_DISABLE_INITIALIZE_FORK_SAFETY": "YES"} if sys.platform == "darwin" else {}
 _BOOT = "import json, sys; sys.path[:] = json.loads(sys.argv[1]); import hogwild.runtime.process.server as s; s.main()"
 # What libraries read once, as they are imported. Other variables reach each child when it starts.
 _READ_AT_IMPORT = ("CUDA", "DYLD_", "KMP_", "LD_", "MALLOC_", "MKL_", "NPY_", "NUMBA_", "OMP_", "ONEDNN_", "PYTHON")
@@ -43,30 +45,33 @@ class ForkServer:
         self.users = 0
         self.keep_warm = False
         self.follows_another = _started > 0
-        _started = _started + 1
         """Whether this process has paid for starting one before."""
+        _started = _started + 1
         self._owner = os.getpid()
         self._inherited = _inherited()
         self._idle_until = 0.0
-        self._control, theirs = socket.socketpair()
+        self._control, theirs = channel.pair()
         paths = json.dumps([os.path.abspath(path) for path in sys.path])
         with theirs:
             self.process = subprocess.Popen(
                 [sys.executable, "-P", *["-O"] * sys.flags.optimize, "-c", _BOOT, paths]
                 + [str(theirs.fileno()), str(os.getpid()), *preload],
-                env={**_ALLOCATOR, **os.environ, **thread_limits(threads)},
+                env={**_ALLOCATOR, **_OBJECTIVE_C, **os.environ, **thread_limits(threads)},
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,  # Ctrl-C must reach only the caller, which saves first
             )
 
-    def fork(self, log: channel.Descriptor) -> socket.socket:
-        """Ask for a child. The socket brings STARTED with its pid, then its messages, then EXITED."""
-        ours, theirs = socket.socketpair()
-        ours.setblocking(True)  # whatever socket.setdefaulttimeout() says
+    @contextmanager
+    def fork(self, log: channel.Descriptor) -> Iterator[socket.socket]:
+        """Ask for a child. The socket brings STARTED with its pid, then its messages, then EXITED.
+
+        Stay in the block until it has brought something. macOS may close a socket that only a message on its way holds.
+        """
+        ours, theirs = channel.pair()
         with theirs:
             channel.send(self._control, channel.MESSAGE, files=[theirs.fileno(), log.number])
-        return ours
+            yield ours
 
     def preload(self, *modules: str) -> None:
         """Import more modules before the next fork. They must start no thread."""

@@ -58,12 +58,12 @@ class ProcessManager:
         server = self.warm_up()
         self._settings = self._settings or Settings(self._threads)
         log = channel.Descriptor.anonymous()
-        process: Process[S] = Process(name, rank, server.fork(log), log, self._take_notice)
-        self._processes.append(process)
-        self._selector.register(process.connection, selectors.EVENT_READ, process)
-        with selectors.PollSelector() as own:
-            own.register(process.connection, selectors.EVENT_READ)
-            while not own.select(TICK):
+        with server.fork(log) as connection, selectors.PollSelector() as selector:
+            process: Process[S] = Process(name, rank, connection, log, self._take_notice)
+            self._processes.append(process)
+            self._selector.register(connection, selectors.EVENT_READ, process)
+            selector.register(connection, selectors.EVENT_READ)
+            while not selector.select(TICK) and server.process.poll() is None:
                 self.check()
         failure = self._read(process)
         if failure:

@@ -21,7 +21,8 @@ def capture() -> dict[str, object]:
     values = {}
     with warnings.catch_warnings(action="ignore"):  # some are deprecated
         for name, getter, _ in _flags():
-            with suppress(RuntimeError):  # an older flag cannot be read once its successor has been set
+            # An older flag cannot be read once its successor has been set, and an older torch lacks some.
+            with suppress(RuntimeError, AttributeError):
                 values[name] = getter()
     return values
 
@@ -40,7 +41,8 @@ def apply(values: dict[str, object]) -> None:
 def _flags() -> Iterator[tuple[str, Callable[[], object], Callable]]:
     yield "matmul precision", torch.get_float32_matmul_precision, torch.set_float32_matmul_precision
     # Whatever these declare, so that a flag of a later torch is carried too.
-    owners = [backends.cudnn, backends.mkldnn, backends.miopen, backends.opt_einsum, torch.utils.deterministic]
+    owners = [backends.cudnn, backends.mkldnn, backends.opt_einsum, torch.utils.deterministic]
+    owners += [backends.miopen] if hasattr(backends, "miopen") else []
     attributes: list[tuple[object, str]] = [
         (owner, name)
         for owner in owners
@@ -48,10 +50,12 @@ def _flags() -> Iterator[tuple[str, Callable[[], object], Callable]]:
         if hasattr(value, "__set__") and not name.startswith(("_", "fp32_precision"))
     ]
     attributes += [(backends.cuda.matmul, name) for name in _CUDA_MATMUL.split()]
-    attributes += [(backends.quantized, "engine"), *internals.private_flags(), (backends, "fp32_precision")]
-    attributes += [(operator.attrgetter(path)(backends), "fp32_precision") for path in _PRECISIONS.split()]
-    for place, (owner, name) in enumerate(attributes):
-        yield f"{place} {name}", partial(getattr, owner, name), partial(setattr, owner, name)
+    attributes += [(backends.quantized, "engine"), *internals.private_flags()]
+    if hasattr(backends, "fp32_precision"):  # since torch 2.9
+        attributes += [(backends, "fp32_precision")]
+        attributes += [(operator.attrgetter(path)(backends), "fp32_precision") for path in _PRECISIONS.split()]
+    for index, (owner, name) in enumerate(attributes):
+        yield f"{index} {name}", partial(getattr, owner, name), partial(setattr, owner, name)
     cuda = backends.cuda
     future = torch.__future__
     for kind in ("flash", "mem_efficient", "math", "cudnn"):

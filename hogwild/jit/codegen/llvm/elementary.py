@@ -1,4 +1,4 @@
-"""Elementary functions in float32 and float64, right to a few units in the last place. NaN and infinity go as in torch."""
+"""Elementary functions, right to a few units in the last place. NaN and infinity go as in torch."""
 
 import math
 from collections.abc import Sequence
@@ -53,7 +53,8 @@ _FORMATS = {
 _LOG_2_HEAD = 0.693359375  # so short that its product with an exponent is exact
 _LOG_2_TAIL = -2.121944400546905827679e-4
 _TANH_SERIES = [1, -1 / 3, 2 / 15, -17 / 315, 62 / 2835, -1382 / 155925]
-# A fit of erf(x) / x by a quotient of polynomials in x², with a relative error of 2e-8. Beyond the limit erf rounds to 1.
+# A fit of erf(x) / x by a quotient of polynomials in x², with a relative error of 2e-8.
+# Beyond the limit erf rounds to 1.
 _ERF_LIMIT = 3.92
 _ERF_ABOVE = [1.128379146, 0.1904052846, 0.05274855648, 0.003765564454, 0.0002848812744, 2.050092173e-06]
 _ERF_BELOW = [1.0, 0.5020750311, 0.1141086142, 0.01496911026, 0.001162522358, 3.809169138e-05]

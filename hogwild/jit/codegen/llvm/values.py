@@ -66,7 +66,7 @@ def _comparison(on_floats: str, on_integers: str) -> Callable[["Value", "Operand
 
 
 class Value:
-    """Each operation rounds as IEEE 754 says, so NaN and infinity keep their meaning. `>>`, `//` and `%` know no sign."""
+    """Operations follow IEEE 754, so NaN and infinity keep their meaning. `>>`, `//` and `%` know no sign."""
 
     def __init__(self, text: Text, name: str, dtype: np.dtype, lanes: int = 1) -> None:
         self.text = text

@@ -1,6 +1,7 @@
 """Kernels that only fill or copy."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from hogwild.jit.codegen.expressions import Load, Position, indices, require, scalar, where
 from hogwild.jit.codegen.llvm.values import BOOL, DOUBLE, LONG
@@ -104,6 +105,6 @@ LOWERINGS: dict[str, Callable] = {
     "constant_pad_nd.default": _pad,
     "flip.default": _flip,
     "repeat.default": _repeat,
-    "tril.default": lambda writer, out, x, diagonal: _triangle(writer, out, x, diagonal, True),
-    "triu.default": lambda writer, out, x, diagonal: _triangle(writer, out, x, diagonal, False),
+    "tril.default": partial(_triangle, is_lower=True),
+    "triu.default": partial(_triangle, is_lower=False),
 }

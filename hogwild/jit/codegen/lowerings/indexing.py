@@ -1,6 +1,7 @@
 """Kernels that read or write where a tensor of indices says."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from hogwild.jit.codegen.expressions import Load, Node, require, scalar, where
 from hogwild.jit.codegen.llvm.values import LONG
@@ -99,7 +100,7 @@ LOWERINGS: dict[str, Callable] = {
     "index_add.default": _index_add,
     "gather.default": lambda writer, out, x, dim, ids, _: writer.assign(out, _entries(writer, x, dim, ids)),
     "scatter.src scatter.value": _scatter,
-    "scatter_add.default": lambda *arguments: _scatter(*arguments, adds=True),
+    "scatter_add.default": partial(_scatter, adds=True),
     "index.Tensor": lambda writer, out, x, indices: writer.assign(out, _indexed(writer, x, indices)),
     "index_put.default _index_put_impl.default": _index_put,
 }

@@ -28,7 +28,7 @@ def add_product(writer: Writer, summed: int, target: Load, left: Load, right: Lo
     summed_sizes, inner = merged_dims(loads, range(column_dim + 1, len(shape)))
     require(len(inner) <= tiles.MOST_SUMMED)
     sizes = [*outer_sizes, shape[column_dim], *(summed_sizes or [1])]
-    dims = [*outer, column_dim, *(inner or [None])]
+    dims: list[int | None] = [*outer, column_dim, *inner] if inner else [*outer, column_dim, None]
     loads = [load.as_strided(sizes, load.permute(*dims).strides) for load in loads]
     first = len(outer) + 1
     blocks = min(sizes[first], -(-math.prod(sizes[first:]) // _TERMS_IN_A_BLOCK))

@@ -1,4 +1,4 @@
-"""Views for convolutions and pooling. Maps go by sample, row, column and channel, and vectors run along the channels."""
+"""Views for convolutions and pooling. Maps go by sample, row, column and channel. Vectors run along channels."""
 
 from collections.abc import Sequence
 from typing import TypeVar
