@@ -82,35 +82,28 @@ def on_gpu(job, repeats):
 def compare(name, data, kind, steps, epochs, repeats):
     job, rates = sweep(data, kind)
 
-    def ours(seed, compiled):
+    def ours(seed):
         def optimizer(params):
             return optimizer_at(job, rates[hogwild.current_worker().member])(params)
 
-        options = {
-            "mode": "independent",
-            "members": len(rates),
-            "epochs": epochs if compiled else 1,
-            "compile": compiled,
-        }
+        options = {"mode": "independent", "members": len(rates), "epochs": epochs}
         return len(rates) * workloads.rate(job, optimizer=optimizer, seed=seed, **options)
 
     contenders = {
         "loop 1": lambda turn: in_turn(job, rates, steps, 1),
-        "default": lambda turn: ours(turn, None),
+        "default": ours,
         "loop 2": lambda turn: in_turn(job, rates, steps, 2),
         "joblib": lambda turn: joblib_rate(data, kind, 2 * steps),
     }
     if importlib.util.find_spec("torchensemble"):
         contenders["torchensemble"] = lambda turn: fresh(torchensemble_rate, data, kind, 2 * steps)
-    if kind != "cnn":
-        contenders["compiled"] = lambda turn: ours(turn, True)
     found = in_turns(contenders, repeats)
-    loop, columns = faster(found["loop 1"], found["loop 2"]), ("compiled", "default", "joblib", "torchensemble")
+    loop, columns = faster(found["loop 1"], found["loop 2"]), ("default", "joblib", "torchensemble")
     row(name, *(ratio(found[own], loop) if own in found else "" for own in columns))
 
 
 def run(data, repeats):
-    heading("times a plain loop", "`compile=True`", "default", "joblib", "torchensemble")
+    heading("times a plain loop", "default", "joblib", "torchensemble")
     compare("32 MLPs of 20-64-64-2", data, "small", 60, 8, repeats)
     compare("16 MLPs of 784-128-64-10", data, "mlp", 60, 3, repeats)
     compare("4 MNIST CNNs", data, "cnn", 70, 1, repeats)

@@ -40,7 +40,7 @@ def run(data, repeats):
         for name, own in forms.items()
     }
     rates = in_turns(contenders, 2 * repeats + 1)
-    heading("compiled MLP 20-64-64-2", "samples/s", "against the tuple")
+    heading("MLP 20-64-64-2", "samples/s", "against the tuple")
     for name, values in rates.items():
         row(name, f"{median(values):,.0f}", ratio(values, rates["tuple of tensors"]) * ("tuple" not in name))
     with tempfile.TemporaryDirectory() as folder:

@@ -29,14 +29,14 @@ def seconds_to_first_step(data, workers):
     return time.monotonic() - started
 
 
-def memory_with(workers, rows, compiled):
+def memory_with(workers, rows, replays):
     data, peak = (torch.randn(rows, 784), torch.randint(10, (rows,))), []
 
     def measure(evaluation):
         peak.append(memory_of([os.getpid(), *(child.pid for child in psutil.Process().children(recursive=True))]))
         return evaluation.samples > 600_000  # by then every page of the data has been read
 
-    options = {"evaluate": lambda model: {}, "callback": measure, "progress": False, "compile": compiled}
+    options = {"evaluate": lambda model: {}, "callback": measure, "progress": False, "compile": replays}
     hogwild.train(torch.nn.Linear(784, 10), data, torch.nn.CrossEntropyLoss(), workers=workers, seconds=60, **options)
     return peak[-1] / 2**20
 
@@ -86,7 +86,7 @@ def run(data, repeats):
         row(f"samples/s with {name}, against without", ratio(rates[name], rates["bare"]))
     waits = in_turns({count: lambda turn, n=count: fresh(seconds_to_first_step, data, n) for count in (2, 8)}, repeats)
     row(f"time to the first step, 8 workers against 2 ({median(waits[2]):.1f} s)", ratio(waits[8], waits[2]))
-    heading("data", "PSS that one more worker adds", "with a compiled step")
+    heading("data", "PSS that one more worker adds", "with a replayed step")
     for rows in (20_000, 200_000):
         added = [fresh(memory_with, 4, rows, on) - fresh(memory_with, 2, rows, on) for on in (False, True)]
         row(f"{rows * 784 * 4 / 2**20:.0f} MB", *(f"{megabytes / 2:.0f} MB" for megabytes in added))

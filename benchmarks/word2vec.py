@@ -105,11 +105,11 @@ def score(model, half=REPORTED):
 
 
 def whole_process(*arguments, half=REPORTED):
-    """From the text to a file of vectors, with no C++ compiler."""
+    """From the text to a file of vectors."""
     from gensim.models import KeyedVectors
 
     out = Path(_folder().name, "vectors.txt")
-    seconds, _ = python(*[out if word is None else word for word in arguments], env={"CXX": "absent"})
+    seconds, _ = python(*[out if word is None else word for word in arguments])
     return {"seconds": seconds, **scores(KeyedVectors.load_word2vec_format(out), half)}
 
 

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from hogwild.results import Evaluation, Result
     from hogwild.trainer import train
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 __all__ = [
     "Ensemble",
     "Evaluation",

@@ -135,6 +135,6 @@ def test_cuda_under_wsl_is_refused(monkeypatch):
 
 def test_the_public_names():
     names = "train accuracy Result Evaluation Worker WorkerError Ensemble Pool optim current_worker batched"
-    names += " validation_loss"
+    names += " validation_loss jit SlowStepWarning"
     assert sorted(dir(hogwild)) == sorted(names.split())
     assert all(getattr(hogwild, name) for name in names.split())

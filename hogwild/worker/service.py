@@ -171,6 +171,8 @@ class WorkerService(Service):
     def release(self) -> None:
         for learner in self._learners:
             # They refer to each other, and would hold the user's data until Python's next full collection.
+            if learner.step.replay:
+                vars(learner.step.replay).clear()
             vars(learner.step).clear()
             vars(learner).clear()
         self._learners = []

@@ -126,7 +126,7 @@ class LossStep(Step):
         self.replay = StepReplay(self.recorded, roots, self.columns, self.config.compile is True, must_stop)
 
     def further_roots(self) -> dict[str, Any]:
-        return {"parameters": tuple(self.updater.named.values())}
+        return {"optimizer.param_groups": tuple(self.updater.named.values())}
 
     def begin_turn(self) -> None:
         self.version += 1

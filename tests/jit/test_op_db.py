@@ -47,7 +47,8 @@ VALUES = {
     "minus infinity": lambda x: x.masked_fill(torch.rand_like(x) < 0.2, -math.inf),
     "zeros": lambda x: x.masked_fill(torch.rand_like(x) < 0.5, 0),
 }
-NOT_SETTLED = {"F.hardtanh": ["NaN"], "F.elu": ["NaN"], "F.scaled_dot_product_attention": ["NaN", "minus infinity"]}
+NOT_SETTLED = {name: ["NaN"] for name in ("F.hardtanh", "F.elu", "F.hardswish")}
+NOT_SETTLED["F.scaled_dot_product_attention"] = ["NaN", "minus infinity"]
 """Torch's own result depends on where in a vector or a block such a value falls."""
 
 

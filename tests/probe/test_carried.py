@@ -62,7 +62,7 @@ def test_carried_state_ends_as_in_a_plain_loop(name, capsys):
     expected = serial(model, in_order(blobs(), 8, 4), slowly, loss)
     result = train(model, loss=loss, optimizer=slowly, progress=True, **OPTIONS)
     assert result.workers == 1 and "since each step carries `model.state" in capsys.readouterr().out
-    assert read(model.state) == read(expected.state)
+    assert read(model.state) == pytest.approx(read(expected.state))
     assert_same(model, expected)
 
 

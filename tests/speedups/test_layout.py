@@ -68,12 +68,12 @@ def test_channels_last_gives_the_same_gradients_and_draws(name):
     assert not randomness.drawn_from(outcomes[0][1], outcomes[1][1])
 
 
-@pytest.mark.parametrize("middle", [through_view, hooked, Doubling.apply])
+@pytest.mark.parametrize("middle", [torch.tanh, through_view, hooked, Doubling.apply])
 def test_a_tuned_run_equals_the_serial_loop_and_leaves_no_trace(middle, ran):
     model, data = Convolutional(middle), pictures()
     expected = serial(model, in_order(data, 16, 2))
     train(model, data, workers=0, optimizer=sgd, batch_size=16, shuffle=False, epochs=2, compile=False)
-    assert ran["channels-last"] == (12 if middle is through_view else 0)  # the others need the usual layout backward
+    assert ran["channels-last"] == (12 if middle is torch.tanh else 0)  # the others need the usual layout
     assert_same(model, expected, 1e-4)
     assert all(each.is_contiguous() and not vars(each) for each in model.parameters())
 

@@ -151,10 +151,13 @@ def test_an_own_step_is_replayed(workers):
 def test_a_loader_with_a_sampler_is_cut_from_the_columns(sampler, monkeypatch):
     rows = torch.utils.data.TensorDataset(*blobs())
     weighted = torch.utils.data.WeightedRandomSampler(1.0 + rows.tensors[1], 96)
-    settings = {"sampler": weighted} if sampler == "weighted" else {"shuffle": True, "generator": torch.Generator()}
     monkeypatch.setattr(torch.utils.data.TensorDataset, "__getitem__", None)
-    loader = torch.utils.data.DataLoader(rows, 8, **settings)
-    ours, eager = (train(mlp, loader, workers=0, epochs=4, compile=on) for on in (True, False))
+
+    def loader():
+        settings = {"sampler": weighted} if sampler == "weighted" else {"shuffle": True, "generator": torch.Generator()}
+        return torch.utils.data.DataLoader(rows, 8, **settings)
+
+    ours, eager = (train(mlp, loader(), workers=0, epochs=4, compile=on) for on in (True, False))
     assert ours.replayed_share > 0.9
     assert_same(ours.model, eager.model, 1e-4)
 

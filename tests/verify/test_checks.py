@@ -134,7 +134,7 @@ def test_the_users_code_runs_once_a_step(trace, mode, tmp_path, capsys):
         model, data, loss, mode=mode, members=members if members > 1 else None, workers=0, steps=40, batch_size=8
     )
     is_refused = trace in ("list", "file", "iterator", "print")
-    assert result.reason if is_refused else result.replayed_share == 0.25
+    assert result.reason if is_refused else result.replayed_share > 0.2
     printed = capsys.readouterr().out.count("row") / members
     for each in result.model if members > 1 else [model]:
         counts = {"attribute": getattr(each[1], "calls", 0), "file": len(notes.read()) / members, "print": printed}

@@ -242,9 +242,8 @@ class Capture(Rehearsal):
         used |= {buffer for step in graph.steps if isinstance(step, Operation) for buffer in step.writes}
         graph.inputs = [view if view.buffer in used else None for view in self._views]
         graph.names = {view.buffer: f"input{index}" for index, view in enumerate(self._views)}
-        self.ragged = frozenset(
-            index for index in self._lookups.ragged - self._functions.touched if not graph.inputs[index]
-        )
+        unread = {index for index, view in enumerate(graph.inputs) if view is None} - self._functions.touched
+        self.ragged = frozenset(unread if self._lookups.ragged else ())
         self.uses_arguments |= bool(self._lookups.ragged)
         if not self.subject.traits.ragged <= self.ragged:
             self.causes.note(

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, Self
 
 import numpy as np
@@ -193,12 +193,19 @@ class Constant(Node):
     """Whether the kernel is given it, so that statements with other values can share that kernel."""
 
 
-@dataclass(slots=True, unsafe_hash=True)
+@dataclass(slots=True)
 class Apply(Node):
     name: str
     """A key of `primitives.PRIMITIVES`, or "cast"."""
     dtype: np.dtype
     operands: tuple[Node, ...]
+    _hash: int | None = field(default=None, init=False, repr=False, compare=False)
+
+    def __hash__(self) -> int:
+        """Kept, since an expression that uses its parts twice has exponentially many paths."""
+        if self._hash is None:
+            self._hash = hash((self.name, self.dtype, self.operands))
+        return self._hash
 
     @property
     def children(self) -> Sequence[Node]:

@@ -28,6 +28,8 @@ _LONGEST_FLOAT_SUM = 256
 """For one lane. A longer sum in float32 would lose more digits than torch's, which adds in stages."""
 _STILL, _UNIT, _GIVEN, _GIVEN_LONG = range(4)
 """What a kernel knows of a stride: that it is 0, that it is 1, or which argument has it."""
+_general_nodes: dict[Node, Node] = {}
+"""Equal ones are one object, so that comparing two kernels' expressions ends at their first level."""
 
 
 @dataclass(slots=True, unsafe_hash=True)
@@ -141,7 +143,8 @@ class _Numbering:
 
     def _general(self, node: Node) -> Node:
         if isinstance(node, Apply):
-            return Apply(node.name, node.dtype, tuple(map(self.general, node.operands)))
+            general = Apply(node.name, node.dtype, tuple(map(self.general, node.operands)))
+            return _general_nodes.setdefault(general, general)
         if isinstance(node, Reduce):
             return Reduce(node.kind, node.dtype, self.general(node.operand))
         if isinstance(node, Constant):
@@ -259,12 +262,20 @@ class _LoopWriter:
             with code.when((whole < stop) & (start < stop)):
                 yield whole, code.first_lanes(stop - whole, step)
 
-    def _compute_early(self, node: Node, scope: _Scope) -> None:
-        if _dims_of(node) <= scope.indices.keys() and not any(isinstance(part, Reduce) for part in nodes_in(node)):
-            self._value(node, scope)
-            return
-        for child in node.children:
-            self._compute_early(child, scope)
+    def _compute_early(self, root: Node, scope: _Scope) -> None:
+        is_ready: dict[int, bool] = {}
+
+        def visit(node: Node) -> bool:
+            if id(node) not in is_ready:
+                are_children_ready = all(list(map(visit, node.children)))
+                strides = node.strides if isinstance(node, _Access) else ()
+                is_placed = all(kind == _STILL or dim in scope.indices for dim, kind in enumerate(strides))
+                is_ready[id(node)] = are_children_ready and is_placed and not isinstance(node, Reduce)
+                if is_ready[id(node)]:
+                    self._value(node, scope)
+            return is_ready[id(node)]
+
+        visit(root)
 
     def _value(self, node: Node, scope: _Scope) -> Value:
         if node not in scope.values:
