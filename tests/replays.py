@@ -5,7 +5,7 @@ import torch
 from hogwild.jit.arguments import Traits
 from hogwild.jit.capture.capture import Capture
 from hogwild.jit.capture.graph import Operation
-from hogwild.jit.capture.rehearsal import Subject
+from hogwild.jit.capture.subject import Subject
 from hogwild.jit.check.sandbox import Start
 from hogwild.jit.codegen.plan import Generated
 from hogwild.jit.recording import Recording, keys_of

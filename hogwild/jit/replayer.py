@@ -12,7 +12,7 @@ from hogwild.jit import exclusion
 from hogwild.jit.arguments import Arguments, Traits, digest
 from hogwild.jit.capture.capture import Capture
 from hogwild.jit.capture.graph import Miss
-from hogwild.jit.capture.rehearsal import FunctionError, Learned, Subject
+from hogwild.jit.capture.subject import FunctionError, Learned, Subject
 from hogwild.jit.check.comparison import Mismatch
 from hogwild.jit.check.sandbox import Start
 from hogwild.jit.check.slots import Slot

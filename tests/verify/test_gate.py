@@ -84,4 +84,6 @@ toys.assert_same(model, expected)
 
 def test_a_private_name_that_torch_has_dropped_costs_one_speed_up(tmp_path):
     output = Program(script(tmp_path, DROPPED)).finish()
-    assert ", fused optimizer." in output and "it needs something that this version" in output.partition("No replayed")[2]
+    assert (
+        ", fused optimizer." in output and "it needs something that this version" in output.partition("No replayed")[2]
+    )

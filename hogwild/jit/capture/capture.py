@@ -19,7 +19,8 @@ from hogwild.jit.capture.graph import Call, Operation, Variable, View
 from hogwild.jit.capture.lookups import Lookups, lookups_in
 from hogwild.jit.capture.numbers import Number, fixed, is_scalar, lifted
 from hogwild.jit.capture.recorder import Recorder, Unwatched
-from hogwild.jit.capture.rehearsal import Outcome, Rehearsal, Subject
+from hogwild.jit.capture.rehearsal import Rehearsal
+from hogwild.jit.capture.subject import Outcome, Subject
 from hogwild.jit.check.sandbox import Start
 from hogwild.jit.check.slots import Slot
 from hogwild.jit.update.checked import update_of

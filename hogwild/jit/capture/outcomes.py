@@ -7,7 +7,8 @@ from torch import Tensor
 
 from hogwild.jit.capture.effects import Flattened
 from hogwild.jit.capture.numbers import Number
-from hogwild.jit.capture.rehearsal import Outcome, Rehearsal
+from hogwild.jit.capture.rehearsal import Rehearsal
+from hogwild.jit.capture.subject import Outcome
 from hogwild.runtime import dispatch, nested
 
 

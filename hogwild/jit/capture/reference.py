@@ -12,7 +12,8 @@ from hogwild.jit.arguments import Arguments
 from hogwild.jit.capture import outcomes
 from hogwild.jit.capture.effects import gradient_label, observed_argument
 from hogwild.jit.capture.recorder import Unwatched
-from hogwild.jit.capture.rehearsal import Outcome, Rehearsal, Subject
+from hogwild.jit.capture.rehearsal import Rehearsal
+from hogwild.jit.capture.subject import Outcome, Subject
 from hogwild.jit.check.comparison import Effect, comparable
 from hogwild.jit.check.sandbox import Start
 from hogwild.jit.check.slots import Slot

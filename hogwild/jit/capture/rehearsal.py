@@ -3,13 +3,12 @@
 Kernels run in a sandbox. Python's state is saved as the code names it. Steps of optimizers and schedulers are left out.
 """
 
-import builtins
 import functools
 import operator
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
@@ -19,62 +18,27 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from hogwild.jit import seams
-from hogwild.jit.arguments import Arguments, Traits, settings
+from hogwild.jit.arguments import Arguments, settings
 from hogwild.jit.capture import stand_ins
 from hogwild.jit.capture.generators import Draws
 from hogwild.jit.capture.numbers import is_scalar
 from hogwild.jit.capture.recorder import SandboxMode, Unwatched
+from hogwild.jit.capture.saved_tensor import SavedTensor
+from hogwild.jit.capture.shadows import Shadows
+from hogwild.jit.capture.subject import FunctionError, Learned, Outcome, Subject
 from hogwild.jit.check.reads import Reads
 from hogwild.jit.check.sandbox import Sandbox, Start
 from hogwild.jit.check.side_effects import CallWatch, is_trusted
-from hogwild.jit.check.slots import ABSENT, Slot
+from hogwild.jit.check.slots import Slot
 from hogwild.jit.check.snapshot import Snapshot
 from hogwild.jit.refusal import Abort, Causes, Refusal
 from hogwild.jit.update.plain import is_opaque
 from hogwild.runtime import dispatch, internals, nested, randomness
 from hogwild.runtime.console import without_warnings
-from hogwild.runtime.serialization import functions
 from hogwild.runtime.serialization.reachable import Node
 
 _OUTSIDE = "do that outside the step"
 _SHORT = 256
-
-
-class Learned(Exception):
-    """The traits have changed, so the rehearsal must be repeated."""
-
-
-class FunctionError(Refusal):
-    """The function itself has raised."""
-
-
-@dataclass(frozen=True)
-class Subject:
-    function: Callable
-    traits: Traits
-    roots: Mapping[str, Any]
-    """For a function of this package: the user's objects that it reaches. The walk then starts from those."""
-
-
-@dataclass
-class Outcome:
-    """All that a call leaves behind in Python."""
-
-    result: Any
-    slots: dict[Slot, Any] = field(default_factory=dict)
-    items: dict[tuple[int, bool, Any], Any] = field(default_factory=dict)
-    """Assignments inside the arguments: by the number of the container, whether it is an attribute, and the key."""
-    calls: list[tuple[Callable, tuple]] = field(default_factory=list)
-    gradients: list[tuple[Node, Tensor | None]] = field(default_factory=list)
-
-
-@dataclass
-class _SavedTensor:
-    node: Node
-    data: Tensor
-    requires_grad: bool
-    gradient: Tensor | None
-    hooks: tuple
 
 
 class Rehearsal:
@@ -89,7 +53,7 @@ class Rehearsal:
         self.draws.add(torch.default_generator, "")
         self.drawn: dict[str, Any] = {}
         self.inputs: list[Tensor] = []
-        self.saved_tensors: list[_SavedTensor] = []
+        self.saved_tensors: list[SavedTensor] = []
         self.placed: dict[Slot, Any] = {}
         """Each slot that a replay reads for itself, with the value that the function finds there."""
         self.settings: set[Slot] = set()
@@ -98,11 +62,7 @@ class Rehearsal:
         self.updates = 0
         self.watch = CallWatch(self._on_code, self._on_call)
         self._traits = subject.traits
-        self._shadows: dict[Slot, Any] = {}
-        self._originals: dict[Slot, Any] = {}
-        self._late_shadows: list[tuple[Slot, Any]] = []
-        """They wait until the walk has saved their holders."""
-        self._unshadowed: set[Slot] = set()
+        self._shadows = Shadows(self.reads, self.causes, self.convert)
         self._tables_of_settings: dict[int, Any] = {}
         self._untouched: dict[int, Any] = {}
         self._in_tuples: set[int] = set()
@@ -187,11 +147,11 @@ class Rehearsal:
             return True
         if self._may_go_unused(slot, value):
             self.logs.append((slot, type(value)))
-            self._shadow(slot, self._unused(slot, value))
+            self._shadows.add(slot, self._unused(slot, value))
             return True
         guarded = self._with_proxies(slot.node(value))
         if guarded is not value:
-            self._shadow(slot, guarded)
+            self._shadows.add(slot, guarded)
             return False
         generator = value if isinstance(value, stand_ins.PYTHON_GENERATORS) else stand_ins.generator_behind(value)
         if generator is not None:
@@ -199,7 +159,7 @@ class Rehearsal:
             self.reads.reached.setdefault(id(value), slot.node(value))
         stand_in = self.stand_in_for(slot, value)
         if stand_in is not None:
-            self._shadow(slot, stand_in)
+            self._shadows.add(slot, stand_in)
         return False
 
     def _may_go_unused(self, slot: Slot | None, value: Any) -> bool:
@@ -301,7 +261,7 @@ class Rehearsal:
         for slot, value in zip(arguments.slots, values, strict=True):
             if isinstance(slot.holder, Tensor):
                 self.reads.add_roots([slot.parent] if slot.parent else [])
-            self._originals[slot] = slot.get()
+            self._shadows.save(slot)
             self.place(slot, value)
         with ExitStack() as stack:
             stack.enter_context(without_warnings())  # an eager call has given them
@@ -327,8 +287,8 @@ class Rehearsal:
         for change in self.reads.before.changes():
             if isinstance(change, Node):
                 self._note_other_change(change)
-            elif change not in self.placed and change.get() is not self._shadows.get(change, self):
-                if change not in self._unshadowed and change.key != "__warningregistry__":
+            elif change not in self.placed and not self._shadows.explains(change):
+                if change.key != "__warningregistry__":
                     self.learn_dynamic(change)
         slots = [slot for slot in self.placed if not isinstance(slot.holder, Tensor) or slot.key != "grad"]
         return {slot: slot.get() for slot in slots if slot.get() is not self.placed[slot]}
@@ -352,10 +312,10 @@ class Rehearsal:
     def _note_tensors(self, outcome: Outcome) -> None:
         for saved in self.saved_tensors:
             tensor = saved.node.value
-            if not tensor.is_set_to(saved.data) and tensor.numel():
+            if saved.has_new_memory:
                 if not any(".data" in cause for cause in self.causes.found):
                     self.causes.note(f"the step gives `{saved.node.name}` new memory", "change it in place", False)
-            if any(map(lambda old, new: old is not new and bool(new), saved.hooks, internals.tensor_hooks(tensor))):
+            if saved.has_new_hooks:
                 self.causes.note(f"the step adds a hook to `{saved.node.name}`", _OUTSIDE, False)
             if tensor.requires_grad != saved.requires_grad:
                 outcome.slots[Slot(tensor, "requires_grad", saved.node)] = tensor.requires_grad
@@ -365,10 +325,9 @@ class Rehearsal:
     def _put_back(self, outer: tuple) -> None:
         with Unwatched():
             self.reads.before.restore()
-            for slot, original in self._originals.items():
-                slot.set(original)
+            self._shadows.restore()
             for saved in self.saved_tensors:
-                _restore(saved)
+                saved.restore()
             if not (self.sandbox.has_drawn or self.watch.sets_generator):
                 self.draws.forget(torch.default_generator)
             self.drawn = self.draws.undo()
@@ -381,9 +340,7 @@ class Rehearsal:
     def _save_tensor(self, node: Node) -> None:
         tensor = node.value
         if internals.has_values(tensor) and not tensor.is_inference():
-            gradient = tensor.grad if tensor.is_leaf else None
-            saved = _SavedTensor(node, tensor.data, tensor.requires_grad, gradient, internals.tensor_hooks(tensor))
-            self.saved_tensors.append(saved)
+            self.saved_tensors.append(SavedTensor(node))
             if tensor.requires_grad or isinstance(tensor, torch.nn.Parameter):
                 self.sandbox.start.weights[dispatch.storage_id(tensor)] = tensor.dtype
             if tensor.grad_fn and tensor._base is None and dispatch.can_run_backward(tensor):
@@ -401,7 +358,7 @@ class Rehearsal:
             if not is_trusted(type(owner).step.__module__) or "step" in vars(owner):
                 return
             step = functools.partial(self._step_scheduler, owner)
-        self._late_shadows.append((Slot(vars(owner), "step"), stand_ins.in_this_thread(step, owner.step)))
+        self._shadows.add_after_walk(Slot(vars(owner), "step"), stand_ins.in_this_thread(step, owner.step))
 
     def _step_optimizer(self, optimizer: Optimizer, closure: Callable | None = None) -> None:
         if closure is not None:
@@ -424,11 +381,6 @@ class Rehearsal:
         with Unwatched():
             return self.sandbox.start.live(read)
 
-    def _shadow(self, slot: Slot, stand_in: Any) -> None:
-        self._originals.setdefault(slot, slot.get())
-        self._shadows[slot] = stand_in
-        slot.set(stand_in)
-
     def _refuse_to_use(self, name: str, what: str, cure: str) -> None:
         self.causes.abort(f"the step uses `{name}`, which is {what}, so its changes cannot be seen", cure)
 
@@ -443,51 +395,9 @@ class Rehearsal:
         with dispatch.without_function_modes(), dispatch.without_dispatch_modes():
             wants_each_call = self.reads.enter(frame)
             if not is_trusted(module):
-                self._shadow_builtins(frame)
-            while self._late_shadows:
-                self._shadow(*self._late_shadows.pop())
+                self._shadows.add_builtins(frame)
+            self._shadows.note_end_of_walk()
         return wants_each_call
-
-    def _shadow_builtins(self, frame: FrameType) -> None:
-        for name in functions.global_names(frame.f_code):
-            slot = Slot(frame.f_globals, name)
-            if name in ("float", "int") and name in stand_ins.globals_used_as_values(frame.f_code):
-                self._unshadowed.add(slot)
-                if slot in self._shadows:
-                    slot.set(ABSENT)
-            elif slot.get() is ABSENT and slot not in self._unshadowed and (stand_in := self._builtin_for(name)):
-                self._shadow(slot, stand_in)
-
-    def _builtin_for(self, name: str) -> Any:
-        original = getattr(builtins, name, None)
-        if original is float or original is int:
-            return stand_ins.builtin_type(name, functools.partial(self.convert, original))
-
-        def by_name(holder: Any, attribute: Any, *rest: Any) -> Any:
-            self._tell_walk(self.reads.add_names, [attribute], True)
-            return original(holder, attribute, *rest)  # type: ignore[misc]
-
-        def attributes(holder: Any) -> Any:
-            self._tell_walk(self.reads.open, holder)
-            return vars(holder)
-
-        def silent(*_: Any, **__: Any) -> None:
-            self.causes.note("a step calls print()", "return the values, and print outside the step")
-
-        stand_in = {
-            "getattr": by_name,
-            "hasattr": by_name,
-            "setattr": by_name,
-            "vars": attributes,
-            "print": silent,
-        }.get(name)
-        return stand_in and stand_ins.in_this_thread(stand_in, original)  # type: ignore[arg-type]
-
-    def _tell_walk(self, method: Callable, *args: Any) -> None:
-        with Unwatched():
-            method(*args)
-            while self._late_shadows:
-                self._shadow(*self._late_shadows.pop())
 
     def _on_call(self, what: str, has_effect: bool) -> None:
         (self.causes.abort if has_effect else self.causes.note)(what, _OUTSIDE)
@@ -501,16 +411,3 @@ class _Append:
 
     def __call__(self, item: Any) -> None:
         self.slot.get().append(item)
-
-
-def _restore(saved: _SavedTensor) -> None:
-    tensor = saved.node.value
-    if not tensor.is_set_to(saved.data) and tensor.numel():
-        tensor.data = saved.data
-    if tensor.requires_grad != saved.requires_grad and tensor.is_leaf:
-        tensor.requires_grad_(saved.requires_grad)
-    if tensor.is_leaf and tensor.grad is not saved.gradient:
-        tensor.grad = saved.gradient
-    for old, new in zip(saved.hooks, internals.tensor_hooks(tensor), strict=True):
-        if old is None and new:
-            new.clear()

@@ -7,6 +7,7 @@ from contextlib import suppress
 from functools import partial
 
 import torch
+import torch.backends.opt_einsum
 import torch.utils.deterministic
 from torch import backends
 

@@ -69,11 +69,15 @@ class Compiler:
             raise RuntimeError("LLVM could not compile a kernel")
         return address
 
-    def _compile(self, source: str) -> None:
+    def _optimized(self, source: str) -> binding.ModuleRef:
         module = binding.parse_assembly(source)
         passes = binding.create_new_module_pass_manager()
         passes.add_sroa_pass()  # moves variables into registers
         passes.run(module, binding.create_pass_builder(self._machine, binding.create_pipeline_tuning_options()))
+        return module
+
+    def _compile(self, source: str) -> None:
+        module = self._optimized(source)
         self._engine.add_module(module)
         self._engine.finalize_object()
         self._engine.remove_module(module)  # its machine code stays
