@@ -24,10 +24,10 @@ def settings_in(members: object) -> list[Settings]:
     if not 1 <= len(members) <= MOST_MEMBERS:
         raise ValueError(f"`members` must have from 1 to {MOST_MEMBERS:,} entries, not {len(members):,}.")
     found = []
-    for place, given in enumerate(members):
+    for index, given in enumerate(members):
         if not isinstance(given, Mapping):
-            raise TypeError(f"`members[{place}]` must be a dict of settings, as in {{'lr': 0.1}}, not {given!r:.80}.")
-        found.append(_Copier().settings(given, f"members[{place}]", 0))
+            raise TypeError(f"`members[{index}]` must be a dict of settings, as in {{'lr': 0.1}}, not {given!r:.80}.")
+        found.append(_Copier().settings(given, f"members[{index}]", 0))
     return found
 
 

@@ -51,7 +51,7 @@ def batched(function: Callable[P, R]) -> Callable[P, R]:
 
 
 def uses_batched(*holders: object) -> bool:
-    nodes = reachable.walk({str(place): holder for place, holder in enumerate(holders)}, longest=300)
+    nodes = reachable.walk({str(index): holder for index, holder in enumerate(holders)}, longest=300)
     return any(type(node.value) is dict and node.value.get(_MARK) is True for node in nodes)
 
 
@@ -114,7 +114,7 @@ def defer(function: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
 
 
 def _placeholders_for(group: CallGroup, call: int) -> Any:
-    placeholders = [placeholder_for(group, call, place) for place in range(group.signature.outputs)]
+    placeholders = [placeholder_for(group, call, index) for index in range(group.signature.outputs)]
     return rebuild(group.signature.result, iter(placeholders), iter(()))
 
 

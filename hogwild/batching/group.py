@@ -53,8 +53,8 @@ class CallGroup:
             call = self.dropped.pop()
             left = self._placeholders_left[call] = self._placeholders_left.get(call, self.signature.outputs) - 1
             if not left:
-                own = slice(call * self.width, (call + 1) * self.width)
-                self.inputs[own] = self.writes[own] = [None] * self.width
+                call_inputs = slice(call * self.width, (call + 1) * self.width)
+                self.inputs[call_inputs] = self.writes[call_inputs] = [None] * self.width
 
     def fail(self, call: int, error: Exception) -> Exception:
         code, line = self.sites[2 * call : 2 * call + 2]
@@ -92,9 +92,9 @@ class CallGroup:
     def _runnable(self) -> Sequence[int]:
         """Fails the calls whose inputs or weights are no longer what they were."""
         changed = set(range(self.size)) if self.signature.surroundings.were_written else set()
-        for place, count in enumerate(self.writes):
-            if count is not None and count != functorch.counted_writes(self.inputs[place]):
-                changed.add(place // self.width)
+        for index, count in enumerate(self.writes):
+            if count is not None and count != functorch.counted_writes(self.inputs[index]):
+                changed.add(index // self.width)
         for call in changed - self.errors.keys():
             self.fail(call, RuntimeError(_CHANGED))
         if not (self.errors or self._placeholders_left):
@@ -104,8 +104,8 @@ class CallGroup:
     def _columns(self, calls: Sequence[int]) -> list[list[Tensor]]:
         """For each of the function's tensors, what these calls pass."""
         if len(calls) == self.size:
-            return [self.inputs[place :: self.width] for place in range(self.width)]
-        return [[self.inputs[call * self.width + place] for call in calls] for place in range(self.width)]
+            return [self.inputs[index :: self.width] for index in range(self.width)]
+        return [[self.inputs[call * self.width + index] for call in calls] for index in range(self.width)]
 
     def _by_kind(self, calls: Sequence[int]) -> list[tuple[Sequence[int], list[list[Tensor]]]]:
         """The calls whose inputs have the same shapes and types, with their columns."""
@@ -113,16 +113,19 @@ class CallGroup:
             return []
         columns = self._columns(calls)
         kinds = list(map(kinds_of, columns))
-        if all(own[0] is not None and own.count(own[0]) == len(own) for own in kinds):
+        if all(
+            column_kinds[0] is not None and column_kinds.count(column_kinds[0]) == len(column_kinds)
+            for column_kinds in kinds
+        ):
             return [(calls, columns)]
         alike: dict[tuple, list[int]] = defaultdict(list)
-        for call, own in zip(calls, zip(*kinds, strict=True), strict=True):
-            if None in own:
-                failed = self.inputs_of(call)[own.index(None)]
+        for call, call_kinds in zip(calls, zip(*kinds, strict=True), strict=True):
+            if None in call_kinds:
+                failed = self.inputs_of(call)[call_kinds.index(None)]
                 self.errors[call] = failed.group_.errors[failed.call_]  # type: ignore[attr-defined]
             else:
-                alike[own].append(call)
-        return [(own, self._columns(own)) for own in alike.values()]
+                alike[call_kinds].append(call)
+        return [(like_calls, self._columns(like_calls)) for like_calls in alike.values()]
 
     def _run_alike(
         self, calls: Sequence[int], columns: list[list[Tensor]], raised: list[Exception]
@@ -152,14 +155,15 @@ class CallGroup:
 
 def _run_together(signature: Signature, size: int, columns: list[list[Tensor]]) -> list[Tensor]:
     inputs: list[Any] = [
-        own[0] if type(own[0]) is not Placeholder and all(item is own[0] for item in own) else None for own in columns
+        column[0] if type(column[0]) is not Placeholder and all(item is column[0] for item in column) else None
+        for column in columns
     ]
     mapped = [tensor is None for tensor in inputs]
     alike: dict[object, list[int]] = defaultdict(list)
-    for place in itertools.compress(range(len(mapped)), mapped):
-        alike[kinds_of(columns[place][:1])[0]].append(place)
-    for places in alike.values():
-        whole = gather([item for place in places for item in columns[place]])
-        for place, part in zip(places, whole.chunk(len(places)) if len(places) > 1 else [whole], strict=True):
-            inputs[place] = part
+    for index in itertools.compress(range(len(mapped)), mapped):
+        alike[kinds_of(columns[index][:1])[0]].append(index)
+    for indices in alike.values():
+        whole = gather([item for index in indices for item in columns[index]])
+        for index, part in zip(indices, whole.chunk(len(indices)) if len(indices) > 1 else [whole], strict=True):
+            inputs[index] = part
     return functorch.flat_vmap(signature.apply, size, inputs, mapped)

@@ -72,11 +72,11 @@ class Placeholder(Tensor):
         self.group_.dropped.append(self.call_)
 
 
-def placeholder_for(group: "CallGroup", call: int, place: int) -> Placeholder:
+def placeholder_for(group: "CallGroup", call: int, index: int) -> Placeholder:
     placeholder: Any = functorch.new_subclass_tensor(Placeholder, _NO_DATA)
     placeholder.group_ = group
     placeholder.call_ = call
-    placeholder.place_ = place
+    placeholder.place_ = index
     placeholder.value_ = None
     return placeholder
 
@@ -112,7 +112,7 @@ def gather(items: Sequence[Tensor]) -> Tensor:
     starts: dict[Output, int] = {}
     parts = list[Tensor]()
     plain = list[Tensor]()
-    places = list[int]()
+    indices = list[int]()
     height = 0
     for item in items:
         if type(item) is Placeholder:
@@ -123,11 +123,11 @@ def gather(items: Sequence[Tensor]) -> Tensor:
                 starts[output] = height
                 parts.append(output.rows)
                 height += output.height
-            places.append(starts[output] + group.rows[call])
+            indices.append(starts[output] + group.rows[call])
         else:
             plain.append(item)
-            places.append(-len(plain))
-    index = np.array(places)
+            indices.append(-len(plain))
+    index = np.array(indices)
     if plain:
         parts.append(torch.stack(plain))
         index = np.where(index < 0, height - 1 - index, index)

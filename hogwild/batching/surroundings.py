@@ -82,7 +82,7 @@ class Surroundings:
     def restored(self) -> Iterator[None]:
         """Inside the block, whatever has been assigned since has its old value."""
         now = self._current()
-        changed = [place for place, pair in enumerate(zip(now, self._values, strict=True)) if pair[0] is not pair[1]]
+        changed = [index for index, pair in enumerate(zip(now, self._values, strict=True)) if pair[0] is not pair[1]]
         self._assign(changed, self._values)
         try:
             yield
@@ -96,12 +96,12 @@ class Surroundings:
         values = list(map(dict.get, self._tables, self._keys))
         return values + [cell.cell_contents for cell in self._cells] if self._cells else values
 
-    def _assign(self, places: Sequence[int], values: list[Any]) -> None:
-        for place in places:
-            if place < len(self._keys):
-                self._tables[place][self._keys[place]] = values[place]
+    def _assign(self, indices: Sequence[int], values: list[Any]) -> None:
+        for index in indices:
+            if index < len(self._keys):
+                self._tables[index][self._keys[index]] = values[index]
             else:
-                self._cells[place - len(self._keys)].cell_contents = values[place]
+                self._cells[index - len(self._keys)].cell_contents = values[index]
 
     def _walk(self, function: Callable, objects: Sequence[Any]) -> None:
         """Follows only the attributes that some code on the way names, so it goes on until no name is new."""
@@ -167,11 +167,11 @@ def _attributes(holder: object, names: set[str]) -> list[tuple[dict, str]]:
     """A library's layer may read any of its public ones."""
     if not isinstance(holder, nn.Module):
         return [(vars(holder), key) for key in vars(holder) if key in names]
-    own, parameters, buffers, layers = internals.module_tables(holder)[:4]
+    attributes, parameters, buffers, layers = internals.module_tables(holder)[:4]
     is_library = any(
         not usercode.is_users_class(base) for base in type(holder).__mro__ if base not in nn.Module.__mro__
     )
-    wholly = [(parameters, True), (own, is_library)]
+    wholly = [(parameters, True), (attributes, is_library)]
     wholly += [(registered, is_library or not _ALL_LAYERS.isdisjoint(names)) for registered in (buffers, layers)]
     return [(table, key) for table, whole in wholly for key in table if key in names or (whole and key[0] != "_")]
 

@@ -134,9 +134,9 @@ def read_command(run_dir: Path) -> Started | None:
             return Started(command, private.read(record.get("id")).get("command"))
         _check(command, {"job": str, "folder": str, "flags": list, "values": dict, "options": dict, "seed": int})
         names = [word.partition("=")[0] for word in command["flags"] if word.startswith("--")]
-        own = command if private.has_mark(command) else None
+        trusted = command if private.has_mark(command) else None
         public = _public_part(command) | {"names": names + command.get("withheld", [])}
-        return Started(public, own, None if own else command["flags"])  # type: ignore[arg-type]
+        return Started(public, trusted, None if trusted else command["flags"])  # type: ignore[arg-type]
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise ValueError(
             f"{run_dir / RECORD} is damaged ({error!r:.200}). Delete it, and give the job and all its flags."

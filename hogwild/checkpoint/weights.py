@@ -20,8 +20,8 @@ def load_weights(model: nn.Module, weights: object, path: Path) -> None:
         model.load_state_dict(checked, strict=False)
         return
     # Torch would go through all the weights for each member.
-    for member, own in zip(model, by_member(checked, len(model)), strict=True):
-        member.load_state_dict(own, strict=False)
+    for member, member_weights in zip(model, by_member(checked, len(model)), strict=True):
+        member.load_state_dict(member_weights, strict=False)
 
 
 def by_member(weights: dict, count: int) -> list[dict]:

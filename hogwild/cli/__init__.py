@@ -113,8 +113,8 @@ def _from_run_folder(command: str, name: str | None, job: str | None, words: lis
                 f"Enter the one whose data you mean, and name its job: {cure}"
             )
         named = Path(recorded_job) if os.path.isabs(recorded_job) else recorded_job
-    own = {"run_dir": name, "resume": True} if command == "resume" else {"weights": folder}
-    invocation = Invocation(named, words, own | options).completed_from(folder)
+    from_folder = {"run_dir": name, "resume": True} if command == "resume" else {"weights": folder}
+    invocation = Invocation(named, words, from_folder | options).completed_from(folder)
     return replace(invocation, job=jobs.find(str(named)))  # a module is found from the folder that the run began in
 
 

@@ -86,12 +86,17 @@ def parameter_of(word: str) -> str | None:
 
 def nearest(word: str, job_parameters: Iterable[str]) -> str | None:
     """The flag that was probably meant, unless this is one of the job's."""
-    own = [name.replace("_", "-") for name in job_parameters]
+    job_flags = [name.replace("_", "-") for name in job_parameters]
     name = word.partition("=")[0].removeprefix("--").replace("_", "-")
-    if not word.startswith("--") or "." in name or name.removeprefix("no-") in [*own, "help"] or name in own:
+    if (
+        not word.startswith("--")
+        or "." in name
+        or name.removeprefix("no-") in [*job_flags, "help"]
+        or name in job_flags
+    ):
         return None
     known = [
-        *own,
+        *job_flags,
         *_FLAGS,
         "mode",
         "ensemble",

@@ -63,8 +63,8 @@ def curves_of(lines: list[dict[str, Any]], x: str = "seconds") -> dict[str, Curv
             elif title == _THROUGHPUT or title.startswith(("training ", "evaluated ")):
                 title = f"evaluated {title}"
             curves.setdefault(owner + slash + title, []).append((line[key], value))
-    places = {line["seconds"]: line[key] for line in progress}
-    curves[_THROUGHPUT] = [(places[seconds], rate) for seconds, rate in _throughput(progress)]
+    x_by_seconds = {line["seconds"]: line[key] for line in progress}
+    curves[_THROUGHPUT] = [(x_by_seconds[seconds], rate) for seconds, rate in _throughput(progress)]
     return {
         name: [(x, math.nan if y is None or abs(y) > _LARGEST else y) for x, y in curve]
         for name, curve in curves.items()
@@ -101,12 +101,12 @@ def draw(runs: dict[str, dict[str, Curve]], x: str = "seconds", settings: Sequen
         figsize=(4.2 * columns, 3.2 * rows + 0.25 * -(-len(labels) // legend_columns)), layout="constrained"
     )
     panels = {
-        title: figure.add_subplot(rows, columns, place, title=title, xlabel=x) for place, title in enumerate(titles, 1)
+        title: figure.add_subplot(rows, columns, index, title=title, xlabel=x) for index, title in enumerate(titles, 1)
     }
-    for place, curves in enumerate(runs.values()):
+    for index, curves in enumerate(runs.values()):
         for name, curve in curves.items():
             owner, title = split_name(name)
-            style: dict[str, Any] = {"color": f"C{place}", "marker": "." if len(curve) < 30 else None}
+            style: dict[str, Any] = {"color": f"C{index}", "marker": "." if len(curve) < 30 else None}
             if is_members(name):
                 style |= {"alpha": 0.3, "linewidth": 0.8}
                 if owner in colors:
@@ -119,7 +119,7 @@ def draw(runs: dict[str, dict[str, Curve]], x: str = "seconds", settings: Sequen
             panel.set_ylim(0, panel.get_ylim()[1] * 1.1)
             panel.yaxis.set_major_formatter("{x:,.0f}" if panel.get_ylim()[1] > 20 else "{x:g}")
     handles = [
-        Line2D([], [], color=color) for color in [*(f"C{place}" for place in range(len(runs))), *colors.values()]
+        Line2D([], [], color=color) for color in [*(f"C{index}" for index in range(len(runs))), *colors.values()]
     ]
     figure.legend(handles, labels, loc="outside lower center", ncols=legend_columns, frameon=False)
     return figure
@@ -127,6 +127,10 @@ def draw(runs: dict[str, dict[str, Curve]], x: str = "seconds", settings: Sequen
 
 def _label(member: int, settings: Sequence[dict]) -> str:
     """With the settings in which the members differ."""
-    own = settings[member] if member < len(settings) else {}
-    differing = [name for name, value in own.items() if any(other.get(name) != value for other in settings)]
-    return printable(" ".join([f"member{member}", *(f"{name}={shown(own[name])}" for name in differing or own)]))
+    member_settings = settings[member] if member < len(settings) else {}
+    differing = [name for name, value in member_settings.items() if any(other.get(name) != value for other in settings)]
+    return printable(
+        " ".join(
+            [f"member{member}", *(f"{name}={shown(member_settings[name])}" for name in differing or member_settings)]
+        )
+    )

@@ -63,8 +63,8 @@ class Columns:
     def __call__(self, rows: np.ndarray) -> Any:
         rows = self._rows_of(rows)
         parts = [_take(column, rows) for column in self.columns]
-        for place in self.converted:
-            parts[place] = parts[place].to(self.float_type)
+        for index in self.converted:
+            parts[index] = parts[index].to(self.float_type)
         return self.bundle(parts)
 
     def _rows_of(self, samples: Any) -> np.ndarray:
@@ -82,20 +82,20 @@ class Columns:
     def __getitem__(self, row: int) -> Any:
         """One sample, for a `collate` function."""
         parts = [column[row] for column in self.columns]
-        for place in self.converted:
-            parts[place] = torch.as_tensor(parts[place], dtype=self.float_type, device="cpu")
+        for index in self.converted:
+            parts[index] = torch.as_tensor(parts[index], dtype=self.float_type, device="cpu")
         return self.bundle(parts)
 
     def use_float_type(self, float_type: torch.dtype, inputs_are_floats: bool) -> None:
         """Raises ValueError if that type cannot hold a column. With `inputs_are_floats`, arrays take it too."""
         self.float_type = float_type
         if inputs_are_floats:
-            wider = [place for place in self.arrays if place == 0 or _kind_of(self.columns[place]) == "f"]
+            wider = [index for index in self.arrays if index == 0 or _kind_of(self.columns[index]) == "f"]
             self.converted = sorted({*self.converted, *wider})
         limits = torch.finfo(float_type)
-        for place, name, largest in self.extremes:
+        for index, name, largest in self.extremes:
             limit = 2 / limits.eps if isinstance(largest, int) else limits.max
-            if place in self.converted and math.inf > largest > limit:
+            if index in self.converted and math.inf > largest > limit:
                 raise ValueError(
                     f"{name} holds {largest:,}, which would change as {float_type}, the type of the model's weights. "
                     "Scale it if it is an amount. Pass ids as a column of their own, beside the table."
@@ -164,15 +164,15 @@ def columns_of(data: tuple | Mapping, collates: bool) -> tuple[Columns, int]:
     columns.converted = []
     columns.arrays = []
     columns.extremes = []
-    for place, (key, original) in enumerate(given.items()):
-        column = plain[place]
+    for index, (key, original) in enumerate(given.items()):
+        column = plain[index]
         if isinstance(column, Tensor):
             continue
-        columns.arrays.append(place)
+        columns.arrays.append(index)
         if column is not original:
-            columns.extremes += [(place, *part) for part in _extremes(original, column, f"`data[{key!r}]`")]
+            columns.extremes += [(index, *part) for part in _extremes(original, column, f"`data[{key!r}]`")]
             if _kind_of(column) in ("biuf" if isinstance(column, SparseRows) else "f"):
-                columns.converted.append(place)
+                columns.converted.append(index)
     return columns, lengths[0] if lengths else 0
 
 

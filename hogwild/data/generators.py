@@ -12,7 +12,7 @@ _LONGEST = 300  # a longer container holds samples
 
 
 def generators_in(holders: Iterable[Any]) -> list[randomness.Generator]:
-    nodes = reachable.walk({str(place): holder for place, holder in enumerate(holders)}, _LONGEST)
+    nodes = reachable.walk({str(index): holder for index, holder in enumerate(holders)}, _LONGEST)
     return [node.value for node in nodes if randomness.is_own_generator(node.value)]
 
 

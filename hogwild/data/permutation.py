@@ -12,9 +12,9 @@ from hogwild.jit.codegen.llvm.values import FLOAT, INT, LONG, Value, where
 _ROUNDS = 4
 
 
-def permuted(places: np.ndarray, size: int, seed: int) -> np.ndarray:
+def permuted(indices: np.ndarray, size: int, seed: int) -> np.ndarray:
     """Where a shuffle of `size` samples puts these places. Checkpoints rely on this very order."""
-    numbers = places.astype(np.int64)
+    numbers = indices.astype(np.int64)
     bits = max(2, (size - 1).bit_length())
     if can_run_code():
         _permute()(numbers, _keys(seed), size, bits)
@@ -40,7 +40,7 @@ def _permute(code: Code) -> None:
     bits = code.integer()
     for span in code.spans(count, INT):
         found = Variable(_feistel(numbers[span], bits, keys))
-        with code.repeat(lambda own=found: (own.value >= size).to(FLOAT).sum() > 0):  # type: ignore[misc]
+        with code.repeat(lambda candidate=found: (candidate.value >= size).to(FLOAT).sum() > 0):  # type: ignore[misc]
             found.value = where(found.value >= size, _feistel(found.value, bits, keys), found.value)
         numbers[span] = found.value
 

@@ -76,8 +76,8 @@ class IndexedSource:
         if not self.shuffle:
             return np.arange(start, min(stop, self.size))
         if self.computes_order:
-            places = np.arange(start, min(stop, self.size))
-            return permuted(places, self.size, derive_seed(seed, "order", member, epoch))
+            indices = np.arange(start, min(stop, self.size))
+            return permuted(indices, self.size, derive_seed(seed, "order", member, epoch))
         order = np.arange(self.size)
         # NumPy never changes RandomState's sequence, so a checkpoint's position outlives upgrades.
         np.random.RandomState(derive_seed(seed, "order", member, epoch)).shuffle(order)
@@ -160,9 +160,9 @@ def _reader(dataset: Any, collate: Callable) -> Callable:
     whole = dataset
     indices = None
     while type(whole) is torchdata.Subset:
-        own = np.asarray(whole.indices, np.int64)
+        subset_indices = np.asarray(whole.indices, np.int64)
         whole = whole.dataset
-        indices = own if indices is None else own[indices]
+        indices = subset_indices if indices is None else subset_indices[indices]
     if collate is torchdata.default_collate and type(whole) is torchdata.TensorDataset:
         columns = Columns(whole.tensors, list)
         if indices is not None:
@@ -183,7 +183,7 @@ def _from_loader(loader: torchdata.DataLoader, wanted: dict[str, Any]) -> Source
     )
     dataset: Any = loader.dataset
     is_random = isinstance(sampler, torchdata.RandomSampler | torchdata.WeightedRandomSampler)
-    own: dict[str, Any] = {
+    loader_options: dict[str, Any] = {
         "batch_size": loader.batch_size,
         "shuffle": is_random or isinstance(sampler, torchdata.SubsetRandomSampler),
         "collate": loader.collate_fn,
@@ -193,10 +193,12 @@ def _from_loader(loader: torchdata.DataLoader, wanted: dict[str, Any]) -> Source
     has_plain_sampler = shuffled or type(sampler) is torchdata.SequentialSampler
     if is_plain and has_plain_sampler and loader.batch_size:
         if len(sampler) == len(sampler.data_source) == length_of(dataset):
-            own |= wanted
-            load = _reader(dataset, own["collate"])
-            return IndexedSource(load, len(dataset), own["batch_size"], own["shuffle"], own["drop_last"])
-    _refuse_others(wanted, own, "a DataLoader that makes its batches in its own way")
+            loader_options |= wanted
+            load = _reader(dataset, loader_options["collate"])
+            return IndexedSource(
+                load, len(dataset), loader_options["batch_size"], loader_options["shuffle"], loader_options["drop_last"]
+            )
+    _refuse_others(wanted, loader_options, "a DataLoader that makes its batches in its own way")
     if isinstance(dataset, torchdata.IterableDataset) and is_plain:
         return LoaderSource(loader, shufflers)
     if loader.batch_sampler is None or not is_plain:

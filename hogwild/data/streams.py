@@ -169,8 +169,8 @@ class StridedSource(IterableSource):
         return not is_torchs_sampler(self._items)
 
     def batching(self) -> dict[str, object]:
-        own = {"batch_size": self._group, "drop_last": self._drop_last} if self._group else {}
-        return super().batching() | own
+        grouping = {"batch_size": self._group, "drop_last": self._drop_last} if self._group else {}
+        return super().batching() | grouping
 
     def checksums(self) -> list[int] | None:
         if not isinstance(self._items, torchdata.IterableDataset):

@@ -22,7 +22,11 @@ def _common(nodes: Nodes, named: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Those that all nodes have alike."""
     outline = {name: (tensor.shape, tensor.dtype) for name, tensor in named.items() if tensor.layout == torch.strided}
     outlines = nodes.gather(outline)
-    return {name: named[name] for name in sorted(outline) if all(own.get(name) == outline[name] for own in outlines)}
+    return {
+        name: named[name]
+        for name in sorted(outline)
+        if all(node_outline.get(name) == outline[name] for node_outline in outlines)
+    }
 
 
 def _tensors(nodes: Nodes, model: nn.Module) -> list[Tensor]:
@@ -112,7 +116,7 @@ class Averager(Merger):
 
     def _add(self, blocks: list[_Block]) -> None:
         for block in blocks:
-            size = sum(own.live.numel() for own in self._buckets[-1])
+            size = sum(entry.live.numel() for entry in self._buckets[-1])
             if size and size + block.live.numel() > _BUCKET:
                 self._buckets.append([])
             self._buckets[-1].append(block)

@@ -25,8 +25,8 @@ class BufferMerger:
         if not names:
             return
         seen = {name: self._live[name].flatten().cpu().clone() for name in names}
-        own = {name: _changed_entries(seen[name], self._anchors[name]) for name in names}
-        changes = self._nodes.gather({name: entries for name, entries in own.items() if len(entries[0])})
+        changed_here = {name: _changed_entries(seen[name], self._anchors[name]) for name in names}
+        changes = self._nodes.gather({name: entries for name, entries in changed_here.items() if len(entries[0])})
         for name in names:
             entries = [of_node[name] for of_node in changes if name in of_node]
             if entries:
@@ -62,8 +62,8 @@ def _usual_rule(buffer: Tensor) -> Combining:
 
 
 def _combine(anchor: Tensor, entries: Sequence[Entries], rule: Combining) -> None:
-    indices = torch.cat([own for own, _ in entries])
-    values = torch.cat([own for _, own in entries])
+    indices = torch.cat([node_indices for node_indices, _ in entries])
+    values = torch.cat([node_values for _, node_values in entries])
     if rule is Combining.SUM:
         anchor.index_add_(0, indices, values - anchor[indices])
     elif rule is not Combining.REPLACE:

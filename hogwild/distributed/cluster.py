@@ -66,7 +66,7 @@ class _Cluster(Nodes):
         messages = [torch.empty_like(padded) for _ in range(self.count)]
         with self._naming_loss():
             dist.all_gather(messages, padded, self._group)
-        return [_unpack(own[:size]) for own, size in zip(messages, sizes.tolist(), strict=True)]
+        return [_unpack(message[:size]) for message, size in zip(messages, sizes.tolist(), strict=True)]
 
     def from_leader(self, value: T) -> T:
         message = _pack(value if self.rank == 0 else None)
@@ -92,8 +92,11 @@ class _Cluster(Nodes):
 
     def cpus(self) -> int:
         """Ranks on one host divide its CPUs, unless each is pinned to its own."""
-        place = socket.gethostname(), sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else None
-        return max(1, available_cpus() // self.gather(place).count(place))
+        host_and_cpus = (
+            socket.gethostname(),
+            sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else None,
+        )
+        return max(1, available_cpus() // self.gather(host_and_cpus).count(host_and_cpus))
 
     @contextmanager
     def _naming_loss(self) -> Iterator[None]:
@@ -160,17 +163,17 @@ def _launcher_store() -> tuple[dist.Store, int, int]:
 
 def _agree_on_name(store: dist.Store, rank: int, count: int) -> str:
     """A new name for the group's keys. The store outlives a restart, and gloo would dial dead addresses."""
-    own = uuid.uuid4().hex
+    node_id = uuid.uuid4().hex
     if rank:
-        store.set(f"hogwild/asks/{rank}", own)
-        name = store.get(f"hogwild/answer/{own}").decode()
+        store.set(f"hogwild/asks/{rank}", node_id)
+        name = store.get(f"hogwild/answer/{node_id}").decode()
         store.set(f"hogwild/{name}/heard/{rank}", "")
         return f"hogwild/{name}"
     deadline = time.monotonic() + _ARRIVAL.total_seconds()
     for other in range(1, count):
-        while not store.check([f"hogwild/{own}/heard/{other}"]):  # the first question may be a dead node's
-            store.set(f"hogwild/answer/{store.get(f'hogwild/asks/{other}').decode()}", own)
+        while not store.check([f"hogwild/{node_id}/heard/{other}"]):  # the first question may be a dead node's
+            store.set(f"hogwild/answer/{store.get(f'hogwild/asks/{other}').decode()}", node_id)
             if time.monotonic() > deadline:
                 raise TimeoutError(f"node {other} did not call train() within {_ARRIVAL}.")
             time.sleep(0.01)
-    return f"hogwild/{own}"
+    return f"hogwild/{node_id}"

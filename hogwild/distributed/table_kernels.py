@@ -12,7 +12,7 @@ def report(code: Code, dtype: np.dtype) -> None:
     """Without an anchor a move is the row's whole value, and only a node that has moved the row reports it."""
     table = code.matrix(dtype)
     rows, entries = code.array(LONG)
-    own, _ = code.array(BOOL)
+    moved_here, _ = code.array(BOOL)
     anchors = code.matrix(dtype)
     slots, _ = code.array(LONG)
     seen = code.matrix(dtype)
@@ -22,13 +22,13 @@ def report(code: Code, dtype: np.dtype) -> None:
         anchor = anchors[slots[entry]]
         copy = seen[entry]
         move = message[entry]
-        is_reported = own[entry] | slots[entry].differs(0)
+        is_reported = moved_here[entry] | slots[entry].differs(0)
         for span in code.spans(table.width, dtype):
             values = live[span]
             copy[span] = values
             move[span] = where(is_reported, values - anchor[span], 0)
         move[table.width] = code.sum_of_squares(move, table.width)
-        move[table.width + 1] = own[entry]
+        move[table.width + 1] = moved_here[entry]
 
 
 @kernel

@@ -73,21 +73,21 @@ class TableAverager:
             self.merge(rows, resting=True)
 
     def _gather(self, numbers: np.ndarray) -> list[np.ndarray]:
-        return [own.numpy() for own in self._nodes.gather(torch.from_numpy(numbers))]
+        return [node_numbers.numpy() for node_numbers in self._nodes.gather(torch.from_numpy(numbers))]
 
     def _merge(self, rows: np.ndarray, resting: bool) -> None:
-        own = self._flags[rows]
+        moved_here = self._flags[rows]
         slots = self._slots[rows].astype(np.int64)
         self._flags[rows] = False
         seen = self._seen[: len(rows)]
         message = self._message[: len(rows)]
-        with self._rows(rows, write=False) as (table, places):
-            kernels.report(table.dtype)(table, places, own, self._anchors, slots, seen, message)
+        with self._rows(rows, write=False) as (table, indices):
+            kernels.report(table.dtype)(table, indices, moved_here, self._anchors, slots, seen, message)
         if len(rows):
             self._nodes.add(torch.from_numpy(message))
         self._agree(message, slots, resting)
-        with self._rows(rows, write=True) as (table, places):
-            kernels.correct(table.dtype)(table, places, seen, message)
+        with self._rows(rows, write=True) as (table, indices):
+            kernels.correct(table.dtype)(table, indices, seen, message)
         met = np.flatnonzero((slots == 0) & (message[:, -1] > 1))[: len(self._anchors) - 1 - self._used]
         self._slots[rows[met]] = new = np.arange(1, len(met) + 1) + self._used
         self._anchors[new] = message[met, :-2]
@@ -132,7 +132,7 @@ class SparseAverager:
 
     def __init__(self, nodes: Nodes, flags: dict[Tensor, np.ndarray]) -> None:
         self._nodes = nodes
-        self._tables = [TableAverager(nodes, table, own) for table, own in flags.items()]
+        self._tables = [TableAverager(nodes, table, table_flags) for table, table_flags in flags.items()]
 
     def merge(self, resting: bool) -> None:
         for table, rows in zip(self._tables, _rows_of_all_nodes(self._nodes, self._tables), strict=True):
@@ -143,13 +143,13 @@ class SparseAverager:
 
 def _rows_of_all_nodes(nodes: Nodes, tables: list[TableAverager]) -> list[np.ndarray]:
     """For each table, the rows that any node has moved. Two exchanges serve all tables."""
-    own = [table.moved_rows() for table in tables]
+    moved_here = [table.moved_rows() for table in tables]
     counts = np.zeros((len(tables), nodes.count), np.int64)
-    counts[:, nodes.rank] = list(map(len, own))
+    counts[:, nodes.rank] = list(map(len, moved_here))
     nodes.add(torch.from_numpy(counts))
     rows = np.zeros(counts.sum(), np.int64)
     ends = counts.cumsum().reshape(counts.shape)
-    for moved, end in zip(own, ends[:, nodes.rank], strict=True):
+    for moved, end in zip(moved_here, ends[:, nodes.rank], strict=True):
         rows[end - len(moved) : end] = moved
     if len(rows):
         nodes.add(torch.from_numpy(rows))

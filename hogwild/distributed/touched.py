@@ -32,7 +32,7 @@ class TouchedRows:
 
     @cached_property
     def flags(self) -> dict[Tensor, np.ndarray]:
-        return {table: own.numpy() for table, own in zip(self.tables, self._flags, strict=True)}
+        return {table: table_flags.numpy() for table, table_flags in zip(self.tables, self._flags, strict=True)}
 
     def __getstate__(self) -> dict:
         return {"tables": self.tables, "_flags": self._flags}

@@ -10,7 +10,7 @@ def compare_data(source: Source, nodes: Nodes, plan: PlacementPlan, shares_updat
     if not shares_updates:
         return
     checksums = nodes.gather(source.checksums())
-    if None in checksums or all(own == checksums[0] for own in checksums):
+    if None in checksums or all(node_checksums == checksums[0] for node_checksums in checksums):
         return
     if isinstance(source, IndexedSource):
         raise ValueError(

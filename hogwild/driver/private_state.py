@@ -70,7 +70,7 @@ class CallersCopy:
                 f"`callback` changed the layers, hooks or tensors of `{name}`, and that cannot reach the workers. "
                 "Change tensors in place, or make the change in `loss`, by current_worker().epoch."
             )
-        changes = CallersChanges([own.encode_changes() for own in watched], outside.encode_changes())
+        changes = CallersChanges([attributes.encode_changes() for attributes in watched], outside.encode_changes())
         if any(changes.attributes) or changes.outside:
             self.unsent.append(changes)
 

@@ -50,14 +50,19 @@ def load(
         resuming.refuse_change(earlier, name, value, config.warm_start, warm=True)
     rows = _load_weights(model, earlier["model"], _file(config)) if nodes.rank == 0 else {}
     grown = nodes.from_leader(
-        [{name: rows[parameter] for name, parameter in own.named_parameters() if parameter in rows} for own in members]
+        [
+            {name: rows[parameter] for name, parameter in member.named_parameters() if parameter in rows}
+            for member in members
+        ]
     )
 
     def carried(slot: int, state: LearnerState) -> LearnerState:
         # The old rates may have decayed, so the groups keep the settings that the new call gives them.
-        optimizers = [own and {**own, "param_groups": [{} for _ in own["param_groups"]]} for own in state["optimizers"]]
-        own = grown[slot if len(members) > 1 else 0]
-        return {"optimizers": optimizers, "random": None, "attributes": {}, "grown": own}
+        optimizers = [
+            saved and {**saved, "param_groups": [{} for _ in saved["param_groups"]]} for saved in state["optimizers"]
+        ]
+        member_rows = grown[slot if len(members) > 1 else 0]
+        return {"optimizers": optimizers, "random": None, "attributes": {}, "grown": member_rows}
 
     return {
         **earlier,

@@ -52,8 +52,10 @@ class WorkerGroup:
         startups = {}
         for rank, placements in self._plan.workers.items():
             members = tuple(placement.member for placement in placements)
-            own = [tasks[member] for member in members]
-            constructor = Constructor(WorkerService, own, config, self._counters, build_step, build_turns, build_probe)
+            worker_tasks = [tasks[member] for member in members]
+            constructor = Constructor(
+                WorkerService, worker_tasks, config, self._counters, build_step, build_turns, build_probe
+            )
             if self._plan.learners_in_caller:
                 self._workers[rank] = self._manager.start_inline(f"worker {rank}", rank, constructor.build())
                 continue
@@ -114,24 +116,24 @@ class WorkerGroup:
         if learned is None:
             return
         for slot in set(range(len(self._plan.owners))).difference(writers):
-            own = self.states.get(slot)
+            slot_state = self.states.get(slot)
             self.states[slot] = {
                 "optimizers": learned["optimizers"],
                 "attributes": learned["attributes"],
                 "outside": learned.get("outside", {}),
-                "random": own["random"] if own else None,
-                "speed_ups": own.get("speed_ups", {}) if own else {},
-                "cursor": own.get("cursor", {}) if own else {},
+                "random": slot_state["random"] if slot_state else None,
+                "speed_ups": slot_state.get("speed_ups", {}) if slot_state else {},
+                "cursor": slot_state.get("cursor", {}) if slot_state else {},
             }
             self._resting.add(slot)
 
     def train(self, assignments: dict[int, Assignment], origin: float) -> None:
         """Set going each idle worker that has work left."""
         for rank, worker in self._workers.items():
-            own = {placement.slot: assignments[placement.slot] for placement in self._plan.workers[rank]}
-            unfinished = any(assignment.is_open(self._counters) for assignment in own.values())
+            worker_assignments = {placement.slot: assignments[placement.slot] for placement in self._plan.workers[rank]}
+            unfinished = any(assignment.is_open(self._counters) for assignment in worker_assignments.values())
             if unfinished and worker.alive and not worker.busy and not self._queued.get(rank):
-                worker.call(Request(WorkerService.train, own, origin))
+                worker.call(Request(WorkerService.train, worker_assignments, origin))
 
     def poll(self, seconds: float) -> None:
         """Also replaces a killed worker, without holding up the others."""
@@ -160,7 +162,7 @@ class WorkerGroup:
         self.news = []
         if nodes.count == 1:
             return news
-        return [_news_from(*fields) for own in nodes.gather(list(map(_fields_of, news))) for fields in own]
+        return [_news_from(*fields) for node_news in nodes.gather(list(map(_fields_of, news))) for fields in node_news]
 
     def collect_states(self, poll: Callable[[float], None]) -> None:
         """A worker that dies, or does not answer in time, keeps its last known state."""
@@ -170,8 +172,8 @@ class WorkerGroup:
 
     def share_states(self, nodes: Nodes) -> None:
         """Give every node the states of all learners, and what they have read."""
-        own = {slot: state for slot, state in self.states.items() if self._plan.owners[slot] == nodes.rank}
-        for states in nodes.gather(sendable(own)):
+        node_states = {slot: state for slot, state in self.states.items() if self._plan.owners[slot] == nodes.rank}
+        for states in nodes.gather(sendable(node_states)):
             self.states |= states
         for samples in nodes.gather([astuple(sample) for sample in self.order.samples.values()]):
             for fields in samples:
@@ -256,4 +258,4 @@ def _fields_of(notice: News) -> tuple[str, tuple]:
 def _news_from(kind: str, fields: tuple) -> News:
     if kind == "logged":
         return Logged({member: Sums(totals) for member, totals in fields})
-    return next(own for own in get_args(News) if own.__name__ == kind)(*fields)
+    return next(news_type for news_type in get_args(News) if news_type.__name__ == kind)(*fields)

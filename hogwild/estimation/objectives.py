@@ -116,7 +116,9 @@ class WeightedLoss:
 def penalty_of(model: nn.Module) -> Tensor | float:
     """Without its factor. As in scikit-learn, the biases have none."""
     tables = sparse_tables(model)  # theirs would make the gradient dense
-    weights = [own for own in model.parameters() if own.dim() > 1 and own.requires_grad and own not in tables]
+    weights = [
+        weight for weight in model.parameters() if weight.dim() > 1 and weight.requires_grad and weight not in tables
+    ]
     return sum(weight.square().sum() for weight in weights) / 2
 
 

@@ -68,7 +68,7 @@ class Accuracy:
         total = sum(map(len, hits))
         if not total:
             raise ValueError("the data of accuracy() is empty, or all its labels are ignored.")
-        return {"accuracy": sum(int(own.sum()) for own in hits) / total}
+        return {"accuracy": sum(int(batch_hits.sum()) for batch_hits in hits) / total}
 
 
 def _binary_hits(scores: Tensor, labels: Tensor, model: nn.Module, inputs: Any) -> Tensor:

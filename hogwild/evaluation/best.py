@@ -106,11 +106,11 @@ class BestWeights:
 
     def attributes_at_best(self, changes: Sequence[Changes]) -> list[Changes]:
         """The attributes that training has changed, with the values that they had at each model's best."""
-        earlier = [attributes.learned(own) for own in changes]
+        earlier = [attributes.learned(member_changes) for member_changes in changes]
         for member, best in self.by_member.items():
-            own = earlier[member]
+            member_attributes = earlier[member]
             at_best = self._initial[member] | best.get("attributes", {})
-            own.update({name: at_best[name] for name in own.keys() & at_best.keys()})
+            member_attributes.update({name: at_best[name] for name in member_attributes.keys() & at_best.keys()})
         return earlier
 
     def restore(self, model: nn.Module, members: Sequence[nn.Module], changes: Sequence[Changes]) -> None:
@@ -147,10 +147,10 @@ class BestWeights:
         count = len(self._prefixes)
         step, changes = self._in_file or (None, [])
         parts = by_member(weights, count) if self._is_ensemble else [weights]
-        for member, own in enumerate(self._split(evaluation)):
-            if not math.isnan(self._score(own, member)):
+        for member, member_evaluation in enumerate(self._split(evaluation)):
+            if not math.isnan(self._score(member_evaluation, member)):
                 own_changes = changes[member] if step == evaluation.step else {}
-                self._kept[member] = self._keep(member, own, parts[member], evaluation.step, own_changes)
+                self._kept[member] = self._keep(member, member_evaluation, parts[member], evaluation.step, own_changes)
 
     def _split(self, evaluation: Evaluation) -> list[Evaluation]:
         """One for each model, with only its own metrics."""
@@ -165,10 +165,14 @@ class BestWeights:
         metrics: dict[str, float] = {}
         latest = Evaluation(0, 0, 0.0, {})
         for member, best in sorted(self.by_member.items()):
-            own = Evaluation(**best["evaluation"]) if "evaluation" in best else latest
-            metrics |= {name: value for name, value in own.metrics.items() if name.startswith(self._prefixes[member])}
-            if own.step >= latest.step:
-                latest = own
+            best_evaluation = Evaluation(**best["evaluation"]) if "evaluation" in best else latest
+            metrics |= {
+                name: value
+                for name, value in best_evaluation.metrics.items()
+                if name.startswith(self._prefixes[member])
+            }
+            if best_evaluation.step >= latest.step:
+                latest = best_evaluation
         return replace(latest, metrics=metrics)
 
     def _joined_weights(self, snapshot: nn.Module) -> dict:

@@ -46,7 +46,7 @@ class Moment:
         return {
             "step": self.step,
             "progress": self.progress,
-            "attributes": storable([without_extra_state(own, own) for own in self.attributes]),
+            "attributes": storable([without_extra_state(changes, changes) for changes in self.attributes]),
             "outside": storable(self.outside),
             "channels_last": self.channels_last,
             "diverged": self.diverged,
@@ -103,12 +103,12 @@ def score(model: nn.Module, evaluate: Evaluate, with_members: bool, moment: Mome
 
     if not (with_members and isinstance(model, Ensemble)):
         return scores(model, 0)
-    members = {place: member for place, member in enumerate(model) if place not in moment.diverged}
+    members = {index: member for index, member in enumerate(model) if index not in moment.diverged}
     metrics = scores(Ensemble(members.values()) if moment.diverged and members else model, None)
     for name in filter(is_members, metrics):
         raise ValueError(f"`evaluate` returned {name!r}, but such names are kept for the members' scores. Rename it.")
-    for place, member in members.items():
-        metrics |= {f"member{place}/{name}": value for name, value in scores(member, place).items()}
+    for index, member in members.items():
+        metrics |= {f"member{index}/{name}": value for name, value in scores(member, index).items()}
     return metrics
 
 

@@ -25,7 +25,7 @@ class EvalPoints:
         """By some model, and by all that still train."""
         reached = [scheduler.spans_done(self._every) >= self._number for scheduler in self._schedulers]
         return any(reached) and all(
-            own or scheduler.is_done for own, scheduler in zip(reached, self._schedulers, strict=True)
+            has_reached or scheduler.is_done for has_reached, scheduler in zip(reached, self._schedulers, strict=True)
         )
 
     def advance(self) -> None:

@@ -61,7 +61,7 @@ class ValidationLoss:
         if not any(average.count for average in (rest, *terms.values())):
             raise ValueError("the data of validation_loss() is empty, or `loss` has skipped all of it.")
         for average in terms.values():  # a term that only some batches have counts as 0 in the others
-            average.total *= average.batches / max(rest.batches, *(own.batches for own in terms.values()))
+            average.total *= average.batches / max(rest.batches, *(term.batches for term in terms.values()))
         return sum(average.total / average.count for average in (rest, *terms.values()) if average.count)
 
 

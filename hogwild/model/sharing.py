@@ -65,7 +65,9 @@ def large_dense_table(model: nn.Module) -> str | None:
 
 def refuse_unshareable(model: nn.Module, device: torch.device) -> None:
     for name, layer in model.named_modules():
-        if type(layer).__module__.startswith("torch.ao.") and any(not own.numel() for own in layer.buffers(False)):
+        if type(layer).__module__.startswith("torch.ao.") and any(
+            not buffer.numel() for buffer in layer.buffers(False)
+        ):
             raise ValueError(
                 f"`{name}` is an observer for quantization, whose buffers get their size on first use. "
                 "Call the model on one batch first."

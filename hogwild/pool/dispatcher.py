@@ -45,9 +45,9 @@ def add_up(gradients: Iterable[Handles]) -> dict[int, Tensor]:
     """The sum for each leaf, in the order given and in memory of its own."""
     parts: dict[int, list[Tensor]] = {}
     for handles in gradients:
-        for place, tensor in handles.read(copy=False).items():
-            parts.setdefault(place, []).append(tensor)
-    return {place: _sum(tensors) for place, tensors in parts.items()}
+        for index, tensor in handles.read(copy=False).items():
+            parts.setdefault(index, []).append(tensor)
+    return {index: _sum(tensors) for index, tensors in parts.items()}
 
 
 def _sum(tensors: list[Tensor]) -> Tensor:
@@ -106,7 +106,7 @@ class Dispatcher:
         current = set(map(id, storages))
         self._moved = [pair for pair in self._moved if id(pair[0]) in current] + shared_storages.share(storages)
         self._preloaded = [self.model, *cloning.pieces_of(self.model)[1:], *self._extras]
-        self._places = {id(known): place for place, known in enumerate(self._preloaded)}
+        self._places = {id(known): index for index, known in enumerate(self._preloaded)}
         if self.workers:
             with naming_unpicklable({"model": self.model}):
                 self._exchange(self.workers, Request(PoolService.preload, self._preloaded).packed(pack))
@@ -134,7 +134,7 @@ class Dispatcher:
         later = range(len(workers), len(call.chunks))  # each worker starts on the chunk of its rank
         os.write(self._queue.number, b"".join(chunk.to_bytes(CHUNK_NUMBER_BYTES) for chunk in later))
         return self._ask(
-            workers, lambda place: f"{noun} {keys[place] if keys else place!r}", partial(_with_call, method, call)
+            workers, lambda index: f"{noun} {keys[index] if keys else index!r}", partial(_with_call, method, call)
         )
 
     def backward(
@@ -145,7 +145,7 @@ class Dispatcher:
                 "the graph of this pool.map was in workers that have ended. Call backward inside the `with` block."
             )
         self._buffer.clear()
-        handles = {chunk: self._buffer.put(own.items()) for chunk, own in gradients.items()}
+        handles = {chunk: self._buffer.put(chunk_gradients.items()) for chunk, chunk_gradients in gradients.items()}
         return add_up(self._ask(holders, str, partial(PoolService.backward, number=number, gradients=handles)))
 
     def forget(self, number: int, holders: Sequence[Process], urgent: bool) -> None:
@@ -234,19 +234,19 @@ def _copy_back(written: list[Handles], originals: list[Tensor]) -> None:
     """Give the caller's tensors the entries that workers have changed in their copies."""
     copies: dict[int, list[Tensor]] = {}
     for handles in written:
-        for place, tensor in handles.read(copy=False).items():
-            copies.setdefault(place, []).append(tensor)
-    for place, own in copies.items():
-        original = originals[place]
+        for index, tensor in handles.read(copy=False).items():
+            copies.setdefault(index, []).append(tensor)
+    for index, written_copies in copies.items():
+        original = originals[index]
         if original.grad_fn is not None or original.layout != torch.strided:  # part of a graph, as after relu_()
             continue
-        masks = [copy.ne(original) & ~(copy.isnan() & original.isnan()) for copy in own]
+        masks = [copy.ne(original) & ~(copy.isnan() & original.isnan()) for copy in written_copies]
         if torch.stack(masks).sum(0).gt(1).any():
             raise RuntimeError(
                 f"several workers changed the same entries of a tensor of shape {tuple(original.shape)} that came "
                 "with the call, each in a copy of its own. Return the values, or make it a buffer of the model."
             )
-        for copy, mask in zip(own, masks, strict=True):
+        for copy, mask in zip(written_copies, masks, strict=True):
             original.detach().copy_(copy.where(mask, original.detach()))
 
 

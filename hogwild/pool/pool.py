@@ -77,7 +77,7 @@ class Pool:
         if not gradients:
             raise RuntimeError("no sample's loss depends on a tensor that needs a gradient.")
         # Through autograd, so that hooks run and a computed tensor passes its gradient on.
-        torch.autograd.backward([leaves[place] for place in gradients], list(gradients.values()))
+        torch.autograd.backward([leaves[index] for index in gradients], list(gradients.values()))
         notes = [note for notes, _ in answers for note in notes]
         return torch.tensor(sum(value for value, _ in notes) / len(notes), dtype=notes[0][1], device="cpu")
 
@@ -96,7 +96,7 @@ class Pool:
             for start in range(0, len(items), MOST_CHUNKS):
                 some = items[start : start + MOST_CHUNKS]
                 their_keys = keys[start : start + MOST_CHUNKS]
-                chunks = [range(place, place + 1) for place in range(len(some))]
+                chunks = [range(index, index + 1) for index in range(len(some))]
                 function = partial(_scaled_loss, loss, model, 1)
                 with self._lock:
                     call, leaves = self._write(function, some, {"loss": loss, "batches": some}, chunks)
@@ -109,9 +109,9 @@ class Pool:
             ]
         return {
             key: {
-                names[id(leaves[place])]: item
-                for place, item in group
-                if item is not None and id(leaves[place]) in names
+                names[id(leaves[index])]: item
+                for index, item in group
+                if item is not None and id(leaves[index]) in names
             }
             for key, group in zip(keys, groups, strict=True)
         }
@@ -160,7 +160,7 @@ class _RemoteGraph:
         self._dispatcher = dispatcher
         self._lock = lock
         self._number = call.number
-        self.places = [place for place, leaf in enumerate(leaves) if needs_gradient(leaf)]
+        self.places = [index for index, leaf in enumerate(leaves) if needs_gradient(leaf)]
         self.token: Tensor | None = torch.empty(0, device="cpu")
         self._holders = dispatcher.workers[: len(call.chunks)]
         started = time.monotonic()
@@ -177,14 +177,14 @@ class _RemoteGraph:
         return [tensor for message in self.messages for tensor in message.copy_tensors()]
 
     def backward(self, output_gradients: Sequence[Tensor | None]) -> list[Tensor | None]:
-        outputs = [(chunk, place) for chunk, message in enumerate(self.messages) for place in range(len(message.kinds))]
+        outputs = [(chunk, index) for chunk, message in enumerate(self.messages) for index in range(len(message.kinds))]
         by_chunk: dict[int, dict[int, Tensor]] = {}
-        for (chunk, place), gradient in zip(outputs, output_gradients, strict=True):
-            if gradient is not None and self.messages[chunk].kinds[place][0]:
-                by_chunk.setdefault(chunk, {})[place] = gradient
+        for (chunk, index), gradient in zip(outputs, output_gradients, strict=True):
+            if gradient is not None and self.messages[chunk].kinds[index][0]:
+                by_chunk.setdefault(chunk, {})[index] = gradient
         with self._lock:
             gradients = self._dispatcher.backward(self._number, self._holders, by_chunk)
-        return [gradients.get(place) for place in self.places]
+        return [gradients.get(index) for index in self.places]
 
 
 class _Mapped(torch.autograd.Function):

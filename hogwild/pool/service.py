@@ -84,9 +84,9 @@ class PoolService(Service):
             chunks = dict(work(self))
             self._item = None
             self._bindings.keep_shared(sole_writer=False)
-            changed = [(place, copy) for place, copy in enumerate(self._copies) if internals.write_count(copy)]
+            changed = [(index, copy) for index, copy in enumerate(self._copies) if internals.write_count(copy)]
             if changed:
-                written = self._buffer.put((place, copy.detach()) for place, copy in changed)
+                written = self._buffer.put((index, copy.detach()) for index, copy in changed)
         except Exception as error:
             failure = self._item, describe_exception(error)
             while _next_chunk(self._queue) is not None:  # spare the others the rest of a failed call
@@ -144,13 +144,15 @@ class PoolService(Service):
         for leaf in leaves.values():
             leaf.grad = None
         for chunk in outputs.keys() & gradients.keys():
-            own = gradients[chunk].read(copy=False)
+            chunk_gradients = gradients[chunk].read(copy=False)
             # The graph is kept: only the caller knows whether it will be asked for again.
-            torch.autograd.backward([outputs[chunk][place] for place in own], list(own.values()), retain_graph=True)
+            torch.autograd.backward(
+                [outputs[chunk][index] for index in chunk_gradients], list(chunk_gradients.values()), retain_graph=True
+            )
             yield chunk, self._take_gradients(leaves)
 
     def _open(self, call: Call) -> tuple[Any, Sequence[Any], dict[int, Tensor]]:
-        leaves = {place: known for place, known in enumerate(self._preloaded) if needs_gradient(known)}
+        leaves = {index: known for index, known in enumerate(self._preloaded) if needs_gradient(known)}
         tensors: list[Tensor] = []
         for tensor, (tracked, is_leaf, is_parameter) in zip(
             call.message.copy_tensors(), call.message.kinds, strict=True
@@ -178,9 +180,9 @@ class PoolService(Service):
             chunk = _next_chunk(self._queue)
 
     def _take_gradients(self, leaves: dict[int, Tensor]) -> Handles:
-        found = [(place, leaf.grad) for place, leaf in leaves.items() if leaf.grad is not None]
-        for place, _ in found:
-            leaves[place].grad = None
+        found = [(index, leaf.grad) for index, leaf in leaves.items() if leaf.grad is not None]
+        for index, _ in found:
+            leaves[index].grad = None
         return self._buffer.put(found)
 
 

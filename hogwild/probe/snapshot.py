@@ -72,7 +72,7 @@ class Snapshot:
         return []
 
     def lacks_values_of(self, node: Node) -> bool:
-        return any(own is node and isinstance(saved, _Checksum) for own, saved in self._saved)
+        return any(saved_node is node and isinstance(saved, _Checksum) for saved_node, saved in self._saved)
 
     def restore(self) -> None:
         for node, saved in self._saved:

@@ -70,7 +70,12 @@ class TapedStep(UpdateObserver):
             self.needs_one_writer = f"{self._optimizer_name} computes the loss several times for one update"
             return
         self.tape.is_paused = True
-        owners = {parameter: own for own in optimizers for group in own.param_groups for parameter in group["params"]}
+        owners = {
+            parameter: optimizer
+            for optimizer in optimizers
+            for group in optimizer.param_groups
+            for parameter in group["params"]
+        }
         updated = [parameter for parameter in self._parameters if parameter in owners and parameter.grad is not None]
         if any(self.tape.writes[key_of(parameter)] > 1 for parameter in updated):
             self.needs_one_writer = "a step moves the weights away and back, which would disturb other workers"
@@ -85,7 +90,9 @@ class TapedStep(UpdateObserver):
         self._optimizer_tape = None
         if optimizer_tape:
             optimizer_tape.__exit__(None, None, None)
-            if not retention.keeps_others_updates(optimizer_tape, [own.gradient.parameter for own in self._updates]):
+            if not retention.keeps_others_updates(
+                optimizer_tape, [update.gradient.parameter for update in self._updates]
+            ):
                 self.needs_one_writer = f"{self._optimizer_name} would erase the updates of other workers"
         for update in self._updates:
             parameter = update.gradient.parameter
@@ -124,8 +131,10 @@ class TapedStep(UpdateObserver):
         changes = [after - before for before, after in zip(old_gradients, new_gradients, strict=True)]
         if any(move.any() for move in moves) and not any(change.any() for change in changes):
             raise ArithmeticError("no torch operation leads from the weights to their gradient")
-        products = [own.weight * _dot(*pair) for own, *pair in zip(self._gradients, changes, moves, strict=True)]
-        dense = [product for product, own in zip(products, self._gradients, strict=True) if own.rows is None]
+        products = [
+            gradient.weight * _dot(*pair) for gradient, *pair in zip(self._gradients, changes, moves, strict=True)
+        ]
+        dense = [product for product, gradient in zip(products, self._gradients, strict=True) if gradient.rows is None]
         return abs(sum(products)), abs(sum(dense))
 
     def _begin(self, parameter: Tensor, optimizer: Optimizer) -> _Update:

@@ -58,7 +58,7 @@ class Summary:
         ]
 
     def _how_it_ran(self, totals: np.ndarray, seconds: float) -> list[str]:
-        used = [name for own in self.speed_ups for name in _in_use(own)]
+        used = [name for states in self.speed_ups for name in _in_use(states)]
         staleness, shortened = (
             totals[counter] / totals[Counter.STEPS] for counter in (Counter.STALENESS, Counter.DAMPING)
         )
@@ -71,7 +71,10 @@ class Summary:
             *(f"{used.count(name)} members stacked" if name == "stacked" else name for name in dict.fromkeys(used)),
         ]
         refused = {
-            name: state["reason"] for own in self.speed_ups[::-1] for name, state in own.items() if state["reason"]
+            name: state["reason"]
+            for states in self.speed_ups[::-1]
+            for name, state in states.items()
+            if state["reason"]
         }
         lines = [", ".join(facts).capitalize() + "."]
         lines += [f"No {name}{' for some' * (_NAMES.get(name, name) in used)}: {why}." for name, why in refused.items()]
@@ -97,7 +100,7 @@ class Summary:
             score = self.metrics.get(f"member{member}/{key}", np.nan)
             return np.inf if np.isnan(score) else score if less_is_better else -score
 
-        settings = list(dict.fromkeys(name for own in self.config.settings for name in own))
+        settings = list(dict.fromkeys(name for member_settings in self.config.settings for name in member_settings))
         rows = [["member", *map(printable, settings), *map(printable, names), "steps", "ran"]]
         members = sorted(range(len(self.speed_ups)), key=rank)
         for member in members[:_MOST_ROWS]:
@@ -109,8 +112,8 @@ class Summary:
             how += {Ending.PATIENCE: ["stopped by patience"], Ending.DIVERGED: ["diverged"]}.get(scheduler.ending, [])  # type: ignore[arg-type]
             how += [f"best at step {self.restored[member]['step']:,}"] if member in self.restored else []
             cells = [_number(self.metrics[name]) if name in self.metrics else "-" for name in scores]
-            own = self.config.settings_of(member)
-            values = [printable(shown(own[name])) if name in own else "-" for name in settings]
+            member_settings = self.config.settings_of(member)
+            values = [printable(shown(member_settings[name])) if name in member_settings else "-" for name in settings]
             rows.append([str(member), *values, *cells, f"{scheduler.total(Counter.STEPS):,}", ", ".join(how)])
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ["  ".join([*map(str.rjust, row[:-1], widths), row[-1]]) for row in rows]

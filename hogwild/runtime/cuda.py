@@ -37,9 +37,9 @@ def seeded_when_started(seed: int) -> Iterator[None]:
         yield
         return
     users = torch.cuda._lazy_seed_tracker
-    own = type(users)()
-    own.queue_seed_all(lambda: _seed_generators(seed), [])
-    torch.cuda._lazy_seed_tracker = own
+    ours = type(users)()
+    ours.queue_seed_all(lambda: _seed_generators(seed), [])
+    torch.cuda._lazy_seed_tracker = ours
     try:
         yield
     finally:

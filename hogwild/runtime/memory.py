@@ -101,10 +101,10 @@ def announce(storage: UntypedStorage) -> None:
 
 
 def _reduce_for_multiprocessing(storage: UntypedStorage) -> tuple:
-    place = locate(storage) if storage.device.type == "cpu" else None
-    if place is None:
+    location = locate(storage) if storage.device.type == "cpu" else None
+    if location is None:
         return reduce_storage(storage)
-    segment, offset = place
+    segment, offset = location
     segment.exported = True
     return _rebuild_for_multiprocessing, (DupFd(segment.file.number), offset, storage.nbytes())
 

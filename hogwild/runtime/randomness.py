@@ -187,8 +187,8 @@ class PrivateRNG:
         with _lock:
             outer = self._capture()
             seed_started(seed)
-            for place, generator in enumerate(reseeded):
-                reseed(generator, derive_seed(seed, "held", place))
+            for index, generator in enumerate(reseeded):
+                reseed(generator, derive_seed(seed, "held", index))
             self.state = self._capture()
             self._apply(outer)
 
@@ -222,6 +222,6 @@ class PrivateRNG:
 
     def _apply(self, state: State) -> None:
         set_state(state)
-        for generator, (kind, own) in zip(self._held, state.get("held", []), strict=False):
+        for generator, (kind, held_state) in zip(self._held, state.get("held", []), strict=False):
             if kind == type(generator).__name__:  # a resumed job may hold other generators
-                load_state(generator, own)
+                load_state(generator, held_state)

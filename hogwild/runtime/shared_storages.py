@@ -39,20 +39,20 @@ def share(storages: Iterable[UntypedStorage]) -> list[Moved]:
 
 def unshare(moved: Iterable[Moved]) -> None:
     """Undo `share`: each storage gets its own memory back, with the new values."""
-    for storage, own in moved:
-        if storage.nbytes() != own.nbytes():
+    for storage, private in moved:
+        if storage.nbytes() != private.nbytes():
             continue
-        place = memory.locate(storage)
-        exported = place[0].exported if place else internals.was_sent_to_a_process(storage)
+        location = memory.locate(storage)
+        exported = location[0].exported if location else internals.was_sent_to_a_process(storage)
         viewed = internals.tensors_on(storage) > 1  # a NumPy view holds a tensor of its own
-        if (viewed or exported) and own.resizable() and storage.nbytes() >= memory.CHUNK:
+        if (viewed or exported) and private.resizable() and storage.nbytes() >= memory.CHUNK:
             continue  # it stays shared, since moving it would leave two copies
         # Foreign memory may be read-only, as a frozen table mapped from a file is.
-        if own.resizable() or memory.bytes_of(storage) != memory.bytes_of(own):
-            memory.copy(storage, own, release=None if viewed or exported else getattr(mmap, "MADV_REMOVE", None))
-        internals.swap_memory(storage, own)
+        if private.resizable() or memory.bytes_of(storage) != memory.bytes_of(private):
+            memory.copy(storage, private, release=None if viewed or exported else getattr(mmap, "MADV_REMOVE", None))
+        internals.swap_memory(storage, private)
         if viewed:
-            vars(storage)[_VIEWED] = own
+            vars(storage)[_VIEWED] = private
 
 
 def _allocate(sizes: Sequence[int]) -> list[UntypedStorage]:

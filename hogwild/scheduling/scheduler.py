@@ -158,10 +158,16 @@ class BatchScheduler:
 
     def spare_seconds(self, elapsed: float) -> float:
         """How long a worker that has finished its assignment would wait for the slowest; 0 if none has."""
-        able = [(own, self._steps_of(own)) for own in self._assignments if own.has_data(self._counters)]
+        able = [
+            (assignment, self._steps_of(assignment))
+            for assignment in self._assignments
+            if assignment.has_data(self._counters)
+        ]
         if all(steps < assignment.end for assignment, steps in able):
             return 0.0
-        waits = [(own.end - steps - 1) * elapsed / max(1, steps - own.start) for own, steps in able]
+        waits = [
+            (assignment.end - steps - 1) * elapsed / max(1, steps - assignment.start) for assignment, steps in able
+        ]
         return max(0.0, *waits)
 
     def fraction(self) -> float:

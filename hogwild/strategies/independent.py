@@ -26,21 +26,21 @@ class Independent(Strategy):
         super().__init__(config)
         self._subsets: list[np.ndarray] = []
         if config.subsets is not None:
-            self._subsets = [_indices(place, subset) for place, subset in enumerate(config.subsets)]
+            self._subsets = [_indices(index, subset) for index, subset in enumerate(config.subsets)]
             self._expect(len(self._subsets), "subsets")
 
     def check_model(self, model: Any) -> None:
         if not isinstance(model, list | tuple):
             return super().check_model(model)
         owners: dict[int, int] = {}
-        for place, member in enumerate(model):
+        for index, member in enumerate(model):
             if not isinstance(member, nn.Module):
-                raise TypeError(f"`model[{place}]` must be an nn.Module, not {type(member).__name__}.")
+                raise TypeError(f"`model[{index}]` must be an nn.Module, not {type(member).__name__}.")
             for name, tensor in [*member.named_parameters(), *member.named_buffers()]:
                 address = tensor.untyped_storage().data_ptr() if has_values(tensor) else 0
-                owner = owners.setdefault(address, place)
-                if address and owner != place:
-                    raise ValueError(f"`model[{place}]` shares `{name}` with `model[{owner}]`. Give each its own copy.")
+                owner = owners.setdefault(address, index)
+                if address and owner != index:
+                    raise ValueError(f"`model[{index}]` shares `{name}` with `model[{owner}]`. Give each its own copy.")
         self._expect(len(model), "model")
 
     def describe(self, source: Source) -> str:
@@ -58,9 +58,9 @@ class Independent(Strategy):
                 "`subsets` needs `data` whose samples have indices: columns, a map-style dataset or a list."
             )
         checksum = 0
-        for place, indices in enumerate(self._subsets):
+        for index, indices in enumerate(self._subsets):
             if indices.max() >= source.size:
-                raise ValueError(f"`subsets[{place}]` names sample {indices.max()}, but `data` has {source.size}.")
+                raise ValueError(f"`subsets[{index}]` names sample {indices.max()}, but `data` has {source.size}.")
             checksum = zlib.crc32(indices.data, zlib.crc32(b"|", checksum))
         return f"{source.describe()}, in `subsets` {checksum:08x}"
 
@@ -116,12 +116,12 @@ class Independent(Strategy):
         for member in range(count):
             if isinstance(template, list | tuple):
                 model = self.instantiate(template[member], seed, member)
-                own = cloning.copy_around(kept, companions)
+                copies = cloning.copy_around(kept, companions)
             else:
                 # A factory's model is cloned too: it may put one layer, or one tensor, into all that it builds.
-                model, own = cloning.clone(self.instantiate(template, seed, member), companions)
+                model, copies = cloning.clone(self.instantiate(template, seed, member), companions)
                 size.add(member, model)
-            own_loss, optimizer, scheduler, own_source = own
+            own_loss, optimizer, scheduler, own_source = copies
             if self._subsets and isinstance(source, IndexedSource):
                 own_source = source.subset(self._subsets[member])
             if isinstance(source, IndexedSource) and (batching := member_options.batching_of(config, member)):
@@ -140,12 +140,12 @@ class Independent(Strategy):
         self.config.members = count
 
 
-def _indices(place: int, subset: Any) -> np.ndarray:
+def _indices(index: int, subset: Any) -> np.ndarray:
     indices = (
         np.asarray(subset) if not isinstance(subset, tuple) or np.isscalar(next(iter(subset), 0)) else np.empty((0, 0))
     )
     if indices.dtype == bool:
-        raise TypeError(f"`subsets[{place}]` is a mask. Pass its indices: np.flatnonzero(mask).")
+        raise TypeError(f"`subsets[{index}]` is a mask. Pass its indices: np.flatnonzero(mask).")
     if indices.ndim != 1 or not indices.size or indices.dtype.kind not in "iu" or indices.min() < 0:
-        raise ValueError(f"`subsets[{place}]` must be one array of sample indices from 0 up, not {subset!r:.80}.")
+        raise ValueError(f"`subsets[{index}]` must be one array of sample indices from 0 up, not {subset!r:.80}.")
     return np.ascontiguousarray(indices, np.int64)

@@ -30,7 +30,11 @@ class EnsembleSize:
         alike = self._by_size[size]
         alike.append(self._settings[index])
         if len(alike) == _EVIDENCE:
-            common = {name: value for name, value in alike[0].items() if all(own.get(name) == value for own in alike)}
+            common = {
+                name: value
+                for name, value in alike[0].items()
+                if all(member_settings.get(name) == value for member_settings in alike)
+            }
             for later in range(index + 1, len(self._settings)):
                 if all(self._settings[later].get(name) == value for name, value in common.items()):
                     self._note(later, size)

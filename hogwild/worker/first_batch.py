@@ -39,7 +39,7 @@ class _RefuseBroadcastTargets(TorchFunctionMode):
             if (is_difference or function in _ELEMENTWISE_LOSSES) and output.requires_grad:
                 _refuse_outer_product(output.shape, target.shape)
         result = function(*args, **(kwargs or {}))
-        if function in (Tensor.float, Tensor.double, Tensor.to) and any(args[0] is own for own in self._columns):
+        if function in (Tensor.float, Tensor.double, Tensor.to) and any(args[0] is column for column in self._columns):
             self._columns.append(result)
         return result
 

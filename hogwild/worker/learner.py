@@ -61,13 +61,13 @@ class Learner:
         seed = derive_seed(config.seed, "learner", placement.member, placement.rank, done)
         # Every worker got a copy of the user's generators. Only the first keeps their sequence.
         in_data = generators_in(task.source.sample_makers())
-        own = [
+        in_step = [
             generator
             for generator in generators_in([task.model, task.loss])
             if not any(generator is other for other in in_data)
         ]
-        reseeded = in_data * bool(placement.slot or done) + own * bool(placement.rank or done)
-        self.random = PrivateRNG(seed, in_data + own, reseeded)
+        reseeded = in_data * bool(placement.slot or done) + in_step * bool(placement.rank or done)
+        self.random = PrivateRNG(seed, in_data + in_step, reseeded)
         self.cursor = self._build_cursor()
         self.context = LearnerContext(config, self.counters, self.cursor)
         with self.random.active(), self.context.active():

@@ -82,8 +82,8 @@ class Optimizers:
     def _attach_shared_state(self) -> None:
         for optimizer in self.all:
             if isinstance(optimizer, SharedOptimizer) and self._shared:
-                own = [parameter for parameter in _parameters(optimizer) if parameter in self._shared]
-                optimizer.use_shared_state({parameter: self._shared[parameter] for parameter in own}, self._writer)
+                shared = [parameter for parameter in _parameters(optimizer) if parameter in self._shared]
+                optimizer.use_shared_state({parameter: self._shared[parameter] for parameter in shared}, self._writer)
 
     def gradients(self) -> dict[str, Tensor]:
         return {name: parameter.grad for name, parameter in self.parameters.items() if parameter.grad is not None}
@@ -118,7 +118,7 @@ class Optimizers:
                 for group in optimizer.param_groups[len(initial_groups) :]
             ]
             # The caller saves what is shared. A layer that was frozen at the start has state of its own.
-            shared = {place for place, parameter in enumerate(_parameters(optimizer)) if parameter in self._shared}
+            shared = {index for index, parameter in enumerate(_parameters(optimizer)) if parameter in self._shared}
             state["state"] = {key: value for key, value in state["state"].items() if key not in shared}
             states.append(state)
         return states
@@ -126,14 +126,14 @@ class Optimizers:
     @internals.without_importing_dynamo()
     def load_state_dict(self, states: list[dict[str, Any] | None], grown: dict[str, int] | None = None) -> None:
         """`grown` has the earlier number of rows of tables that have more now."""
-        for place, (optimizer, state) in enumerate(zip(self.all, states, strict=True)):
+        for index, (optimizer, state) in enumerate(zip(self.all, states, strict=True)):
             if state is None:
                 continue
-            known_groups = len(optimizer.param_groups) - len(self._initial[place])
+            known_groups = len(optimizer.param_groups) - len(self._initial[index])
             for added in state.get("added_groups", [])[known_groups:]:
                 optimizer.add_param_group({**added, "params": [self.parameters[name] for name in added["params"]]})
             groups = optimizer.state_dict()["param_groups"]
-            drifts = _drifts_that_hold(state, self._given[place])
+            drifts = _drifts_that_hold(state, self._given[index])
             for group, drift in zip(groups, drifts, strict=False):
                 group.update(drift)
             names = self._names_in(optimizer)
@@ -142,17 +142,17 @@ class Optimizers:
             if odd:
                 difference = "did not train" if odd[0] in names else "also trained"
                 raise ResumeError(f"its {type(optimizer).__name__} {difference} `{odd[0]}`")
-            places = {name: place for place, name in enumerate(names)}
+            indices = {name: index for index, name in enumerate(names)}
             by_place = {
-                places[saved_names[key]] if isinstance(key, int) else key: value
+                indices[saved_names[key]] if isinstance(key, int) else key: value
                 for key, value in state["state"].items()
             }
-            for name in (name for name in grown or {} if places.get(name) in by_place):
-                by_place[places[name]] = self._grow(optimizer, name, by_place[places[name]], (grown or {})[name])
-            own = {key: value for key, value in state.items() if key not in ("names", "added_groups", "given")}
-            optimizer.load_state_dict({**own, "state": by_place, "param_groups": groups})
+            for name in (name for name in grown or {} if indices.get(name) in by_place):
+                by_place[indices[name]] = self._grow(optimizer, name, by_place[indices[name]], (grown or {})[name])
+            torch_state = {key: value for key, value in state.items() if key not in ("names", "added_groups", "given")}
+            optimizer.load_state_dict({**torch_state, "state": by_place, "param_groups": groups})
             self._complete_state(optimizer)
-            self._initial[place] = [
+            self._initial[index] = [
                 {key: value for key, value in group.items() if key not in drift}
                 for group, drift in zip(optimizer.param_groups, drifts, strict=False)
             ]
@@ -164,7 +164,9 @@ class Optimizers:
         grown = dict(state)
         fresh = optimizer.state.get(parameter, {})
         if isinstance(optimizer, SharedOptimizer):
-            group = next(group for group in optimizer.param_groups if any(own is parameter for own in group["params"]))
+            group = next(
+                group for group in optimizer.param_groups if any(grouped is parameter for grouped in group["params"])
+            )
             optimizer.table_of(parameter, group, fresh)
         for key, value in state.items():
             if key != "step" and isinstance(value, Tensor) and value.shape[:1] == (rows,):

@@ -96,8 +96,12 @@ class Rates:
         if not callable(step):
             raise TypeError(f"`scheduler` returned a {name}, which has no method step().")
         parameters = inspect.signature(step).parameters.values()
-        positional = [own for own in parameters if own.kind in (own.POSITIONAL_ONLY, own.POSITIONAL_OR_KEYWORD)]
-        required = [own.name for own in positional if own.default is own.empty]
+        positional = [
+            parameter
+            for parameter in parameters
+            if parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD)
+        ]
+        required = [parameter.name for parameter in positional if parameter.default is parameter.empty]
         if not required:
             return lambda count, metric: step()
         if len(required) == 1 and required[0] in _METRICS:

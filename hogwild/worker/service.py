@@ -119,7 +119,7 @@ class WorkerService(Service):
             learner.optimizers.set_training(True)
         while not self._counters.halted and clock() < deadline:
             work = {learner: assignments[learner.placement.slot] for learner in self._learners}
-            busy = {learner: own for learner, own in work.items() if own.is_open(self._counters)}
+            busy = {learner: assignment for learner, assignment in work.items() if assignment.is_open(self._counters)}
             if not busy:
                 break
             for turn in self._turns.next(busy):

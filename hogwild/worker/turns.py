@@ -24,7 +24,7 @@ class Turns:
 
     def next(self, work: Mapping[Learner, Assignment]) -> list[Turn]:
         """One round, in which each of these learners has a turn."""
-        return [Turn([learner], partial(self._run_alone, learner, own)) for learner, own in work.items()]
+        return [Turn([learner], partial(self._run_alone, learner, assignment)) for learner, assignment in work.items()]
 
     def _run_alone(self, learner: Learner, assignment: Assignment, origin: float, until: float) -> None:
         try:

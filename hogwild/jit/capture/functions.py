@@ -160,8 +160,10 @@ class FunctionWatch(TorchFunctionMode):
     def _note_what_escapes(self, function: Callable, name: str, args: tuple) -> None:
         causes = self._recorder.causes
         if name in _ESCAPES:
-            own = self._recorder.sandbox.is_own(args[0])
-            (causes.note if own else causes.abort)(f"the step calls {name}() on a tensor", "do that outside the step")
+            is_temporary = self._recorder.sandbox.is_own(args[0])
+            (causes.note if is_temporary else causes.abort)(
+                f"the step calls {name}() on a tensor", "do that outside the step"
+            )
         elif function == Tensor.data.__set__ and not self._recorder.sandbox.is_own(args[0]):  # type: ignore[attr-defined]
             causes.note("the step assigns to a tensor's .data", "write tensor.data.copy_(...)")
 

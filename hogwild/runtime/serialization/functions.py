@@ -47,9 +47,13 @@ def is_importable(function: Any) -> bool:
 def reduce_function(function: FunctionType, namespaces: dict[int, dict]) -> tuple:
     """Functions of one module share its namespace again, through `namespaces`, which lasts for one pickle."""
     code = function.__code__
-    own = function.__globals__
-    basics = {name: own[name] for name in ("__package__", "__name__", "__path__", "__file__") if name in own}
-    named = {name: own[name] for name in global_names(code) if name in own}
+    function_globals = function.__globals__
+    basics = {
+        name: function_globals[name]
+        for name in ("__package__", "__name__", "__path__", "__file__")
+        if name in function_globals
+    }
+    named = {name: function_globals[name] for name in global_names(code) if name in function_globals}
     attributes = {name: getattr(function, name) for name in _ATTRIBUTES}
     with suppress(NameError):  # since Python 3.14 annotations are evaluated only now
         attributes["__annotations__"] = function.__annotations__
@@ -57,7 +61,7 @@ def reduce_function(function: FunctionType, namespaces: dict[int, dict]) -> tupl
     submodules = [
         name for holder in holders if type(holder) is ModuleType for name in _submodules(holder, all_names(code))
     ]
-    arguments = code, namespaces.setdefault(id(own), basics), function.__closure__
+    arguments = code, namespaces.setdefault(id(function_globals), basics), function.__closure__
     # What may lead back to this function goes into the state, which is set once the function exists.
     return new_function, arguments, (named, attributes, vars(function), submodules), None, None, fill_function
 
@@ -85,11 +89,11 @@ def new_function(code: CodeType, namespace: dict, closure: tuple[CellType, ...] 
 
 
 def fill_function(function: FunctionType, state: tuple[dict, dict, dict, list[str]]) -> None:
-    named, attributes, own, submodules = state
+    named, attributes, function_dict, submodules = state
     function.__globals__.update(named)
     for name, value in attributes.items():
         setattr(function, name, value)
-    vars(function).update(own)
+    vars(function).update(function_dict)
     for name in submodules:
         importlib.import_module(name)
 

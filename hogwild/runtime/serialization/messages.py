@@ -40,8 +40,8 @@ class Handles(NamedTuple):
         tensors = dict(self.others)
         for segment, offset, dtype, shape, numbers in self.stacks:
             size = math.prod(shape)
-            for place, number in enumerate(numbers):
-                start = offset + place * size * dtype.itemsize
+            for index, number in enumerate(numbers):
+                start = offset + index * size * dtype.itemsize
                 if copy:  # one operation of torch's, where a view and its clone would be three
                     tensors[number] = tensor = torch.empty(shape, dtype=dtype, device="cpu")
                     ctypes.memmove(tensor.data_ptr(), segment.address + start, size * dtype.itemsize)
@@ -85,12 +85,12 @@ class TensorBuffer:
                 alike.setdefault((tensor.dtype, tensor.shape), {})[number] = tensor
             else:
                 handles.others[number] = tensor.detach().resolve_conj().resolve_neg()
-        for (dtype, shape), own in alike.items():
-            offset = self._reserve(len(own) * shape.numel() * dtype.itemsize)
-            for place, tensor in enumerate(own.values()):
+        for (dtype, shape), like_tensors in alike.items():
+            offset = self._reserve(len(like_tensors) * shape.numel() * dtype.itemsize)
+            for index, tensor in enumerate(like_tensors.values()):
                 tensor = tensor.contiguous()
-                ctypes.memmove(self.segment.address + offset + place * tensor.nbytes, tensor.data_ptr(), tensor.nbytes)
-            handles.stacks.append((self.segment, offset, dtype, tuple(shape), list(own)))
+                ctypes.memmove(self.segment.address + offset + index * tensor.nbytes, tensor.data_ptr(), tensor.nbytes)
+            handles.stacks.append((self.segment, offset, dtype, tuple(shape), list(like_tensors)))
         return handles
 
     def _reserve(self, size: int) -> int:
@@ -119,12 +119,12 @@ class TensorMessage:
 
     def copy_tensors(self) -> list[Tensor]:
         tensors = self.handles.read(copy=True)
-        return [tensors[place] for place in range(len(tensors))]
+        return [tensors[index] for index in range(len(tensors))]
 
     def open(self, tensors: Sequence[Tensor], preloaded: Sequence[Any] = ()) -> Any:
         if self.content is None:
             return tensors
-        return Unpickler(self.content, lambda place: tensors[place] if place >= 0 else preloaded[~place]).load()
+        return Unpickler(self.content, lambda index: tensors[index] if index >= 0 else preloaded[~index]).load()
 
 
 class MessageWriter(CodePickler):

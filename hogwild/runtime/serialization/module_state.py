@@ -145,9 +145,9 @@ def _names_in(code: Any) -> list[tuple[Any, str]]:
     if not isinstance(code, type | types.ModuleType) or (isinstance(code, type) and not functions.is_importable(code)):
         return []
     plain_class = isinstance(code, type) and type(code) in (type, abc.ABCMeta) and not issubclass(code, tuple)
-    own = usercode.class_attributes(code) if plain_class else {}  # type: ignore[arg-type]
+    class_attributes = usercode.class_attributes(code) if plain_class else {}  # type: ignore[arg-type]
     patched = [name for name, value in list(vars(code).items()) if _is_patch(code, value)]
-    values = [name for name, value in own.items() if not isinstance(value, (*_DEFINITIONS, *_WRAPPERS))]
+    values = [name for name, value in class_attributes.items() if not isinstance(value, (*_DEFINITIONS, *_WRAPPERS))]
     return [(code, name) for name in patched + values]
 
 

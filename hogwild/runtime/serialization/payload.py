@@ -179,9 +179,9 @@ class _Packer(CodePickler):
         address = storage.data_ptr()
         if storage.device.type != "cpu":
             raise TypeError(f"a tensor on {storage.device} cannot be shared; move it to the CPU")
-        place = memory.locate(storage)
-        if place:
-            return memory.storage_in, (*place, size)
+        location = memory.locate(storage)
+        if location:
+            return memory.storage_in, (*location, size)
         if size and storage.is_shared():
             number = internals.shared_file(storage)
             if number is not None:

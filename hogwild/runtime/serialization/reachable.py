@@ -96,8 +96,8 @@ def contents(obj: Any) -> Iterable[tuple[object, Any]]:
     if isinstance(obj, MethodType | BuiltinFunctionType):
         return [("", obj.__self__), ("", getattr(obj, "__func__", None))]
     if isinstance(obj, functions.CachedFunction):  # filling its cache changes no result, but changing one of them does
-        held = [own for part in gc.get_referents(obj) for own in (part.values() if type(part) is dict else [part])]
-        return [("", obj.__wrapped__), *(("", own) for own in held if not is_code(own))]
+        held = [entry for part in gc.get_referents(obj) for entry in (part.values() if type(part) is dict else [part])]
+        return [("", obj.__wrapped__), *(("", entry) for entry in held if not is_code(entry))]
     return () if isinstance(obj, _OPAQUE) else _instance_contents(obj)
 
 

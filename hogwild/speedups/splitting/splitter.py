@@ -51,11 +51,11 @@ class Splitter:
         states = list(map(randomness.state_of, generators))
         notes: list[PartNote] = []
 
-        def backward(own: Sequence[Part], weighting: Weighting) -> Mapping[str, Tensor]:
+        def backward(split: Sequence[Part], weighting: Weighting) -> Mapping[str, Tensor]:
             notes.clear()
             try:
                 with ConstantDraws():
-                    weighted = [self._part_loss.weighted(_copy_of(part, weighting)) for part in own]
+                    weighted = [self._part_loss.weighted(_copy_of(part, weighting)) for part in split]
             finally:
                 for generator, state in zip(generators, states, strict=True):
                     randomness.load_state(generator, state)
@@ -66,8 +66,8 @@ class Splitter:
             torch.autograd.backward([loss / total for loss, _ in weighted if loss is not None and loss.requires_grad])
             return {"the loss": torch.tensor(weighting.loss(notes, total), device="cpu")}
 
-        def experiment(own: Sequence[Part], weighting: Weighting) -> Callable:
-            return sandbox.experiment(lambda: backward(own, weighting))
+        def experiment(split: Sequence[Part], weighting: Weighting) -> Callable:
+            return sandbox.experiment(lambda: backward(split, weighting))
 
         as_it_is = Weighting(is_sum=True)
         experiment([whole], as_it_is)(0)
@@ -97,14 +97,14 @@ class Splitter:
                 if not self._may_replace(error):
                     raise
                 self._dispatcher.make_ready()  # the same call again: same draws, same update
-        notes = [note for own, _ in answers for note in own]
+        notes = [note for part_notes, _ in answers for note in part_notes]
         total = self._weighting.total(notes)
         if total is None:
             return None
         self._context.log(self._weighting.logged(notes))
         gradients = add_up(handles for _, handles in answers)
         scaled = [gradient.div_(total) for gradient in gradients.values()]
-        torch.autograd.backward([leaves[place] for place in gradients], scaled)
+        torch.autograd.backward([leaves[index] for index in gradients], scaled)
         return self._weighting.loss(notes, total)
 
     def _parts(self, item: Any, samples: int, spans: list[range]) -> list[Part]:
@@ -115,7 +115,10 @@ class Splitter:
             items = [batches.cut(item, slice(span.start, span.stop), samples) for span in spans]
         except ValueError as error:
             raise Refusal(str(error), final=False) from None
-        return [Part(own, len(span), position, self._weighting) for own, span in zip(items, spans, strict=True)]
+        return [
+            Part(part_items, len(span), position, self._weighting)
+            for part_items, span in zip(items, spans, strict=True)
+        ]
 
     def _spans(self, item: Any, samples: int) -> list[range]:
         """Samples that are looped over are balanced in small parts; a batched model prefers few."""

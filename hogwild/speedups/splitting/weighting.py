@@ -61,11 +61,13 @@ class Weighting:
             for name, value in note.logged:
                 values.setdefault(name, []).append((value, note.samples))
         joined = {}
-        for name, own in values.items():
+        for name, part_values in values.items():
             if name in self.summed_logs:
-                joined[name] = sum(value for value, _ in own)
+                joined[name] = sum(value for value, _ in part_values)
             else:
-                joined[name] = sum(value * samples for value, samples in own) / sum(samples for _, samples in own)
+                joined[name] = sum(value * samples for value, samples in part_values) / sum(
+                    samples for _, samples in part_values
+                )
         return joined
 
 
@@ -73,8 +75,8 @@ def weighting_for(whole: PartNote, parts: Sequence[PartNote]) -> Weighting:
     """The one that comes closest to the whole batch's loss. Whether it gives the gradient is still to be checked."""
     summed_logs = set()
     for name, value in whole.logged:
-        own = [part_value for part in parts for part_name, part_value in part.logged if part_name == name]
-        if len(own) > 1 and value and math.isclose(sum(own), value, rel_tol=1e-4):
+        by_part = [part_value for part in parts for part_name, part_value in part.logged if part_name == name]
+        if len(by_part) > 1 and value and math.isclose(sum(by_part), value, rel_tol=1e-4):
             summed_logs.add(name)
     counting: tuple[int, ...] = ()
     if all(len(part.divisors) == len(whole.divisors) for part in parts):

@@ -32,8 +32,8 @@ class Batches:
     odd: list[int] = field(default_factory=list)
     """Members whose batch has another shape. The stack has another's in its place, and they step alone."""
 
-    def batch_of(self, place: int) -> Any:
-        return self.columns(self.items[place]) if self.columns else self.items[place]
+    def batch_of(self, index: int) -> Any:
+        return self.columns(self.items[index]) if self.columns else self.items[index]
 
 
 def loader_of(columns: Columns | None, device: torch.device) -> Load | None:
@@ -63,8 +63,8 @@ def take_batches(work: Mapping[Learner, Assignment], columns: Load | None) -> Ba
     if kind == NOT_TENSORS:
         return given
     usual = given.items[kinds.index(kind)]
-    given.odd = [place for place, own in enumerate(kinds) if own != kind]
-    filled = [item if own == kind else usual for item, own in zip(given.items, kinds, strict=True)]
+    given.odd = [index for index, item_kind in enumerate(kinds) if item_kind != kind]
+    filled = [item if item_kind == kind else usual for item, item_kind in zip(given.items, kinds, strict=True)]
     given.stacked = _stack(filled, columns)
     return given
 

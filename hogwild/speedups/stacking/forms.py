@@ -42,10 +42,10 @@ class StackedForms(TorchFunctionMode):
         outer = generator.get_state()
         masks = []
         try:
-            for place, values in enumerate(like):
-                generator.set_state(self._random_states[place])
+            for index, values in enumerate(like):
+                generator.set_state(self._random_states[index])
                 masks.append(functional.dropout(torch.ones_like(values), p, True, inplace))
-                self._random_states[place] = generator.get_state()
+                self._random_states[index] = generator.get_state()
         finally:
             generator.set_state(outer)
         return torch.stack(masks)

@@ -58,8 +58,8 @@ def refuse_unlike(learners: Sequence[Learner]) -> None:
 
 
 def _difference(first: Learner, ours: Outline, second: Learner, theirs: Outline) -> Refusal | None:
-    for (node, own), (_, other) in zip(ours, theirs, strict=False):
-        if not _equal(own, other):
+    for (node, our_value), (_, other) in zip(ours, theirs, strict=False):
+        if not _equal(our_value, other):
             return Refusal(f"`{node.name}` differs between {first.placement.name} and {second.placement.name}")
     return None
 
@@ -73,7 +73,7 @@ def _outline(learner: Learner) -> Iterator[tuple[Node, Any]]:
         raise Refusal("some of the model's tensors are views of each other")
     tables = {id(table) for module in model.modules() for table in internals.tensor_tables(module)}
     nodes = list(reachable.walk({"model": model, "loss": learner.task.loss}))
-    places = {id(node.value): place for place, node in enumerate(nodes)}
+    indices = {id(node.value): index for index, node in enumerate(nodes)}
     for node in nodes:
         value = node.value
         contents = list(reachable.contents(node.value))
@@ -85,7 +85,7 @@ def _outline(learner: Learner) -> Iterator[tuple[Node, Any]]:
                     f"`{child.name}` holds a weight outside the module's own tables, where a stack cannot replace it"
                 )
             is_hook = isinstance(value, OrderedDict) and type(key) is int  # each hook gets a number of its own
-            yield child, (is_hook or key, held if type(held) in reachable.PLAIN_TYPES else places[id(held)])
+            yield child, (is_hook or key, held if type(held) in reachable.PLAIN_TYPES else indices[id(held)])
 
 
 def _essence(node: Node, is_registered: bool) -> Any:

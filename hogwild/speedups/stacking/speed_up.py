@@ -76,10 +76,10 @@ class Stacking:
         device = members.learners[0].config.device
         generator = randomness.generator_on(device)
 
-        def alone(place: int) -> tuple[Gradients | None, Results]:
-            generator.set_state(members.learners[place].random.state_on(device))
-            batch = seen.batch() if place == 0 else batches.deep_copy(given.batch_of(place))
-            gradients = members.steps[place].gradients(batch)
+        def alone(index: int) -> tuple[Gradients | None, Results]:
+            generator.set_state(members.learners[index].random.state_on(device))
+            batch = seen.batch() if index == 0 else batches.deep_copy(given.batch_of(index))
+            gradients = members.steps[index].gradients(batch)
             return gradients, {"the random state": generator.get_state()} if seen.draws else {}
 
         def together() -> Compute:
@@ -88,7 +88,7 @@ class Stacking:
             except SourceError as error:
                 raise error.__cause__ or error from None
             states = [{"the random state": state} for state in result.random_states]
-            return lambda place: (result.take(place), states[place] if states else {})
+            return lambda index: (result.take(index), states[index] if states else {})
 
         subjects = [step.subject(f" of {step.placement.name}") for step in members.steps]
         compare_steps(subjects, seen, alone, together)

@@ -23,11 +23,11 @@ class StackResult:
     random_states: list[Tensor]
     """For each member, after its draws. Empty if the step draws nothing."""
 
-    def take(self, place: int) -> Gradients:
+    def take(self, index: int) -> Gradients:
         """For a member that has had its own batch in the stack."""
-        for buffer, value in self.buffers[place].items():
+        for buffer, value in self.buffers[index].items():
             buffer.copy_(value)
-        return self.gradients[place]
+        return self.gradients[index]
 
 
 class _LossModule(nn.Module):
@@ -47,7 +47,7 @@ class Stack:
         """`written` names the buffers that a step changes. `draws` says whether it draws random numbers."""
         modules = [_LossModule(learner.task.model, learner.task.loss) for learner in learners]
         self._module = modules[0]
-        self._members = [{**dict(own.named_parameters()), **dict(own.named_buffers())} for own in modules]
+        self._members = [{**dict(module.named_parameters()), **dict(module.named_buffers())} for module in modules]
         self._written = [f"model.{name}" for name in written]
         self._drawing = learners if draws else ()
 
@@ -55,25 +55,31 @@ class Stack:
         """It changes nothing in the members."""
         with torch.no_grad():
             stacked = {name: torch.stack([member[name] for member in self._members]) for name in self._members[0]}
-        learned = {name: stacked[name].requires_grad_() for name, own in self._members[0].items() if own.requires_grad}
+        learned = {
+            name: stacked[name].requires_grad_() for name, tensor in self._members[0].items() if tensor.requires_grad
+        }
         random_states = [learner.random.state_on(learner.config.device) for learner in self._drawing]
         with StackedForms(random_states):
             losses = self._losses(stacked, batch)
         found = torch.autograd.grad(losses.sum(), list(learned.values()), allow_unused=True)
-        rows = {name: own.contiguous().unbind() for name, own in zip(learned, found, strict=True) if own is not None}
+        rows = {
+            name: gradient.contiguous().unbind()
+            for name, gradient in zip(learned, found, strict=True)
+            if gradient is not None
+        }
         buffer_rows = {name: stacked[name].unbind() for name in self._written}
         result = StackResult([], [], random_states)
-        for place, (member, loss) in enumerate(zip(self._members, losses.tolist(), strict=True)):
+        for index, (member, loss) in enumerate(zip(self._members, losses.tolist(), strict=True)):
             parameters = [member[name] for name in rows]
-            result.gradients.append(Gradients(loss, parameters, [own[place] for own in rows.values()]))
-            result.buffers.append({member[name]: own[place] for name, own in buffer_rows.items()})
+            result.gradients.append(Gradients(loss, parameters, [member_rows[index] for member_rows in rows.values()]))
+            result.buffers.append({member[name]: member_rows[index] for name, member_rows in buffer_rows.items()})
         return result
 
     def _losses(self, stacked: dict[str, Tensor], batch: Any) -> Tensor:
         with warnings.catch_warnings():
             warnings.filterwarnings("error", "There is a performance drop")  # vmap would loop over the members
             try:
-                return vmap(lambda own, part: functional_call(self._module, own, (part,)))(stacked, batch)
+                return vmap(lambda tensors, part: functional_call(self._module, tensors, (part,)))(stacked, batch)
             except UserWarning as warning:
                 kernel = str(warning).partition("aten::")[2].partition(".")[0]
                 raise Refusal(f"vmap cannot run {kernel or 'one of its kernels'} for all members at once") from None

@@ -32,16 +32,18 @@ class StackingTurns(Turns):
     def next(self, work: Mapping[Learner, Assignment]) -> list[Turn]:
         turns = []
         for group in self._groups:
-            own = {learner: work[learner] for learner in group.all if learner in work}
-            if len(own) < 2 or group.gate.is_refused:
-                turns += super().next(own)
+            group_work = {learner: work[learner] for learner in group.all if learner in work}
+            if len(group_work) < 2 or group.gate.is_refused:
+                turns += super().next(group_work)
                 continue
             reopens_at = group.gate.closed_until
-            if min(learner.step.steps for learner in own) >= reopens_at:
-                turns.append(Turn(list(own), partial(group.run, own)))
+            if min(learner.step.steps for learner in group_work) >= reopens_at:
+                turns.append(Turn(list(group_work), partial(group.run, group_work)))
                 continue
             # After a refusal all stop at the same step, from which the stack tries again.
-            turns += super().next({key: replace(part, end=min(part.end, int(reopens_at))) for key, part in own.items()})
+            turns += super().next(
+                {key: replace(part, end=min(part.end, int(reopens_at))) for key, part in group_work.items()}
+            )
         return turns
 
 
@@ -65,7 +67,9 @@ class _Group:
         self.learners = list(work)
         self.steps = list(map(_gated, work))
         self._version += 1
-        self._has_known_optimizers = all(is_known(own) for step in self.steps for own in step.updater.optimizers)
+        self._has_known_optimizers = all(
+            is_known(optimizer) for step in self.steps for optimizer in step.updater.optimizers
+        )
         for learner in work:
             learner.context.origin = origin
             learner.step.begin_turn()
@@ -93,8 +97,8 @@ class _Group:
             return
         if choice.seen:  # the first member has begun its step
             self._finish(0, choice.seen.gradients, scales[0])
-        for place in range(bool(choice.seen), len(work)):
-            self._step_alone(place, scales[place])
+        for index in range(bool(choice.seen), len(work)):
+            self._step_alone(index, scales[index])
 
     def _choose(self, steps: int) -> Choice:
         first = self.learners[0]
@@ -112,31 +116,31 @@ class _Group:
         try:
             result = source(self.given.stacked)
         except SourceError as error:
-            for place, scale in enumerate(scales):  # if a member's batch is at fault, this raises torch's own error
-                self._step_alone(place, scale)
+            for index, scale in enumerate(scales):  # if a member's batch is at fault, this raises torch's own error
+                self._step_alone(index, scale)
             gate.refuse(error.__cause__ if isinstance(error.__cause__, Exception) else error, steps)
             return
-        for place, scale in enumerate(scales):
-            if place not in self.given.odd:
+        for index, scale in enumerate(scales):
+            if index not in self.given.odd:
                 if result.random_states:
-                    learner = self.learners[place]
-                    learner.random.set_state_on(learner.config.device, result.random_states[place])
-                self._finish(place, result.take(place), scale)
-        for place in self.given.odd:
-            self._step_alone(place, scales[place])
+                    learner = self.learners[index]
+                    learner.random.set_state_on(learner.config.device, result.random_states[index])
+                self._finish(index, result.take(index), scale)
+        for index in self.given.odd:
+            self._step_alone(index, scales[index])
 
-    def _step_alone(self, place: int, scale: float) -> None:
-        if self.given.items[place] is END:
+    def _step_alone(self, index: int, scale: float) -> None:
+        if self.given.items[index] is END:
             return
-        learner = self.learners[place]
+        learner = self.learners[index]
         with learner.random.active(), learner.context.active():
-            gradients = self.steps[place].gradients(self.given.batch_of(place))
+            gradients = self.steps[index].gradients(self.given.batch_of(index))
         self._version += 1
-        self._finish(place, gradients, scale)
+        self._finish(index, gradients, scale)
 
-    def _finish(self, place: int, gradients: Gradients | None, scale: float) -> None:
-        learner = self.learners[place]
-        step = self.steps[place]
+    def _finish(self, index: int, gradients: Gradients | None, scale: float) -> None:
+        learner = self.learners[index]
+        step = self.steps[index]
         step.version += step.runs_users_code
         try:
             if not self._has_known_optimizers:  # the optimizer is the user's own code
@@ -147,7 +151,7 @@ class _Group:
         except FloatingPointError as error:
             self._on_divergence(learner, error)
             return
-        learner.loop.count(self.given.samples[place], loss, clock())
+        learner.loop.count(self.given.samples[index], loss, clock())
 
     def _rate_scale(self, learner: Learner, assignment: Assignment, item: object) -> float:
         if learner.rates is None or item is END:
