@@ -62,7 +62,7 @@ class Started:
     """The command that started a run, as far as it is known."""
 
     public: PublicCommand
-    own: Command | None
+    trusted: Command | None
     """None unless this user gave it."""
     foreign_flags: list[str] | None = None
     """Those in a `run.json` of an earlier release. They are only shown, and never used."""
@@ -96,8 +96,10 @@ class RunRecord:
         if self.settings:
             options["members"] = with_text_as(lambda text: "(text)", self.settings)
         settings = with_text_as(str, self.settings)
-        if (started and started.own) or settings != options.get("members", []):
-            _write_private(run_id, {"run_dir": str(run_dir), "command": started and started.own, "settings": settings})
+        if (started and started.trusted) or settings != options.get("members", []):
+            _write_private(
+                run_id, {"run_dir": str(run_dir), "command": started and started.trusted, "settings": settings}
+            )
         versions = {"hogwild": __version__, "python": platform.python_version()}
         versions |= {name: str(sys.modules[name].__version__) for name in ("torch", "numpy")}
         content = {"id": run_id, "command": started and started.public, "options": options, "versions": versions}

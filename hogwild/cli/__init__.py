@@ -100,16 +100,16 @@ def _from_run_folder(command: str, name: str | None, job: str | None, words: lis
             "For another run, name the job: train JOB --run-dir DIR --resume, or evaluate JOB --weights FILE."
         )
     named = jobs.find(job) if job else None
-    recorded_job = recorded.own["job"] if recorded.own else DEMO if recorded.public["is_demo"] else None
+    recorded_job = recorded.trusted["job"] if recorded.trusted else DEMO if recorded.public["is_demo"] else None
     cure = f"hogwild {command} {shlex.quote(str(name))} --job JOB"
     if named is None:
         if recorded_job is None:
             raise jobs.UsageError(f"you have no record of the run in {folder}. If you have its job, name it: {cure}")
         if os.path.isabs(recorded_job) and not os.path.exists(recorded_job):
             raise jobs.UsageError(f"the run's job, {recorded_job!r:.300}, is gone. Say where it is now: --job JOB")
-        if recorded.own and recorded_job != DEMO and is_in_copy(recorded.own, folder):
+        if recorded.trusted and recorded_job != DEMO and is_in_copy(recorded.trusted, folder):
             raise jobs.UsageError(
-                f"this run was started in {recorded.own['folder']}, and now lies in a copy of that folder. "
+                f"this run was started in {recorded.trusted['folder']}, and now lies in a copy of that folder. "
                 f"Enter the one whose data you mean, and name its job: {cure}"
             )
         named = Path(recorded_job) if os.path.isabs(recorded_job) else recorded_job

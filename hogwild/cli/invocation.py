@@ -33,24 +33,24 @@ class Invocation:
         started = read_command(run_dir.expanduser())
         if started is None:
             return self
-        own = started.own
-        missing = self._not_typed(own.get("withheld", []) if own else started.public["names"])
+        trusted = started.trusted
+        missing = self._not_typed(trusted.get("withheld", []) if trusted else started.public["names"])
         if missing:
             raise ValueError(f"{_unknown_flags(started, missing)} Give them again, or their defaults.")
-        recorded = own["options"] if own else {} if "weights" in self.options else started.public["options"]
+        recorded = trusted["options"] if trusted else {} if "weights" in self.options else started.public["options"]
         unknown = recorded.keys() - flags.RECORDED_OPTIONS
         if unknown:
             raise ValueError(
                 f"{run_dir / RECORD} is damaged: {min(unknown)!r} is no flag. Delete it, and give all flags."
             )
-        options = self._enter_folder(own, run_dir) if own else self.options
+        options = self._enter_folder(trusted, run_dir) if trusted else self.options
         overruled = {"maximize", "minimize"} if options.keys() & {"maximize", "minimize"} else set()
         return replace(
             self,
             options={name: value for name, value in recorded.items() if name not in overruled} | options,
             seed=started.public["seed"],
-            recorded_flags=own["flags"] if own else [],
-            recorded_values=own["values"] if own else {},
+            recorded_flags=trusted["flags"] if trusted else [],
+            recorded_values=trusted["values"] if trusted else {},
             has_record=True,
         )
 
@@ -59,7 +59,7 @@ class Invocation:
         started = read_command(run_dir.expanduser())
         if started is None:
             return self
-        if started.own and _is_same_job(started.own["job"], self.job):
+        if started.trusted and _is_same_job(started.trusted["job"], self.job):
             return self.completed_from(run_dir)
         missing = self._not_typed(started.public["names"])
         if missing:

@@ -37,9 +37,9 @@ def seeded_when_started(seed: int) -> Iterator[None]:
         yield
         return
     users = torch.cuda._lazy_seed_tracker
-    ours = type(users)()
-    ours.queue_seed_all(lambda: _seed_generators(seed), [])
-    torch.cuda._lazy_seed_tracker = ours
+    seed_tracker = type(users)()
+    seed_tracker.queue_seed_all(lambda: _seed_generators(seed), [])
+    torch.cuda._lazy_seed_tracker = seed_tracker
     try:
         yield
     finally:
