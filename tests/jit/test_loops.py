@@ -234,6 +234,7 @@ class Signed(torch.optim.Optimizer):
                 parameter.add_(parameter.grad.tanh(), alpha=-self.param_groups[0]["lr"] / math.sqrt(state["count"]))
 
 
+@pytest.mark.skipif(torch.__version__ < "2.10", reason="an older torch takes nothing but a number as `alpha`")
 def test_the_users_own_optimizer_is_recorded_too():
     ours, step = run("clipped", hogwild.jit, optimizer=Signed)
     assert_same(ours, run("clipped", lambda step: step, optimizer=Signed)[0])

@@ -1,5 +1,6 @@
 """The rehearsal that writes a graph."""
 
+import copy
 import functools
 import random
 from collections import Counter
@@ -73,6 +74,9 @@ class Capture(Rehearsal):
     def setting(self, slot: Slot, value: Any) -> Any:
         self._first_settings[slot] = value
         whole = self._recorder.call(slot.get, is_pure=True)
+        if not self._uses_numbers:
+            self._recorder.expect(whole, copy.copy(value))
+            return value
         if type(value) in nested.NUMBER_TYPES:
             return Number(value, whole, self._recorder)
         parts = [
