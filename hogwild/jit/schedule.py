@@ -76,9 +76,8 @@ class Schedule:
         count = self._counts.get(key, 0) + 1
         self._counts[key] = count
         self.idle += (4 if count == 1 else 1) if was_costly else 0.25
-        needed = _SIGHTINGS if self._admitted else 1 if self._is_eager_to_start else 2
         affordable = min(MOST_RECORDINGS, _FIRST_RECORDINGS + self.calls // _CALLS_FOR_A_RECORDING)
-        return count >= needed and self._recordings < affordable and self.calls > self.first_call
+        return count >= self._sightings_needed() and self._recordings < affordable and self.calls > self.first_call
 
     def first_unknown(self, keys: Iterable[str]) -> str | None:
         return next((key for key in keys if key not in self._admitted), None)
@@ -126,6 +125,12 @@ class Schedule:
         self.idle = state["idle"]
         if not self._is_eager_to_start:
             self.closed_until = state["closed_until"]
+
+    def _sightings_needed(self) -> int:
+        """More where there are many kinds, since each is then rare, and where no recording has served twice."""
+        if not self._admitted:
+            return 1 if self._is_eager_to_start else 2
+        return _SIGHTINGS + self._recordings // 2 if self.replayed > self._recordings else 4 * _SIGHTINGS
 
     def _may_repeat(self, key: str) -> bool:
         """What keeps changing is recorded ever more rarely, so that it costs next to nothing."""

@@ -101,6 +101,7 @@ class StepReplay:
         self.settle()
         self._repeat = None
         replayer = self.replayer
+        earlier = replayer.latest
         if self._has_bags and not self.is_closed:
             batch = batches.with_csr_parts(batch)
         try:
@@ -109,7 +110,9 @@ class StepReplay:
             self._schedule.calls -= 1
             raise
         if replayer.latest:
-            self._prepare_repeat(replayer.latest)
+            # Where Python's decisions keep going other ways, a repeat would mostly miss.
+            if replayer.latest is earlier or not replayer.latest.lines:
+                self._prepare_repeat(replayer.latest)
         elif self._is_required and replayer.has_given_up and self._schedule.replayed < _FEW_CALLS:
             raise ValueError(_CANNOT_REPLAY.format("; ".join(replayer.causes)))
         return loss
