@@ -14,7 +14,6 @@ from benchmarks.measuring import REPOSITORY, heading, in_turns, python, ratio, r
 
 RELEASE = "23d82fc"
 ENSEMBLE = {"mode": "independent", "members": 16}
-DEFAULT = {"workers": None}
 ratings = functools.partial(workloads.example, "ratings")
 CASES = {
     "MNIST CNN": (workloads.cnn, {"steps": 600}),
@@ -25,10 +24,8 @@ CASES = {
     "unrolled LSTM cell": (workloads.lstm_cell, {"steps": 6000}),
     "16 MNIST MLPs": (workloads.mlp, {"steps": 500, **ENSEMBLE}),
     "ratings": (ratings, {"epochs": 60}),
-    "small MLP, `workers` left out": (workloads.small_mlp, {"steps": 45_000, **DEFAULT}),
-    "tabular net, `workers` left out": (workloads.tabular_with_embedding, {"steps": 25_000, **DEFAULT}),
-    "GRU on 25 lengths, `workers` left out": (workloads.padded_gru, {"steps": 8000, **DEFAULT}),
 }
+FIRST_RUNS = {"small_mlp": 45_000, "tabular_with_embedding": 53_000, "padded_gru": 16_000}
 
 
 def serve(data):
@@ -68,9 +65,20 @@ def run(data, repeats):
                 contenders = {server: lambda turn, own=server, case=name: _ask(own, case) for server in (old, new)}
                 rates = in_turns(contenders, repeats)
                 row(name, f"{median(rates[new]):,.0f}", ratio(rates[new], rates[old]))
-        contenders = {own: lambda turn, own=own: mnist_command(own, data) for own in (folder, REPOSITORY)}
-        seconds = in_turns(contenders, repeats)
-        row("the MNIST command, whole process", "", ratio(seconds[folder], seconds[REPOSITORY]))
+        whole_processes(folder, data, repeats)
+
+
+def first_run(folder, name):
+    return python("-c", f"from benchmarks.first_run import ours; ours({name!r}, {FIRST_RUNS[name]})", cwd=folder)[0]
+
+
+def whole_processes(release, data, repeats):
+    cases = {name: functools.partial(first_run, name=name) for name in FIRST_RUNS}
+    cases["the MNIST command"] = functools.partial(mnist_command, data=data)
+    for name, case in cases.items():
+        sides = {folder: lambda turn, folder=folder, case=case: case(folder) for folder in (release, REPOSITORY)}
+        seconds = in_turns(sides, repeats)
+        row(f"{name}, whole process", "", ratio(seconds[release], seconds[REPOSITORY]))
 
 
 def _server(folder, data):

@@ -44,8 +44,8 @@ class Recording:
         graph = capture.graph
         self.keys = keys
         self.lines = [line for _, line in graph.guards]
-        self.outline = digest("", [step.name for step in graph.steps])
-        """The same for recordings that differ only in their shapes."""
+        self.outline = digest("", sorted({step.name for step in graph.steps}))
+        """The same for recordings that differ only in their shapes, and in how often a loop runs."""
         self.needs_check = True
         self.checked_at = 0
         self.is_self_contained = not (capture.uses_arguments or capture.arguments.slots or capture.arguments.numbers)

@@ -103,7 +103,9 @@ def is_wrapper_subclass(tensor: Tensor) -> bool:
 
 def has_values(value: object) -> bool:
     """Whether it is a tensor with plain memory of its own."""
-    if not isinstance(value, Tensor) or torch.nn.parameter.is_lazy(value) or is_wrapper_subclass(value):
+    if not isinstance(value, Tensor):
+        return False
+    if type(value) is not Tensor and (torch.nn.parameter.is_lazy(value) or is_wrapper_subclass(value)):
         return False
     return value.layout == torch.strided and not (value.is_meta or value.is_nested)
 

@@ -1,5 +1,6 @@
 """The one walker of nested values: batches, arguments and results."""
 
+import functools
 import weakref
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Container, Iterator, Mapping
@@ -40,12 +41,19 @@ def instances(value: Any, kind: type | tuple[type, ...]) -> list[Any]:
     pending = [value]
     while pending:
         part = pending.pop()
-        if type(part) in PLAIN_TYPES or not isinstance(part, _CONTAINERS):
+        container = _container_kind(type(part))  # type: ignore[arg-type]
+        if container is None:
             if isinstance(part, kind):
                 found.append(part)
-        else:
-            pending += reversed(list(part.values()) if isinstance(part, Mapping) else part)
+        elif part:
+            pending += reversed(list(part.values()) if container is Mapping else part)
     return found
+
+
+@functools.lru_cache(maxsize=1024)
+def _container_kind(kind: type) -> type | None:
+    """Kept, since asking an abstract class takes longer than the rest of a walk."""
+    return next((container for container in _CONTAINERS if issubclass(kind, container)), None)
 
 
 def substitute(value: Any, kind: type | tuple[type, ...], replace: Callable[[Any], Any]) -> Any:

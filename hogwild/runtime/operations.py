@@ -3,6 +3,7 @@
 A trial sees one batch. It cannot show that an error for a bad value would still be raised, so that is listed here.
 """
 
+import functools
 from typing import Any
 
 import torch
@@ -220,6 +221,7 @@ def can_fail(operation: Any, args: tuple) -> bool:
     return not (is_safe or is_plain(operation, args))
 
 
+@functools.cache
 def is_random(operation: Any) -> bool:
     return torch.Tag.nondeterministic_seeded in operation.tags and "attention" not in name_of(operation)
 

@@ -235,7 +235,7 @@ class Recorder(SandboxMode):
             self.causes.note("the step computes with a sparse, nested or subclassed tensor", "use a dense one")
 
     def _operand(self, tensor: Tensor) -> View | Tensor:
-        return tensor if _is_sparse_constant(tensor) else self.view_of(tensor)
+        return self.view_of(tensor) if tensor.layout is torch.strided else tensor
 
 
 def _call(kernel: Any, args: tuple, kwargs: dict[str, Any]) -> Any:

@@ -125,13 +125,15 @@ class Sandbox:
             return kernel(*args, **kwargs)
         for tensor in written:
             self._make_private(tensor)
-        for generator in nested.instances(kwargs, torch.Generator) + nested.instances(args, torch.Generator):
-            self.generators.append((generator, generator.get_state()))
-        self.has_drawn |= operations.is_random(kernel)
+        if operations.is_random(kernel):
+            self.has_drawn = True
+            generators = nested.instances((args, kwargs), torch.Generator)
+            self.generators += [(generator, generator.get_state()) for generator in generators]
         stand_ins: dict[int, Tensor] = {}
+        is_lookup = any(kernel is lookup for lookup in _LOOKUPS)
 
         def current(tensor: Tensor) -> Tensor:
-            is_table = kernel in _LOOKUPS and tensor is args[0]
+            is_table = is_lookup and tensor is args[0]
             stand_in = self.current(tensor, self.current(args[1]) if is_table else None)
             stand_ins[dispatch.storage_id(stand_in) if has_values(stand_in) else 0] = tensor
             return stand_in

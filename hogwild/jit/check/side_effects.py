@@ -70,6 +70,7 @@ class CallWatch:
         self._on_code = on_code
         self._on_call = on_call
         self._seen: dict[int, CodeType] = {}
+        self._ours: set[int] = set()
         self._modules: dict[tuple, str] = {}
         self._importing: FrameType | None = None
         self._module_count = 0
@@ -103,12 +104,13 @@ class CallWatch:
                 self._module_count = len(sys.modules)
             elif not self._on_code(frame):
                 self._seen[id(code)] = code
-        elif event == "c_call":
+        elif event == "c_call" and id(frame.f_code) not in self._ours:
             self._note_c_call(frame, function)
 
     def _note_c_call(self, frame: FrameType, function: Any) -> None:
         caller = str(frame.f_globals.get("__name__"))
         if caller.startswith(("hogwild.jit.", "hogwild.runtime.")):
+            self._ours.add(id(frame.f_code))
             return
         owner = function.__self__
         name = function.__name__

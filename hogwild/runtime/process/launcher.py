@@ -102,6 +102,8 @@ def fork_server(threads: int, preload: Sequence[str]) -> Iterator[ForkServer]:
     server: ForkServer | None = getattr(_open, "launcher", None)
     if server is None or server.threads != threads or server.process.poll() is not None:
         server = _take_warm(threads, preload) or ForkServer(threads, preload)
+    else:
+        server.preload(*preload)
     outer = getattr(_open, "launcher", None)
     _open.launcher = server
     server.users += 1
