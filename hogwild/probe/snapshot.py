@@ -50,7 +50,8 @@ class Snapshot:
         def skip(value: Any) -> bool:
             if randomness.is_own_generator(value):
                 self.generators.append(value)
-            return id(value) in shared or isinstance(value, randomness.Generator | torch.optim.Optimizer)
+            is_no_state = isinstance(value, randomness.Generator | torch.optim.Optimizer)
+            return id(value) in shared or is_no_state or internals.belongs_to_compiler(value)
 
         for node in islice(reachable.walk(roots, _LONGEST, skip), _MOST_OBJECTS):
             if not node.is_hogwilds:

@@ -11,6 +11,7 @@ import sys
 import weakref
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
+from types import CodeType
 from typing import Any
 
 import torch
@@ -301,6 +302,16 @@ def as_rank(node: tuple[int, int] | None) -> Iterator[None]:
 def is_compiled(module: nn.Module) -> bool:
     wrapped = "_orig_mod" in module._modules or module._compiled_call_impl is not None
     return wrapped or isinstance(module, torch.jit.ScriptModule)
+
+
+def enters_compiled_code(code: CodeType) -> bool:
+    """Whether it is the wrapper that `torch.compile` puts around a function."""
+    return code.co_qualname.startswith("_TorchDynamoContext.__call__.<locals>")
+
+
+def belongs_to_compiler(value: object) -> bool:
+    """Whether it is one of Dynamo's own records, which change as it compiles."""
+    return str(type(value).__module__).startswith("torch._dynamo") and not isinstance(value, nn.Module)
 
 
 def class_id(cls: type) -> str | None:

@@ -215,4 +215,5 @@ def test_with_a_given_number_an_assigned_buffer_counts_every_workers_share():
 
 
 def test_a_model_under_torch_compile_is_measured():
-    assert train(torch.compile(mlp(), backend="eager"), optimizer=slowly, **OPTIONS | {"epochs": 60}).workers > 1
+    result = train(torch.compile(mlp(), backend="eager"), optimizer=slowly, **OPTIONS | {"epochs": 60})
+    assert result.workers > 1 and "under torch.compile" in result.reason

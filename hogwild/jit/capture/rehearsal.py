@@ -390,6 +390,8 @@ class Rehearsal:
             return False
         if module == "torch.random" and frame.f_code.co_name in ("manual_seed", "seed"):
             self.causes.abort("the step seeds torch's generator", _OUTSIDE)
+        if internals.enters_compiled_code(frame.f_code):
+            self.causes.abort("the step calls code under torch.compile", "pass the model or function as it was")
         if module == "torch.serialization":
             self.causes.abort("the step saves or loads a file", _OUTSIDE)
         with dispatch.without_function_modes(), dispatch.without_dispatch_modes():
