@@ -17,8 +17,9 @@ import hogwild
 from benchmarks.measuring import fresh, heading, in_turns, ratio, row
 from benchmarks.zoo import images, sequences
 from benchmarks.zoo.job import Job, Loop, seeded
+from hogwild.jit.codegen.llvm.arrays import Variable
 from hogwild.jit.codegen.llvm.engine import compiler, kernel
-from hogwild.jit.codegen.llvm.values import FLOAT, Variable, multiply_add
+from hogwild.jit.codegen.llvm.values import FLOAT, multiply_add
 
 STEPS = 8
 SUMS = 12

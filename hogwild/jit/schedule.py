@@ -31,6 +31,7 @@ class SpeedUpState(TypedDict):
     replayed: NotRequired[int]
     recordings: NotRequired[int]
     idle: NotRequired[float]
+    has_missed: NotRequired[bool]
 
 
 def check_after(calls: int) -> int:
@@ -54,6 +55,7 @@ class Schedule:
         self.refusals_to_close = 1 if is_eager_to_start else 2
         self._admitted: set[str] = set()
         self._recordings = 0
+        self._has_missed = False
         self._counts: dict[str, int] = {}
         self._refusals: dict[str, int] = {}
         self._repeats: dict[str, tuple[int, int, int]] = {}
@@ -76,6 +78,9 @@ class Schedule:
         count = self._counts.get(key, 0) + 1
         self._counts[key] = count
         self.idle += (4 if count == 1 else 1) if was_costly else 0.25
+        self._has_missed |= was_costly
+        if self._has_missed and not was_costly and self.replayed <= self._recordings:
+            return False  # its guards have never held twice, and those of another kind would do no better
         affordable = min(MOST_RECORDINGS, _FIRST_RECORDINGS + self.calls // _CALLS_FOR_A_RECORDING)
         return count >= self._sightings_needed() and self._recordings < affordable and self.calls > self.first_call
 
@@ -113,6 +118,7 @@ class Schedule:
             "replayed": self.replayed,
             "recordings": self._recordings,
             "idle": self.idle,
+            "has_missed": self._has_missed,
         }
 
     def load_state_dict(self, state: SpeedUpState) -> None:
@@ -123,6 +129,7 @@ class Schedule:
         self.replayed = state["replayed"]
         self._recordings = state["recordings"]
         self.idle = state["idle"]
+        self._has_missed = state["has_missed"]
         if not self._is_eager_to_start:
             self.closed_until = state["closed_until"]
 
