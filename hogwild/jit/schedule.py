@@ -8,7 +8,7 @@ _EARLY_CHECKS = (32, 512)
 _CHECK_GROWTH = 4
 _LONGEST_GAP = 100_000
 _SIGHTINGS = 6
-"""A recording costs some twenty eager calls. A path that has come this often is likely to repay that."""
+"""A recording costs dozens of eager calls. A path that has come this often is likely to repay that."""
 _FIRST_RECORDINGS = 8
 _CALLS_FOR_A_RECORDING = 24
 MOST_RECORDINGS = 256
@@ -63,10 +63,6 @@ class Schedule:
     @property
     def has_lost_patience(self) -> bool:
         return self.idle >= _PATIENCE
-
-    @property
-    def has_admitted(self) -> bool:
-        return bool(self._admitted)
 
     def wants(self, key: str, was_costly: bool) -> bool:
         """Counts a call that no recording serves. It `was_costly` if one was tried."""

@@ -1,13 +1,10 @@
 """Printing that cannot end a run, and leaves nothing behind."""
 
 import sys
-import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import cast
-
-from tqdm import tqdm
 
 STREAM_ERRORS = (OSError, ValueError, AttributeError)
 """Of a pipe whose reader has gone, a closed file, an encoding that lacks a letter, or no stream at all."""
@@ -25,25 +22,6 @@ def tell(text: str, stdout: bool = False) -> None:
         text = "\n".join(map(printable, text.expandtabs().split("\n")))
         stream.write(text.encode(encoding, "backslashreplace").decode(encoding) + "\n")
         stream.flush()
-
-
-@contextmanager
-def tqdm_without_side_effects() -> Iterator[None]:
-    """Torch's graph interpreter makes a hidden tqdm bar, and a process's first bar leaves a thread and a lock behind.
-
-    The lock fixes multiprocessing's start method. From Python 3.14 on it also starts a tracker process.
-    """
-    if hasattr(tqdm, "_lock"):  # there has been a bar already, or another thread is in this block
-        yield
-        return
-    tqdm.set_lock(threading.RLock())
-    interval = tqdm.monitor_interval
-    tqdm.monitor_interval = 0
-    try:
-        yield
-    finally:
-        tqdm.monitor_interval = interval
-        delattr(tqdm, "_lock")
 
 
 @contextmanager

@@ -15,7 +15,8 @@ from torch import Tensor
 from hogwild.runtime import cuda
 from hogwild.runtime.forks import ForkSafeLock
 
-Generator = torch.Generator | np.random.Generator | np.random.RandomState | random.Random
+_NumPyGenerator = np.random.Generator | np.random.RandomState
+Generator = torch.Generator | _NumPyGenerator | random.Random
 _GLOBAL_GENERATORS: tuple[Generator, ...] = (
     torch.default_generator,
     *(vars(module)["shuffle"].__self__ for module in (random, np.random)),
@@ -143,26 +144,34 @@ def global_generator(kind: type) -> Generator:
     return next(generator for generator in _GLOBAL_GENERATORS if type(generator) is kind)
 
 
-def state_of(generator: Generator) -> Any:
-    """Tensors and plain values only."""
+def native_state_of(generator: Generator) -> Any:
+    """As its library gives it, which is quick enough for each step."""
     if isinstance(generator, torch.Generator):
         return generator.get_state()
     if isinstance(generator, random.Random):
         return generator.getstate()
-    is_legacy = isinstance(generator, np.random.RandomState)
-    state = generator.get_state(legacy=False) if is_legacy else generator.bit_generator.state  # type: ignore[union-attr]
-    return json.dumps(state, default=np.ndarray.tolist)
+    if isinstance(generator, np.random.RandomState):
+        return generator.get_state(legacy=False)
+    return generator.bit_generator.state
+
+
+def load_native_state(generator: Generator, state: Any) -> None:
+    if isinstance(generator, random.Random):
+        generator.setstate(state)
+    elif isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    else:
+        generator.set_state(state)
+
+
+def state_of(generator: Generator) -> Any:
+    """Tensors and plain values only."""
+    state = native_state_of(generator)
+    return json.dumps(state, default=np.ndarray.tolist) if isinstance(generator, _NumPyGenerator) else state
 
 
 def load_state(generator: Generator, state: Any) -> None:
-    if isinstance(generator, torch.Generator):
-        generator.set_state(state)
-    elif isinstance(generator, random.Random):
-        generator.setstate(state)
-    elif isinstance(generator, np.random.RandomState):
-        generator.set_state(json.loads(state))
-    else:
-        generator.bit_generator.state = json.loads(state)
+    load_native_state(generator, json.loads(state) if isinstance(generator, _NumPyGenerator) else state)
 
 
 def reseed(generator: Generator, seed: int) -> None:

@@ -4,31 +4,9 @@ import random
 from collections.abc import Iterable
 from typing import Any
 
-import numpy as np
 import torch
 
 from hogwild.runtime import randomness
-
-
-def state_of(generator: randomness.Generator) -> Any:
-    if isinstance(generator, torch.Generator):
-        return generator.get_state()
-    if isinstance(generator, random.Random):
-        return generator.getstate()
-    return (
-        generator.get_state(legacy=False)
-        if isinstance(generator, np.random.RandomState)
-        else generator.bit_generator.state
-    )
-
-
-def load_state(generator: randomness.Generator, state: Any) -> None:
-    if isinstance(generator, random.Random):
-        generator.setstate(state)
-    elif isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = state
-    else:
-        generator.set_state(state)
 
 
 class GeneratorBackup:
@@ -37,14 +15,14 @@ class GeneratorBackup:
         self._states: list[Any] = []
 
     def save(self) -> None:
-        self._states = list(map(state_of, self._generators))
+        self._states = list(map(randomness.native_state_of, self._generators))
 
     def note_result(self) -> None:
         return
 
     def restore(self) -> None:
         for generator, state in zip(self._generators, self._states, strict=True):
-            load_state(generator, state)
+            randomness.load_native_state(generator, state)
 
 
 class Draws:
