@@ -80,6 +80,13 @@ class Monitor:
                 self.failure = self.failure or error
         self._workers.read_notices()
 
+    def take_failure(self) -> BaseException:
+        """Its traceback leads back here, so keeping it would keep the run's shared memory."""
+        failure = self.failure
+        assert failure
+        self.failure = None
+        return failure
+
     def collect(self) -> None:
         try:
             self._evaluating.collect(is_interrupted=bool(self._interrupts.received))

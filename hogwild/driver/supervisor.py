@@ -50,7 +50,7 @@ class Supervisor:
             raise
         self._end_with_best_weights()
         if self.monitor.failure:
-            raise self.monitor.failure
+            raise self.monitor.take_failure()
         self._interrupts.check()
         if stopped == "interrupted":
             raise ConnectionError("another node was interrupted or failed, so this one has stopped too.")

@@ -195,9 +195,9 @@ class Replayer:
     def _record_and_replay(self, args: tuple, kwargs: dict[str, Any], unserved: "_Unserved") -> Any:
         schedule = self.schedule
         key = unserved.key
+        capture = None
         try:
             # The first rehearsal tells which lengths do not matter, and finds the causes early.
-            capture = None
             if not self._has_rehearsed and schedule.calls > schedule.first_call:
                 self._traits.key_of(self._traits.arguments_of(args, kwargs))  # it refuses unsuited arguments
                 capture = self._rehearse(args, kwargs)
@@ -216,7 +216,9 @@ class Replayer:
         except Exception as error:
             self._refuse(key, error)
             return NOT_REPLAYED
-        del capture
+        finally:
+            if capture:
+                capture.release()
         schedule.admit(keys, key)
         kind = self._kinds.setdefault(arguments.kind, _Kind(recording))
         kind.latest = recording

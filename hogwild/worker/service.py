@@ -175,5 +175,7 @@ class WorkerService(Service):
                 vars(learner.step.replay).clear()
             vars(learner.step).clear()
             vars(learner).clear()
+        vars(self._turns).clear()
+        self._finite.clear()
         self._learners = []
         self._tasks = []

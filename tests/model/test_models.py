@@ -240,7 +240,7 @@ def test_thousands_of_tensors_need_few_files_and_leak_none():
 
     model, data = nn.ParameterList(torch.zeros(2) for _ in range(2000)), [torch.ones(100) for _ in range(5000)]
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (256, limits[1]))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (psutil.Process().num_fds() + 200, limits[1]))
     try:
         before = resources()
         for _ in range(2):

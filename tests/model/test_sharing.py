@@ -1,10 +1,12 @@
 """Torch knows that the weights are shared, the user's own sharing holds, and no view dangles."""
 
+import contextlib
 import gc
 import resource
 from multiprocessing.reduction import ForkingPickler
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from torch import nn
@@ -70,7 +72,7 @@ def test_a_full_dev_shm_is_not_needed(monkeypatch):
 def test_hundreds_of_tensors_that_the_user_shared_stay_that_memory():
     model = nn.ParameterList(torch.zeros(2) for _ in range(300)).share_memory()
     addresses, limits = [each.data_ptr() for each in model], resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (450, limits[1]))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (psutil.Process().num_fds() + 130, limits[1]))
     try:
         during = []
         loss = lambda model, batch: torch.stack(list(model)).sum()  # noqa: E731
@@ -101,3 +103,25 @@ def test_a_buffer_that_gets_its_size_on_first_use_names_the_cure(size, tmp_path)
         train(model, loss=loss)
     loss(model, blobs())
     assert train(model, loss=loss).steps == 2
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"workers": 0, "steps": 100},
+        {"workers": 2, "mode": "sync"},
+        {"workers": 0, "mode": "independent", "members": 2, "steps": 100},
+        {"workers": 1, "loss": lambda model, batch: 1 / 0},
+        {"workers": 1, "evaluate": lambda model: 1 / 0},
+    ],
+)
+def test_a_run_frees_its_shared_memory_without_the_garbage_collector(options):
+    gc.collect()
+    gc.disable()
+    try:
+        before = psutil.Process().num_fds()
+        with contextlib.suppress(hogwild.WorkerError):
+            train(mlp(), **options)
+        assert psutil.Process().num_fds() <= before
+    finally:
+        gc.enable()

@@ -36,8 +36,7 @@ class Reference(Rehearsal):
         for key, (storage, private, dtype) in self.sandbox.written.items():
             before = self.sandbox.start.storage_for(storage)
             found[names.get(key, "another tensor")] = flat(before, dtype), flat(private, dtype)
-        self._observed.clear()  # this object lasts until Python's collector runs
-        self.sandbox.written.clear()
+        self.release()
         return found
 
     def on_update(self, optimizers: Sequence[Optimizer], apply: Callable | None, loss: Any) -> None:

@@ -94,6 +94,10 @@ class Rehearsal:
         if self.causes.found:
             raise Refusal(*self.causes.found)
 
+    def release(self) -> None:
+        """Its parts refer to each other, and would hold the user's tensors until Python's next full collection."""
+        vars(self).clear()
+
     # What differs between a recording and a reference.
 
     def number(self, index: int, value: Any) -> Any:

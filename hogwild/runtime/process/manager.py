@@ -83,7 +83,10 @@ class ProcessManager:
         for key, _ in self._selector.select(0 if running else seconds):
             failure = self._read(key.data)
             if failure:
-                raise failure
+                try:
+                    raise failure
+                finally:
+                    del failure  # or it and this frame would hold each other, and so the run's shared memory
         for process in self._processes:
             process.report_stall()
 
