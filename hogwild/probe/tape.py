@@ -87,19 +87,23 @@ class Tape(dispatch.DispatchMode):
 
     def __torch_dispatch__(self, kernel: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if self.is_paused or not dispatch.is_plain_kernel(kernel) or (dispatch.is_view(kernel) and has_values(args[0])):
+        if self.is_paused or not dispatch.is_plain_kernel(kernel):
+            return kernel(*args, **kwargs)
+        schema = dispatch.schema_of(kernel)
+        if schema.is_view and has_values(args[0]):
             return kernel(*args, **kwargs)
         tensors = nested.instances([args, kwargs], Tensor)
-        written = nested.instances(dispatch.written_arguments(kernel, args, kwargs), Tensor)
+        written = dispatch.written_arguments(kernel, args, kwargs)
         keys = set(map(key_of, tensors))
         if not (written or any(map(self._varies, keys))) or not all(map(self._note_write, written)):
             return kernel(*args, **kwargs)
         seen_args = nested.substitute(args, Tensor, self._view)
         seen_kwargs = nested.substitute(kwargs, Tensor, self._view)
-        draws = _generator_of(kernel, [*args, *kwargs.values()], tensors)
+        draws = _generator_of([*args, *kwargs.values()], tensors) if schema.is_seeded else None
         result = kernel(*args, **kwargs)
-        is_sized_by_values = torch.Tag.dynamic_output_shape in kernel.tags
-        results = [self._note_result(tensor, keys, is_sized_by_values) for tensor in nested.instances(result, Tensor)]
+        results = [
+            self._note_result(tensor, keys, schema.is_shaped_by_values) for tensor in nested.instances(result, Tensor)
+        ]
         if written or any(results):
             self._calls.append(_Call(kernel, seen_args, seen_kwargs, results, torch.is_grad_enabled(), draws, keys))
         return result
@@ -176,9 +180,7 @@ def _memory_of(tensor: Tensor) -> Memory:
     return tensor.untyped_storage() if has_values(tensor) else tensor
 
 
-def _generator_of(kernel: Any, arguments: list[Any], tensors: list[Tensor]) -> tuple[torch.Generator, Tensor] | None:
-    if torch.Tag.nondeterministic_seeded not in kernel.tags:
-        return None
+def _generator_of(arguments: list[Any], tensors: list[Tensor]) -> tuple[torch.Generator, Tensor]:
     given = [argument for argument in arguments if isinstance(argument, torch.Generator)]
     generator = given[0] if given else randomness.generator_on(tensors[0].device)
     return generator, generator.get_state()

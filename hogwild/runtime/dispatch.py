@@ -4,11 +4,17 @@ import functools
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
+
+from hogwild.runtime import nested
+
+MODULE_OF_MODES = "torch._library.simple_registry"
+"""Torch runs its code before each kernel that a mode sees."""
 
 
 class DispatchMode(TorchDispatchMode):
@@ -28,30 +34,65 @@ def is_plain_kernel(kernel: Any) -> bool:
     return isinstance(kernel, torch._ops.OpOverload)
 
 
-def written_arguments(kernel: Any, args: tuple, kwargs: dict[str, Any]) -> list[Any]:
-    if kernel.overloadpacket.__name__ == "native_batch_norm":  # its schema does not say that it updates the statistics
-        return list(args[3:5]) if args[5] else []
-    return [args[index] if index < len(args) else kwargs.get(name) for index, name in _written(kernel)]
+@dataclass(frozen=True, slots=True)
+class Schema:
+    """What a kernel's declaration says. Asking torch each time would take longer than a small kernel does."""
 
-
-def is_composite(kernel: Any) -> bool:
-    """Whether torch defines it by other kernels. Such a one arrives whole only where autograd is skipped."""
-    return _has_kernel(kernel, "CompositeImplicitAutograd") and not _has_kernel(kernel, "CPU")
-
-
-@functools.cache
-def _has_kernel(kernel: Any, key: str) -> bool:
-    return torch._C._dispatch_has_kernel_for_dispatch_key(kernel.name(), key)
-
-
-def only_allocates(kernel: Any) -> bool:
-    return kernel.overloadpacket.__name__ in ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
-
-
-@functools.cache
-def is_view(kernel: Any) -> bool:
+    name: str
+    namespace: str
+    is_view: bool
     """Whether it touches no values."""
-    return kernel.is_view or torch.Tag.inplace_view in kernel.tags
+    is_composite: bool
+    """Whether torch defines it by other kernels. Such a one arrives whole only where autograd is skipped."""
+    only_allocates: bool
+    is_pointwise: bool
+    is_seeded: bool
+    is_shaped_by_values: bool
+    written: list[tuple[int, str]]
+    """The position and name of each argument that it changes."""
+    defaults: list[tuple[str, Any]]
+
+
+_schemas: dict[int, tuple[Schema, Any]] = {}
+"""By id, since a kernel's hash is written in Python."""
+
+
+def schema_of(kernel: Any) -> Schema:
+    if id(kernel) not in _schemas:
+        name = kernel.overloadpacket.__name__
+        arguments = kernel._schema.arguments
+        has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, kernel.name())
+        is_dispatched = torch._C._dispatch_has_kernel(kernel.name())
+        schema = Schema(
+            name=name,
+            namespace=kernel.namespace,
+            is_view=kernel.is_view or torch.Tag.inplace_view in kernel.tags,
+            is_composite=is_dispatched and has_kernel("CompositeImplicitAutograd") and not has_kernel("CPU"),
+            only_allocates=name in ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"),
+            is_pointwise=torch.Tag.pointwise in kernel.tags,
+            is_seeded=torch.Tag.nondeterministic_seeded in kernel.tags,
+            is_shaped_by_values=torch.Tag.dynamic_output_shape in kernel.tags,
+            written=[
+                (index, argument.name)
+                for index, argument in enumerate(arguments)
+                if argument.alias_info and argument.alias_info.is_write
+            ],
+            defaults=[(argument.name, argument.default_value) for argument in arguments],
+        )
+        _schemas[id(kernel)] = schema, kernel
+    return _schemas[id(kernel)][0]
+
+
+def written_arguments(kernel: Any, args: tuple, kwargs: dict[str, Any], kind: type = Tensor) -> list[Any]:
+    """The tensors that it changes, or what stands for them."""
+    schema = schema_of(kernel)
+    if schema.name == "native_batch_norm":  # its schema does not say that it updates the statistics
+        return nested.instances(args[3:5], kind) if args[5] else []
+    if not schema.written:
+        return []
+    return nested.instances(
+        [args[index] if index < len(args) else kwargs.get(name) for index, name in schema.written], kind
+    )
 
 
 def out_of_place(kernel: Any) -> Any:
@@ -121,7 +162,8 @@ def _saved_names(node_type: type) -> list[str]:
 
 def changes_first_argument(kernel: Any) -> bool:
     """And gives no other result."""
-    return [index for index, _ in _written(kernel)] == [0] and kernel.overloadpacket.__name__.endswith("_")
+    schema = schema_of(kernel)
+    return [index for index, _ in schema.written] == [0] and schema.name.endswith("_")
 
 
 def function_of(kernel: Any) -> Callable:
@@ -169,14 +211,6 @@ def _skipped_keys() -> Any:
 
 
 @functools.cache
-def _written(kernel: Any) -> list[tuple[int, str]]:
-    arguments = enumerate(kernel._schema.arguments)
-    return [
-        (index, argument.name) for index, argument in arguments if argument.alias_info and argument.alias_info.is_write
-    ]
-
-
-@functools.cache
 def name_out_of_place(kernel: Any) -> str:
     """With its overload, as in "add.Tensor", which `add_` has too."""
     name = kernel.overloadpacket.__name__
@@ -185,9 +219,4 @@ def name_out_of_place(kernel: Any) -> str:
 
 def all_arguments(kernel: Any, args: tuple, kwargs: dict[str, Any]) -> list[Any]:
     """In the order of its schema, with the defaults."""
-    return [*args, *(kwargs.get(name, default) for name, default in _defaults(kernel)[len(args) :])]
-
-
-@functools.cache
-def _defaults(kernel: Any) -> list[tuple[str, Any]]:
-    return [(argument.name, argument.default_value) for argument in kernel._schema.arguments]
+    return [*args, *(kwargs.get(name, default) for name, default in schema_of(kernel).defaults[len(args) :])]

@@ -97,6 +97,9 @@ def without_subclass_code() -> AbstractContextManager:
     return torch._C.DisableTorchFunctionSubclass()
 
 
+_PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
+
+
 def is_wrapper_subclass(tensor: Tensor) -> bool:
     """One that computes by its own `__torch_dispatch__`, and may have no memory of its own."""
     return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
@@ -106,9 +109,9 @@ def has_values(value: object) -> bool:
     """Whether it is a tensor with plain memory of its own."""
     if not isinstance(value, Tensor):
         return False
-    if type(value) is not Tensor and (torch.nn.parameter.is_lazy(value) or is_wrapper_subclass(value)):
+    if type(value) not in _PLAIN_TENSORS and (torch.nn.parameter.is_lazy(value) or is_wrapper_subclass(value)):
         return False
-    return value.layout == torch.strided and not (value.is_meta or value.is_nested)
+    return value.layout is torch.strided and not (value.is_meta or value.is_nested)
 
 
 def untyped(storage: torch.TypedStorage) -> torch.UntypedStorage:

@@ -38,15 +38,18 @@ def leaves(value: Any) -> list[Any]:
 def instances(value: Any, kind: type | tuple[type, ...]) -> list[Any]:
     """The leaves of this kind."""
     found = []
-    pending = [value]
+    pending = [iter(value if type(value) is tuple else [value])]
     while pending:
-        part = pending.pop()
-        container = _container_kind(type(part))  # type: ignore[arg-type]
-        if container is None:
-            if isinstance(part, kind):
-                found.append(part)
-        elif part:
-            pending += reversed(list(part.values()) if container is Mapping else part)
+        for part in pending[-1]:
+            container = _container_kind(type(part))  # type: ignore[arg-type]
+            if container is None:
+                if isinstance(part, kind):
+                    found.append(part)
+            elif part:
+                pending.append(iter(part.values() if container is Mapping else part))
+                break
+        else:
+            pending.pop()
     return found
 
 

@@ -3,13 +3,11 @@
 A trial sees one batch. It cannot show that an error for a bad value would still be raised, so that is listed here.
 """
 
-import functools
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from hogwild.runtime.dispatch import DispatchMode
+from hogwild.runtime.dispatch import DispatchMode, schema_of
 
 # They accept any values, treat no row or entry specially, and their shapes follow from their arguments' shapes.
 _PLAIN = frozenset(
@@ -203,13 +201,12 @@ def name_of(operation: Any) -> str:
 
 
 def is_plain(operation: Any, args: tuple) -> bool:
-    name = name_of(operation)
-    if operation.namespace != "aten" or is_random(operation):
+    schema = schema_of(operation)
+    if schema.namespace != "aten" or is_random(operation):
         return False
-    if name in _DIVISIONS:  # of whole numbers by 0 is an error
+    if schema.name in _DIVISIONS:  # of whole numbers by 0 is an error
         return not isinstance(args[1], Tensor) or args[0].is_floating_point() or args[1].is_floating_point()
-    is_view = operation.is_view or torch.Tag.inplace_view in operation.tags
-    return is_view or name in _PLAIN or torch.Tag.pointwise in operation.tags
+    return schema.is_view or schema.name in _PLAIN or schema.is_pointwise
 
 
 def can_fail(operation: Any, args: tuple) -> bool:
@@ -221,9 +218,9 @@ def can_fail(operation: Any, args: tuple) -> bool:
     return not (is_safe or is_plain(operation, args))
 
 
-@functools.cache
 def is_random(operation: Any) -> bool:
-    return torch.Tag.nondeterministic_seeded in operation.tags and "attention" not in name_of(operation)
+    schema = schema_of(operation)
+    return schema.is_seeded and "attention" not in schema.name
 
 
 class VmapCheck(DispatchMode):

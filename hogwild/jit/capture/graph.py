@@ -74,9 +74,10 @@ class Operation:
     def of(
         cls, kernel: Any, args: tuple, kwargs: dict, results: Sequence[View | None], changes: set[int]
     ) -> "Operation":
-        read = (args[1:], kwargs) if operations.name_of(kernel) in _SHAPE_ONLY else (args, kwargs)
-        writes = changes | buffers_in(results)
-        return cls(kernel, args, kwargs, list(results), buffers_in(read), writes, changes & writes)
+        read = args[1:] if operations.name_of(kernel) in _SHAPE_ONLY else args
+        reads = buffers_in((read, kwargs) if kwargs else read)
+        writes = changes | {result.buffer for result in results if result}
+        return cls(kernel, args, kwargs, list(results), reads, writes, changes)
 
     @property
     def name(self) -> str:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from hogwild.jit.capture.graph import Call, Graph, Miss, Operation, Variable, View, buffers_in
+from hogwild.jit.capture.graph import Call, Graph, Miss, Operation, Variable, View
 from hogwild.jit.capture.numbers import Number
 from hogwild.jit.check.sandbox import Sandbox
 from hogwild.jit.refusal import Causes, users_line
@@ -44,36 +44,39 @@ class SandboxMode(dispatch.DispatchMode):
 
     supports_higher_order_operators = True
 
-    def __init__(self, sandbox: Sandbox) -> None:
+    def __init__(self, sandbox: Sandbox, causes: Causes) -> None:
         super().__init__()
+        self.causes = causes
         self.sandbox = sandbox
         self.count = 0
 
     def __torch_dispatch__(self, kernel: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if getattr(kernel, "namespace", None) == "profiler":
-            return kernel(*args, **kwargs)
         hook = sys.getprofile()
         sys.setprofile(None)  # it would see each call below, which takes longer than they do
         try:
-            if dispatch.is_plain_kernel(kernel) and dispatch.is_composite(kernel):
+            kwargs = kwargs or {}
+            schema = dispatch.schema_of(kernel) if dispatch.is_plain_kernel(kernel) else None
+            if schema and schema.namespace == "profiler":
+                return kernel(*args, **kwargs)
+            if schema and schema.is_composite:
                 with self:
                     return kernel.decompose(*args, **kwargs)
+            if not schema or schema.namespace != "aten":
+                self.causes.abort(f"{kernel} is not one of torch's own operations", "compute it outside the step")
             self.count += 1
             with dispatch.without_function_modes():
-                return self.handle(kernel, args, kwargs)
+                return self.handle(kernel, args, kwargs, nested.instances((args, kwargs) if kwargs else args, Tensor))
         finally:
             sys.setprofile(hook)
 
-    def handle(self, kernel: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
-        return self.sandbox.run(kernel, args, kwargs)
+    def handle(self, kernel: Any, args: tuple, kwargs: dict[str, Any], operands: list[Tensor]) -> Any:
+        return self.sandbox.run(kernel, args, kwargs, operands)
 
 
 class Recorder(SandboxMode):
     def __init__(self, sandbox: Sandbox, causes: Causes) -> None:
-        super().__init__(sandbox)
+        super().__init__(sandbox, causes)
         self.graph = Graph()
-        self.causes = causes
         self.thread: int | None = threading.get_ident()
         self.given_to_kernels: set[int] = set()
         """Storages. `FunctionWatch` empties it."""
@@ -88,38 +91,46 @@ class Recorder(SandboxMode):
     def is_listening(self) -> bool:
         return self.thread == threading.get_ident()
 
-    def handle(self, kernel: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
-        if kernel is aten.lift_fresh.default:
+    def handle(self, kernel: Any, args: tuple, kwargs: dict[str, Any], operands: list[Tensor]) -> Any:
+        schema = dispatch.schema_of(kernel)
+        if schema.name == "lift_fresh":
             return self._lift(args[0])
-        operands = nested.instances((args, kwargs), Tensor)
-        if self._unwritten and not (dispatch.is_view(kernel) or dispatch.only_allocates(kernel)):
-            self._keep_contents(operands, nested.instances(dispatch.written_arguments(kernel, args, kwargs), Tensor))
+        if self._unwritten and not (schema.is_view or schema.only_allocates):
+            self._keep_contents(operands, dispatch.written_arguments(kernel, args, kwargs))
         try:
-            returned = self.sandbox.run(kernel, args, kwargs)
+            returned = self.sandbox.run(kernel, args, kwargs, operands)
         except Exception as error:  # the function may catch it, and go a way that other calls do not
-            self.causes.note(f"{operations.name_of(kernel)} raised {type(error).__name__}")
+            self.causes.note(f"{schema.name} raised {type(error).__name__}")
             raise
-        self.given_to_kernels.update(dispatch.storage_id(tensor) for tensor in operands if internals.has_values(tensor))
-        if operations.name_of(kernel) in _RESIZES:
-            self.causes.note(f"the step calls {operations.name_of(kernel)}()")
-        elif not all(map(_is_usual, [*operands, *nested.instances(returned, Tensor)])):
+        results = [returned] if type(returned) is Tensor else nested.instances(returned, Tensor)
+        are_usual = all(map(_is_usual, operands + results))
+        self.given_to_kernels.update(
+            map(dispatch.storage_id, operands if are_usual else filter(internals.has_values, operands))
+        )
+        if schema.name in _RESIZES:
+            self.causes.note(f"the step calls {schema.name}()")
+        elif not are_usual:
             self._add_unusual(kernel, args, kwargs, returned)
-        elif dispatch.only_allocates(kernel):
+        elif schema.only_allocates:
             self._unwritten.add(dispatch.storage_id(returned))
-        elif not dispatch.is_view(kernel):
+        elif not schema.is_view:
             self._add(kernel, args, kwargs, returned)
         return returned
 
     def view_of(self, tensor: Tensor) -> View:
         if not _is_usual(tensor):
             self.causes.abort("the step keeps a tensor that is sparse, nested, subclassed or not on the CPU")
+        return self._view_of_usual(tensor)
+
+    def _view_of_usual(self, tensor: Tensor) -> View:
         storage = tensor.untyped_storage()
-        if storage._cdata not in self._buffers:
-            buffer = self.graph.new_buffer(storage.nbytes())
-            self._buffers[storage._cdata] = buffer, StorageWeakRef(storage)
-            if not self.sandbox.is_own(tensor):
+        key = storage._cdata
+        if key not in self._buffers:
+            buffer = self.graph.new_buffer(0)
+            self._buffers[key] = buffer, self.sandbox.made.get(key) or StorageWeakRef(storage)
+            if key not in self.sandbox.made:
                 self.graph.outside[buffer] = storage
-        buffer = self._buffers[storage._cdata][0]
+        buffer = self._buffers[key][0]
         self.graph.sizes[buffer] = max(self.graph.sizes[buffer], storage.nbytes())  # an `out` may have grown
         return View.of(tensor, buffer)
 
@@ -162,7 +173,7 @@ class Recorder(SandboxMode):
         if not _is_usual(tensor):
             return tensor
         source = tensor.clone()
-        copy = self.handle(aten.clone.default, (source,), {})
+        copy = self.handle(aten.clone.default, (source,), {}, [source])
         self.constants.add(self.view_of(source).buffer)
         if not tensor.untyped_storage().resizable():
             self._arrays.add(self.view_of(copy).buffer)
@@ -180,9 +191,10 @@ class Recorder(SandboxMode):
                 self._add(aten.copy_.default, (whole, source), {}, whole)
 
     def _add(self, kernel: Any, args: tuple, kwargs: dict[str, Any], returned: Any) -> None:
-        views, keyword_views = nested.substitute((args, kwargs), Tensor, self._operand)
-        flat = nested.leaves(returned) if returned is not None else []
-        if not all(part is None or isinstance(part, Tensor) for part in flat):
+        views = nested.substitute(args, Tensor, self._operand)
+        keyword_views = nested.substitute(kwargs, Tensor, self._operand) if kwargs else {}
+        flat = [returned] if type(returned) is Tensor else nested.leaves(returned) if returned is not None else []
+        if type(returned) is not Tensor and not all(part is None or isinstance(part, Tensor) for part in flat):
             if kernel is aten._local_scalar_dense.default:
                 self._guard(_expect_item, views[0], returned)
             elif nested.instances(returned, Tensor):
@@ -190,9 +202,9 @@ class Recorder(SandboxMode):
             elif kernel is not aten.is_same_size.default:
                 self._guard(_expect_answer, partial(_call, kernel), returned, views, keyword_views)
             return
-        results = [None if part is None else self.view_of(part) for part in flat]
-        changed = nested.substitute(dispatch.written_arguments(kernel, args, kwargs), Tensor, self.view_of)
-        operation = Operation.of(kernel, views, keyword_views, results, buffers_in(changed))
+        results = [None if part is None else self._view_of_usual(part) for part in flat]
+        changed = {self.view_of(tensor).buffer for tensor in dispatch.written_arguments(kernel, args, kwargs)}
+        operation = Operation.of(kernel, views, keyword_views, results, changed)
         operation.can_fail = operations.can_fail(kernel, args)
         if not operation.changes and results and operation.writes <= operation.reads:
             return  # a view, though its schema does not say so
@@ -227,7 +239,7 @@ class Recorder(SandboxMode):
         ):
             return
         is_readable = all(flag or _is_usual(tensor) for flag, tensor in zip(is_constant, operands, strict=True))
-        if is_readable and all(map(_is_usual, results)) and not dispatch.is_view(kernel):
+        if is_readable and all(map(_is_usual, results)) and not dispatch.schema_of(kernel).is_view:
             self._add(kernel, args, kwargs, returned)
         elif not all(tensor.is_cpu for tensor in [*operands, *results]):
             self.causes.abort("the step computes on another device than the CPU", with_line=False)
@@ -235,7 +247,7 @@ class Recorder(SandboxMode):
             self.causes.note("the step computes with a sparse, nested or subclassed tensor", "use a dense one")
 
     def _operand(self, tensor: Tensor) -> View | Tensor:
-        return self.view_of(tensor) if tensor.layout is torch.strided else tensor
+        return self._view_of_usual(tensor) if tensor.layout is torch.strided else tensor
 
 
 def _call(kernel: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
@@ -268,10 +280,10 @@ def _expect_shapes(guard: int, expected: Any, call: Callable, args: tuple, kwarg
 
 
 def _is_shaped_by_values(kernel: Any, args: tuple) -> bool:
-    name = operations.name_of(kernel)
-    if name == "index":
+    schema = dispatch.schema_of(kernel)
+    if schema.name == "index":
         return any(index is not None and index.dtype in (torch.bool, torch.uint8) for index in args[1])
-    return torch.Tag.dynamic_output_shape in kernel.tags or name in _SHAPED_BY_VALUES
+    return schema.is_shaped_by_values or schema.name in _SHAPED_BY_VALUES
 
 
 def _is_usual(tensor: Tensor) -> bool:

@@ -47,7 +47,7 @@ class Rehearsal:
         self.arguments = arguments
         self.causes = Causes()
         self.sandbox = Sandbox(start, self.causes, is_precise)
-        self.mode = SandboxMode(self.sandbox)
+        self.mode = SandboxMode(self.sandbox, self.causes)
         self.reads = Reads(self, self.causes)
         self.draws = Draws()
         self.draws.add(torch.default_generator, "")

@@ -13,9 +13,9 @@ from hogwild.jit.refusal import Causes
 from hogwild.runtime import dispatch, memory, nested, operations
 from hogwild.runtime.internals import has_values
 
-aten = torch.ops.aten
 _LARGE_BYTES = 1 << 22
-_LOOKUPS = (aten.embedding.default, aten._embedding_bag.default, aten._embedding_bag_forward_only.default)
+_LOOKUPS = ("embedding", "_embedding_bag", "_embedding_bag_forward_only")
+_LIFT = torch.ops.aten.lift_fresh.default
 
 
 class Start:
@@ -78,6 +78,8 @@ class Sandbox:
         self.start = start
         self.written: dict[int, tuple[UntypedStorage, UntypedStorage, torch.dtype]] = {}
         """By storage: the real one, its private copy, and the type of its values."""
+        self.made: dict[int, object] = {}
+        """The call's own storages."""
         self.changed_in_place: set[int] = set()
         """Those of the call's own storages."""
         self.generators: list[tuple[torch.Generator, Tensor]] = []
@@ -85,24 +87,19 @@ class Sandbox:
         self.has_drawn = False
         self._causes = causes
         self._is_precise = is_precise
-        self._made: dict[int, object] = {}
         self._precise: dict[int, Tensor] = {}
         """By storage: the values in float64 that a result was rounded from."""
 
     def adopt(self, tensor: Tensor) -> None:
         """Its memory is the call's own."""
-        if not has_values(tensor):
-            self._made[id(tensor)] = tensor
-        elif dispatch.storage_id(tensor) not in self._made:
-            # A weak reference lets the values go, and keeps any other storage from getting this id.
-            self._made[dispatch.storage_id(tensor)] = StorageWeakRef(tensor.untyped_storage())
+        self._adopt(tensor, _key_of(tensor))
 
     def is_own(self, tensor: Tensor) -> bool:
-        return (dispatch.storage_id(tensor) if has_values(tensor) else id(tensor)) in self._made
+        return _key_of(tensor) in self.made
 
     def current(self, tensor: Tensor, ids: Tensor | None = None) -> Tensor:
         """With the values that it has in the sandbox. With `ids`, only those rows need be right."""
-        if not has_values(tensor) or dispatch.storage_id(tensor) in self._made or not tensor.is_cpu:
+        if not has_values(tensor) or dispatch.storage_id(tensor) in self.made or not tensor.is_cpu:
             return tensor
         storage = tensor.untyped_storage()
         if storage._cdata in self.written:
@@ -111,49 +108,59 @@ class Sandbox:
         first = self.start.storage_for(storage)
         return tensor if first is storage else View.of(tensor, 0).on(first)
 
-    def run(self, kernel: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+    def run(self, kernel: Any, args: tuple, kwargs: dict[str, Any], operands: list[Tensor]) -> Any:
+        """`operands` are the tensors among the arguments."""
         if self._causes.is_aborted:  # the user's code has caught that
             self._causes.abort("")
-        if not dispatch.is_plain_kernel(kernel) or kernel.namespace != "aten":
-            self._causes.abort(f"{kernel} is not one of torch's own operations", "compute it outside the step")
-        written = nested.instances(dispatch.written_arguments(kernel, args, kwargs), Tensor)
-        if kernel is aten.lift_fresh.default:
+        schema = dispatch.schema_of(kernel)
+        written = dispatch.written_arguments(kernel, args, kwargs)
+        if kernel is _LIFT:
             self.adopt(args[0])
-        if dispatch.is_view(kernel) or kernel is aten._unsafe_view.default:
+        if schema.is_view or schema.name == "_unsafe_view":
             if not all(map(self.is_own, written)):
-                self._causes.abort(f"the step calls {operations.name_of(kernel)}() on a tensor that outlasts it")
+                self._causes.abort(f"the step calls {schema.name}() on a tensor that outlasts it")
             return kernel(*args, **kwargs)
         for tensor in written:
             self._make_private(tensor)
-        if operations.is_random(kernel):
+        is_random = schema.is_seeded and operations.is_random(kernel)
+        if is_random:
             self.has_drawn = True
             generators = nested.instances((args, kwargs), torch.Generator)
             self.generators += [(generator, generator.get_state()) for generator in generators]
+        by_storage: dict[int, Tensor] = {}
         stand_ins: dict[int, Tensor] = {}
-        is_lookup = any(kernel is lookup for lookup in _LOOKUPS)
-
-        def current(tensor: Tensor) -> Tensor:
-            is_table = is_lookup and tensor is args[0]
-            stand_in = self.current(tensor, self.current(args[1]) if is_table else None)
-            stand_ins[dispatch.storage_id(stand_in) if has_values(stand_in) else 0] = tensor
-            return stand_in
-
-        actual_args, actual_kwargs = nested.substitute((args, kwargs), Tensor, current)
-        is_precise = self._is_precise and not written and not operations.is_random(kernel)
-        returned = kernel(*actual_args, **actual_kwargs)
-        if is_precise:
-            self._make_precise(returned, kernel, actual_args, actual_kwargs)
+        for tensor in operands:
+            key = _key_of(tensor)
+            if key not in self.made:
+                is_table = schema.name in _LOOKUPS and tensor is args[0]
+                stand_in = self.current(tensor, self.current(args[1]) if is_table else None)
+                if stand_in is not tensor:
+                    stand_ins[id(tensor)] = stand_in
+                    key = _key_of(stand_in)
+            by_storage[key] = tensor
+        if stand_ins:
+            args, kwargs = nested.substitute((args, kwargs), Tensor, lambda tensor: stand_ins.get(id(tensor), tensor))
+        returned = dispatch.function_of(kernel)(*args, **kwargs)
+        if self._is_precise and not (written or is_random):
+            self._make_precise(returned, kernel, args, kwargs)
         for tensor in written if self._precise else ():
-            self._precise.pop(dispatch.storage_id(tensor) if has_values(tensor) else 0, None)
-        return nested.substitute(returned, Tensor, lambda result: self._as_seen(result, stand_ins, written))
+            self._precise.pop(_key_of(tensor), None)
+        if type(returned) is Tensor:
+            return self._as_seen(returned, by_storage, written)
+        return nested.substitute(returned, Tensor, lambda result: self._as_seen(result, by_storage, written))
 
     def restore_generators(self) -> None:
         for generator, state in reversed(self.generators):
             generator.set_state(state)
 
+    def _adopt(self, tensor: Tensor, key: int) -> None:
+        if key not in self.made:
+            # A weak reference lets the values go, and keeps any other storage from getting this id.
+            self.made[key] = tensor if key == id(tensor) else StorageWeakRef(tensor.untyped_storage())
+
     def _make_private(self, tensor: Tensor) -> None:
         if self.is_own(tensor):
-            self.changed_in_place.add(dispatch.storage_id(tensor) if has_values(tensor) else 0)
+            self.changed_in_place.add(_key_of(tensor))
             return
         if not (has_values(tensor) and tensor.is_cpu) or tensor.is_conj():
             self._causes.abort("the step changes a tensor that is sparse, subclassed or not on the CPU")
@@ -162,12 +169,13 @@ class Sandbox:
             self.start.need_rows(tensor, None)
             self.written[storage._cdata] = storage, self.start.storage_for(storage).clone(), tensor.dtype
 
-    def _as_seen(self, result: Tensor, stand_ins: dict[int, Tensor], written: list[Tensor]) -> Tensor:
+    def _as_seen(self, result: Tensor, operands: dict[int, Tensor], written: list[Tensor]) -> Tensor:
         """A result that lies in an operand's memory must lie in the real one."""
-        operand = stand_ins.get(dispatch.storage_id(result)) if has_values(result) else None
+        key = _key_of(result)
+        operand = None if key == id(result) else operands.get(key)
         if operand is None:
-            self.adopt(result)
-        if operand is None or self.is_own(operand):
+            self._adopt(result, key)
+        if operand is None or key in self.made:
             return result
         view = View.of(result, 0)
         storage = dispatch.storage_id(operand)
@@ -176,7 +184,8 @@ class Sandbox:
 
     def _make_precise(self, returned: Any, kernel: Any, args: tuple, kwargs: dict[str, Any]) -> None:
         operands = nested.instances((args, kwargs), Tensor)
-        if kernel in _LOOKUPS or not all(map(has_values, operands)) or dispatch.only_allocates(kernel):
+        schema = dispatch.schema_of(kernel)
+        if schema.name in _LOOKUPS or schema.only_allocates or not all(map(has_values, operands)):
             return
         wide_args, wide_kwargs = nested.substitute((args, kwargs), (Tensor, torch.dtype), self._widened)
         try:
@@ -198,6 +207,10 @@ class Sandbox:
             return value
         values = self._precise.get(dispatch.storage_id(value))
         return value.double() if values is None else _like(value, values)
+
+
+def _key_of(tensor: Tensor) -> int:
+    return tensor.untyped_storage()._cdata if has_values(tensor) else id(tensor)
 
 
 def _like(tensor: Tensor, values: Tensor) -> Tensor:

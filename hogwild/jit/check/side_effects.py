@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from hogwild.jit.refusal import Refusal
+from hogwild.runtime import dispatch
 from hogwild.runtime.process.imports import collector_paused
 
 _TRUSTED_PACKAGES = frozenset({"torch", "hogwild", "numpy", *sys.stdlib_module_names})
@@ -109,7 +110,7 @@ class CallWatch:
 
     def _note_c_call(self, frame: FrameType, function: Any) -> None:
         caller = str(frame.f_globals.get("__name__"))
-        if caller.startswith(("hogwild.jit.", "hogwild.runtime.")):
+        if caller.startswith(("hogwild.jit.", "hogwild.runtime.", dispatch.MODULE_OF_MODES)):
             self._ours.add(id(frame.f_code))
             return
         owner = function.__self__

@@ -62,7 +62,7 @@ class _Tracer(dispatch.DispatchMode):
 
     def __torch_dispatch__(self, kernel: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if dispatch.is_composite(kernel):
+        if dispatch.schema_of(kernel).is_composite:
             with self:
                 return kernel.decompose(*args, **kwargs)
         require(kernel.is_view or operations.is_plain(kernel, args))
@@ -72,8 +72,8 @@ class _Tracer(dispatch.DispatchMode):
         for tensor in new:
             self._homes[dispatch.storage_id(tensor)] = tensor, len(self._sizes), 0
             self._sizes.append(tensor.untyped_storage().nbytes())
-        written = nested.instances(dispatch.written_arguments(kernel, args, kwargs), Tensor)
-        if (new or written) and not dispatch.only_allocates(kernel):
+        written = dispatch.written_arguments(kernel, args, kwargs)
+        if (new or written) and not dispatch.schema_of(kernel).only_allocates:
             views, keyword_views, outputs = nested.substitute((args, kwargs, results), Tensor, self.view_of)
             changes = {self.view_of(tensor).buffer for tensor in written}
             self.operations.append(Operation.of(kernel, views, keyword_views, outputs, changes))

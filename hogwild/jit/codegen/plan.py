@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from hogwild.jit.capture.graph import Call, Graph, Operation, View
-from hogwild.jit.codegen import decompositions, loops, printer, tiles, twister
+from hogwild.jit.codegen import call_cache, decompositions, printer, tiles, twister
 from hogwild.jit.codegen.calls import KernelCall
 from hogwild.jit.codegen.expressions import LeftToTorch, Load, require
 from hogwild.jit.codegen.fusion import Step, fused
@@ -85,8 +85,9 @@ def _lower(operation: Operation, writer: Writer) -> None:
     arguments = dispatch.all_arguments(operation.kernel, operation.args, operation.kwargs)
     results = [result if result and 0 not in result.shape else None for result in operation.results]
     require(any(results) or not results)
-    writer.begin(nested.instances([results, arguments], View), operation.writes - operation.changes)
-    loads: list[Load] = nested.substitute([*results, *arguments], View, writer.load)
+    operands = (*results, *arguments)
+    writer.begin(operands, operation.writes - operation.changes)
+    loads: tuple[Load, ...] = nested.substitute(operands, View, writer.load)
     lowering(writer, *loads)
 
 
@@ -110,7 +111,7 @@ def _may_share_entries(first: View, second: View) -> bool:
 
 def _with_kernels(step: Step, target: Target) -> Generated | Operation | Call:
     if isinstance(step, Assign):
-        return Generated(step, [loops.call_of(step, target)])
+        return Generated(step, [call_cache.call_of(step, target)])
     if isinstance(step, Product):
         return Generated(step, list(tiles.calls_of(step, target)))
     return Generated(step, [twister.call_of(step)]) if isinstance(step, Draw) else step

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 from hogwild.jit.codegen.expressions import Load, Node, Reduce, Strided, nodes_in, rewrite
 
@@ -18,24 +17,13 @@ class Assign:
     target: Load | None
     value: Node
 
-    @cached_property
-    def nodes(self) -> list[Node]:
+    def __post_init__(self) -> None:
+        self.nodes = nodes_in(self.value, *(self.target.children if self.target else ()))
         """Those that are computed: the value, and the target's lookups."""
-        return nodes_in(self.value, *(self.target.children if self.target else ()))
-
-    @cached_property
-    def loads(self) -> list[Load]:
-        return [node for node in self.nodes if type(node) is Load]
-
-    @cached_property
-    def strided(self) -> list[Strided]:
-        """The target first."""
-        found = [node for node in self.nodes if isinstance(node, Strided)]
-        return [self.target, *found] if self.target else found
-
-    @cached_property
-    def reads(self) -> set[int]:
-        return {load.buffer for load in self.loads}
+        self.strided: list[Strided] = [self.target] if self.target else []
+        self.strided += [node for node in self.nodes if isinstance(node, Strided)]
+        self.loads = [node for node in self.nodes if type(node) is Load]
+        self.reads = {load.buffer for load in self.loads}
 
     @property
     def writes(self) -> set[int]:

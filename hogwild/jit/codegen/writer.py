@@ -14,6 +14,7 @@ from hogwild.jit.codegen.fusion import Step, seen_through
 from hogwild.jit.codegen.llvm.values import BOOL, BYTE, DOUBLE, FLOAT, INT, LONG
 from hogwild.jit.codegen.statements import Assign, coalesced, is_dense, loop_dims, moving_dims
 from hogwild.jit.codegen.target import Target
+from hogwild.runtime import nested
 
 DTYPES: dict[torch.dtype, np.dtype] = {
     torch.float32: FLOAT,
@@ -41,8 +42,9 @@ class Writer:
         """For each buffer that lies in another layout: the copy that would put it into torch's."""
         self._new: Collection[int] = ()
 
-    def begin(self, views: Sequence[View], new: Collection[int]) -> None:
-        """Before one of torch's kernels is lowered, which uses these views and creates these buffers."""
+    def begin(self, operands: tuple, new: Collection[int]) -> None:
+        """Before one of torch's kernels is lowered, which has these operands and creates these buffers."""
+        views = nested.instances(operands, View) if self._moved else []
         for view in views:
             if view.buffer in self._moved and not (view.dtype in DTYPES and self._as_moved(_load_of(view))):
                 self.put_back([view.buffer])
@@ -220,8 +222,10 @@ def _is_unbroadcast(load: Load) -> bool:
 
 
 def _broadcast(statement: Assign) -> Assign:
-    shapes = [reversed(part.shape) for part in statement.strided]
-    shape = [max(sizes) for sizes in itertools.zip_longest(*shapes, fillvalue=1)][::-1]
+    shapes = {part.shape for part in statement.strided}
+    if len(shapes) == 1 and 1 not in statement.shape:
+        return statement
+    shape = [max(sizes) for sizes in itertools.zip_longest(*map(reversed, shapes), fillvalue=1)][::-1]
     return statement.map(lambda part: part.expand(shape))
 
 

@@ -69,7 +69,7 @@ class UndoLog:
             if backup is None:
                 raise Refusal(f"the step could fail after an update that cannot be taken back ({_CURE})")
             return [backup]
-        changed = nested.instances(dispatch.written_arguments(step.kernel, step.args, step.kwargs), View)
+        changed = dispatch.written_arguments(step.kernel, step.args, step.kwargs, View)
         return [self._write(view) for view in changed if view.buffer in self._graph.outside]
 
     def _write(self, view: View) -> _Write:
