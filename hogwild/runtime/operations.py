@@ -214,7 +214,7 @@ def can_fail(operation: Any, args: tuple) -> bool:
     name = name_of(operation)
     if is_random(operation):
         return sum(isinstance(argument, Tensor) for argument in args) > name.endswith(("_", "_like"))
-    is_safe = name.endswith("_backward") or name.startswith(("_foreach_", "_is_a", "mkldnn_rnn_layer"))
+    is_safe = name.endswith("_backward") or name.startswith(("_foreach_", "_is_a", "mkldnn_rnn_layer", "gru_layer"))
     return not (is_safe or is_plain(operation, args))
 
 

@@ -10,8 +10,8 @@ from torch.nn import functional as F
 
 from hogwild.jit.codegen import fusion, threads
 from hogwild.jit.codegen.llvm import engine
-from hogwild.jit.codegen.lowerings import LOWERINGS
-from hogwild.jit.codegen.statements import Draw, Product
+from hogwild.jit.codegen.lowerings import LOWERINGS, winograd
+from hogwild.jit.codegen.statements import Draw, Loop, Product, Transform
 from hogwild.jit.recording import Failure
 
 pytestmark = pytest.mark.skipif(not engine.compiler().target.replaces_torch, reason="this processor gets no such code")
@@ -163,6 +163,24 @@ def test_convolutions(seed, processor):
     )
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_winograds_convolutions(seed, processor, monkeypatch):
+    monkeypatch.setattr(winograd, "is_faster", lambda *_: True)
+    draw = random.Random(seed)
+    channels, outputs = sizes(draw, 2, (16, 32))
+    is_transposed = seed % 3 == 0
+    tensors = [
+        scattered(draw, draw.choice((1, 7, 16, 24)), channels, *sizes(draw, 2, (6, 7, 10, 16))),
+        torch.randn(*((channels, outputs) if is_transposed else (outputs, channels)), 3, 3) / 12,
+        torch.randn(outputs),
+    ]
+    tensors = [tensor.double() if seed == 4 else tensor for tensor in tensors[: 2 + seed % 2]]
+    convolve = F.conv_transpose2d if is_transposed else F.conv2d
+    padding = sizes(draw, 2, (0, 0, 1, 2))
+    replay = check(lambda *given: convolve(*given, padding=padding).tanh(), *tensors, tolerance=3e-4)
+    assert any(isinstance(statement, Transform) for statement in replay.statements)
+
+
 @pytest.mark.parametrize("seed", range(4))
 def test_pooling(seed, processor):
     draw = random.Random(seed)
@@ -201,20 +219,53 @@ def test_attention(kind, processor):
         lambda: torch.nn.LSTM(5, 20, 2, bidirectional=True),
         lambda: torch.nn.LSTM(5, 7, bias=False, batch_first=True),
         lambda: torch.nn.GRU(5, 20, batch_first=True),
+        lambda: torch.nn.GRU(5, 7, 2, bias=False, bidirectional=True).double(),
     ],
 )
-def test_recurrent_nets(build, processor):
+@pytest.mark.parametrize("shape", [(1, 1), (6, 9), (24, 16)])
+def test_recurrent_nets(build, shape, processor):
     layer = build()
     names = [name for name, _ in layer.named_parameters()]
 
     def run(x, *weights):
         kind = getattr(torch, type(layer).__name__.lower())
         count = x.shape[0 if layer.batch_first else 1]
-        state = x.sum() * torch.full((layer.num_layers * (1 + layer.bidirectional), count, layer.hidden_size), 0.01)
+        state = x.sum() * torch.full((layer.num_layers * (1 + layer.bidirectional), count, layer.hidden_size), 0.01).to(
+            x.dtype
+        )
         states = (state, -state) if kind is torch.lstm else state
         return kind(x, states, weights, layer.bias, layer.num_layers, 0.0, True, layer.bidirectional, layer.batch_first)
 
-    check(run, torch.randn(6, 9, 5), *[getattr(layer, name).detach() for name in names], tolerance=1e-4)
+    weights = [getattr(layer, name).detach() for name in names]
+    replay = check(run, torch.randn(*shape, 5).to(weights[0].dtype) / shape[0], *weights, tolerance=3e-4)
+    assert sum(isinstance(statement, Loop) for statement in replay.statements) >= 2
+
+
+def test_a_wide_recurrent_net_shares_each_product_among_threads():
+    weights = [weight.detach() for weight in torch.nn.GRU(5, 256).parameters()]
+    first = torch.randn(1, 16, 256)
+    replay = check(
+        lambda x, *given: torch.gru(x, given[0], given[1:], True, 1, 0.0, True, False, False),
+        torch.randn(4, 16, 5),
+        first,
+        *weights,
+        tolerance=1e-4,
+    )
+    steps = [step for step in replay.recording.plan.steps if isinstance(getattr(step, "statement", None), Loop)]
+    assert steps and all(len(step.calls) > 4 for step in steps)
+
+
+def test_a_gru_with_dropout_and_a_gradient_of_its_gradient():
+    def penalty(x, *weights):
+        states = torch.gru(x, x.new_zeros(2, 3, 4), weights, True, 2, 0.5, True, False, False)[0]
+        return torch.autograd.grad(states.sum(), x, create_graph=True)[0].square()
+
+    tensors = torch.randn(5, 3, 2), *[weight.detach() for weight in torch.nn.GRU(2, 4, 2).parameters()]
+    outcomes = []
+    for function in (Unchecked(with_gradients(penalty), *tensors), with_gradients(penalty)):
+        torch.manual_seed(1)
+        outcomes.append(function(*tensors))
+    torch.testing.assert_close(*outcomes, rtol=1e-4, atol=1e-5)
 
 
 @pytest.mark.parametrize("used", [0, 1, 623, 700])
@@ -242,23 +293,36 @@ def test_draws_are_torchs_own(used, processor):
 
 def test_any_number_of_threads_gives_the_same_bits():
     def net(images, filters, weights, ids):
-        maps = F.conv2d(images, filters, padding=1).relu()
+        maps = F.conv2d(images, filters, padding=1).tanh()
         scores = F.layer_norm(maps.flatten(1), [32 * 144]) @ weights
         return F.cross_entropy(scores, ids) + F.embedding(ids, weights).sum() + maps.square().mean()
 
     tensors = (
-        torch.randn(24, 16, 12, 12),
-        torch.randn(32, 16, 3, 3),
+        torch.randn(48, 32, 12, 12),
+        torch.randn(32, 32, 3, 3) / 17,
         torch.randn(32 * 144, 50),
-        torch.randint(50, (24,)),
+        torch.randint(50, (48,)),
     )
     replay = check(net, *tensors, tolerance=1e-3)
     results = []
     for count in (1, 2, 3, 7):
         with threads.using(count):
             results.append(replay(*tensors))
-    assert all(all(map(torch.equal, results[0], other)) for other in results)
     assert len(threads._team.helpers) == 6
+    before = torch.get_num_threads()
+    for count in (2, 5):
+        torch.set_num_threads(count)
+        threads._team.openmp_board[:] = 0
+        threads._team.crowded_until = 0
+        try:
+            results.append(replay(*tensors))
+            with pytest.raises(Failure):
+                replay(*tensors[:3], tensors[3] + 50)
+        finally:
+            torch.set_num_threads(before)
+        assert threads._team.openmp_board.any() or not threads._openmp
+    assert all(all(map(torch.equal, results[0], other)) for other in results)
+    assert any(isinstance(statement, Transform) for statement in replay.statements)
 
 
 def moved(draw, x, other):
@@ -321,4 +385,7 @@ def test_an_index_out_of_range_stops_the_step(use, bad):
 def test_every_lowering_names_a_kernel_of_torch():
     for name in LOWERINGS:
         packet, overload = name.split(".")
-        assert any(hasattr(getattr(torch.ops.aten, packet + end, None), overload) for end in ("", "_")), name
+        packets = [
+            getattr(space, packet + end, None) for space in (torch.ops.aten, torch.ops.hogwild) for end in ("", "_")
+        ]
+        assert any(hasattr(found, overload) for found in packets), name

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from hogwild.jit.capture import checked_forms
+from hogwild.jit.capture import checked_forms, gru
 from hogwild.jit.capture.graph import Call
 from hogwild.jit.capture.lookups import Lookups
 from hogwild.jit.capture.numbers import Number, fixed
@@ -143,6 +143,8 @@ class FunctionWatch(TorchFunctionMode):
             return self._lookups.embedding(*args, **kwargs)
         if function is functional.one_hot:
             return checked_forms.one_hot(*args, **kwargs)
+        if function is torch.gru and gru.suits(args, kwargs):
+            return gru.gru(*args)
         self._note_what_escapes(function, name, args)
         outer = self._recorder.given_to_kernels
         seen = self._recorder.given_to_kernels = set()

@@ -61,7 +61,7 @@ class SandboxMode(dispatch.DispatchMode):
             if schema and schema.is_composite:
                 with self:
                     return kernel.decompose(*args, **kwargs)
-            if not schema or schema.namespace != "aten":
+            if not schema or schema.namespace not in ("aten", "hogwild"):
                 self.causes.abort(f"{kernel} is not one of torch's own operations", "compute it outside the step")
             self.count += 1
             with dispatch.without_function_modes():

@@ -3,7 +3,7 @@
 from hogwild.jit.codegen import loops
 from hogwild.jit.codegen.calls import Address, KernelCall
 from hogwild.jit.codegen.expressions import Apply, Constant, Load, Node, Position, Reduce
-from hogwild.jit.codegen.llvm.engine import compiler
+from hogwild.jit.codegen.llvm import engine
 from hogwild.jit.codegen.statements import Assign
 from hogwild.jit.codegen.target import Target
 
@@ -17,7 +17,7 @@ def call_of(statement: Assign, target: Target) -> KernelCall:
     numbers: dict[Address, int] = {}
     nodes = [statement.target, *statement.nodes] if statement.target else statement.nodes
     indices = {id(node): index for index, node in enumerate(nodes)}
-    form = compiler(), statement.target is None, *[_form_of(node, indices, numbers) for node in nodes]
+    form = engine.compiler(), statement.target is None, *[_form_of(node, indices, numbers) for node in nodes]
     known = _known.get(form)
     if known is None:
         if len(_known) >= _MOST_FORMS:

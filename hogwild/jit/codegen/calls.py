@@ -22,7 +22,7 @@ class Address(NamedTuple):
 
 class KernelCall(NamedTuple):
     kernel: Kernel
-    arguments: Sequence[Address | float]
+    arguments: Sequence[Address | Kernel | float]
     tasks: int = 1
     """Parts of its work that write different entries. Each gives the same result in any thread."""
     cycles: float = 0.0

@@ -5,13 +5,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from hogwild.jit.capture.graph import Call, Graph, Operation, View
-from hogwild.jit.codegen import call_cache, decompositions, printer, tiles, twister
+from hogwild.jit.codegen import call_cache, decompositions, printer, repeating, tiles, transforms, twister
 from hogwild.jit.codegen.calls import KernelCall
 from hogwild.jit.codegen.expressions import LeftToTorch, Load, require
 from hogwild.jit.codegen.fusion import Step, fused
 from hogwild.jit.codegen.llvm import engine
 from hogwild.jit.codegen.lowerings import LOWERINGS
-from hogwild.jit.codegen.statements import Assign, Draw, Product, Statement, has_distinct_entries
+from hogwild.jit.codegen.statements import Assign, Loop, Product, Statement, Transform, has_distinct_entries
 from hogwild.jit.codegen.target import Target, host
 from hogwild.jit.codegen.writer import Writer
 from hogwild.runtime import dispatch, nested
@@ -110,8 +110,16 @@ def _may_share_entries(first: View, second: View) -> bool:
 
 
 def _with_kernels(step: Step, target: Target) -> Generated | Operation | Call:
-    if isinstance(step, Assign):
-        return Generated(step, [call_cache.call_of(step, target)])
-    if isinstance(step, Product):
-        return Generated(step, list(tiles.calls_of(step, target)))
-    return Generated(step, [twister.call_of(step)]) if isinstance(step, Draw) else step
+    return step if isinstance(step, Operation | Call) else Generated(step, _calls_of(step, target))
+
+
+def _calls_of(statement: Statement, target: Target) -> list[KernelCall]:
+    if isinstance(statement, Assign):
+        return [call_cache.call_of(statement, target)]
+    if isinstance(statement, Product):
+        return list(tiles.calls_of(statement, target))
+    if isinstance(statement, Transform):
+        return [transforms.call_of(statement)]
+    if isinstance(statement, Loop):
+        return repeating.calls_of(statement, [call for part in statement.body for call in _calls_of(part, target)])
+    return [twister.call_of(statement)]

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from hogwild.jit.capture.graph import Call, Operation
 from hogwild.jit.codegen.expressions import Apply, Constant, Load, Node, Reduce, Strided
 from hogwild.jit.codegen.primitives import OPERATORS
-from hogwild.jit.codegen.statements import Assign, Draw, Product, Statement, coalesced
+from hogwild.jit.codegen.statements import Assign, Draw, Loop, Product, Statement, Transform, coalesced
 
 _INDICES = "ijklmnopqrstuvwxyz"
 
@@ -30,6 +30,15 @@ class _Printer:
             start = f"{self._text(step.start)} + " if step.start else ""
             product = f"sum({self._text(step.left)} * {self._text(step.right)})"
             return _with_ranges(f"{self._text(step.target)} = {start}{product}", step.target.shape)
+        if isinstance(step, Transform):
+            start = f"{self._text(step.start)} + " if step.start else ""
+            return _with_ranges(
+                f"{self._text(step.target)} = {start}transform({self._text(step.source)})", step.target.shape
+            )
+        if isinstance(step, Loop):
+            body = [f"    {self.line(statement)}" for statement in step.body]
+            moves = ", ".join(f"{self._name(buffer)} by {strides}" for buffer, strides in step.strides.items())
+            return "\n".join([f"for {step.tasks} tasks of {step.steps} steps, with bytes moving in {moves}:", *body])
         if isinstance(step, Draw):
             return _with_ranges(f"{self._text(step.target)} = draw()", step.target.shape)
         written = ", ".join(map(self._name, sorted(step.writes)))

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from hogwild.jit.codegen.expressions import Load, Node, Reduce, Strided, nodes_in, rewrite
+from hogwild.jit.codegen.expressions import Load, Node, Reduce, Strided, nodes_in, require, rewrite
 
 
 @dataclass
@@ -85,7 +85,57 @@ class Draw:
         return {self.target.buffer}
 
 
-Statement = Assign | Product | Draw
+Matrix = tuple[tuple[float, ...], ...]
+
+
+@dataclass
+class Transform:
+    """`target = start + matrix @ source @ matrix.T`, for each of many small squares and each channel.
+
+    The dimensions are three outer ones, a square's rows and columns, and whole vectors of channels with stride 1.
+    """
+
+    target: Load
+    source: Load
+    start: Load | None
+    matrix: Matrix
+
+    @property
+    def reads(self) -> set[int]:
+        return {load.buffer for load in (self.source, self.start) if load}
+
+    @property
+    def writes(self) -> set[int]:
+        return {self.target.buffer}
+
+
+@dataclass
+class Loop:
+    """Each task runs the body for each step. Tasks write different entries, so threads need not wait for each other."""
+
+    tasks: int
+    steps: int
+    body: list[Assign | Product | Transform]
+    """For the first step of the first task."""
+    strides: dict[int, tuple[int, int]]
+    """By buffer: how many bytes its addresses move on with each task, and with each step."""
+
+    def part(self, whole: Load) -> Load:
+        """What the body sees of a view whose first dimensions are the tasks and the steps."""
+        strides = whole.strides[0] * whole.dtype.itemsize, whole.strides[1] * whole.dtype.itemsize
+        require(self.strides.setdefault(whole.buffer, strides) == strides)
+        return whole.permute(*range(2, len(whole.shape)))
+
+    @property
+    def reads(self) -> set[int]:
+        return {buffer for statement in self.body for buffer in statement.reads}
+
+    @property
+    def writes(self) -> set[int]:
+        return {buffer for statement in self.body for buffer in statement.writes}
+
+
+Statement = Assign | Product | Draw | Transform | Loop
 
 
 def moving_dims(node: Node) -> set[int]:

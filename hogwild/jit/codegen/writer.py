@@ -2,7 +2,9 @@
 
 import itertools
 import math
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import cast
 
 import numpy as np
 import torch
@@ -12,9 +14,10 @@ from hogwild.jit.codegen import transposing
 from hogwild.jit.codegen.expressions import Apply, Load, Node, Reduce, Strided, Term, require, scalar
 from hogwild.jit.codegen.fusion import Step, seen_through
 from hogwild.jit.codegen.llvm.values import BOOL, BYTE, DOUBLE, FLOAT, INT, LONG
-from hogwild.jit.codegen.statements import Assign, coalesced, is_dense, loop_dims, moving_dims
+from hogwild.jit.codegen.statements import Assign, Loop, coalesced, is_dense, loop_dims, moving_dims
 from hogwild.jit.codegen.target import Target
 from hogwild.runtime import nested
+from hogwild.runtime.memory import aligned
 
 DTYPES: dict[torch.dtype, np.dtype] = {
     torch.float32: FLOAT,
@@ -115,6 +118,24 @@ class Writer:
         self.steps.append(statement)
         self.forget_copies([target.buffer])
         return target
+
+    @contextmanager
+    def loop(self, tasks: int, steps: int) -> Iterator[Loop]:
+        """The statements in its block become the body. Each task gets its own temporaries for those made there."""
+        loop = Loop(tasks, steps, [], {})
+        outer = self.steps, self._copies
+        first_temporary = len(self.sizes)
+        self.steps = cast(list[Step], loop.body)
+        self._copies = {}  # one from before would not move on with its source
+        try:
+            yield loop
+        finally:
+            self.steps, self._copies = outer
+        for buffer in range(first_temporary, len(self.sizes)):
+            loop.strides[buffer] = aligned(self.sizes[buffer]), 0
+            self.sizes[buffer] = tasks * aligned(self.sizes[buffer])
+        self.steps.append(loop)
+        self.forget_copies(loop.writes)
 
     def check(self, is_bad: Node) -> None:
         """A batch for which this holds anywhere is left to the eager step, which raises torch's own error."""

@@ -12,6 +12,7 @@ from torch import Tensor, UntypedStorage
 from hogwild.jit.capture.graph import Call, Effect, Operation, Variable, View
 from hogwild.jit.codegen import twister
 from hogwild.jit.codegen.calls import Address
+from hogwild.jit.codegen.llvm.engine import Kernel
 from hogwild.jit.codegen.plan import Generated, Plan
 from hogwild.jit.codegen.statements import Draw
 from hogwild.jit.codegen.threads import in_sequence
@@ -89,17 +90,18 @@ class Program:
         draws = any(isinstance(step.statement, Draw) for step in steps)
         state = torch.empty(twister.STATE_BYTES, dtype=torch.uint8, device="cpu") if draws else None
 
-        def placed(argument: Address | float) -> float:
-            if not isinstance(argument, Address):
-                return argument
+        def placed(argument: Address | Kernel) -> float:
+            if isinstance(argument, Kernel):
+                return argument.address
             if state is not None and argument is twister.STATE:
                 return state.data_ptr()
             return self.memory.address(argument.buffer) + argument.offset
 
-        kernel_calls = [call for step in steps for call in step.calls]
-        kernels = in_sequence(
-            [(call.kernel, list(map(placed, call.arguments)), call.tasks, call.most_threads) for call in kernel_calls]
-        )
+        bound = []
+        for call in [call for step in steps for call in step.calls]:
+            arguments = [placed(part) if isinstance(part, (Address, Kernel)) else part for part in call.arguments]
+            bound.append((call.kernel, arguments, call.tasks, call.most_threads))
+        kernels = in_sequence(bound)
         return partial(_checked, kernels) if state is None else partial(_drawing, kernels, state)
 
     def _bind_call(self, call: Call) -> calls.Call:

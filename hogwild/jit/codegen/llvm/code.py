@@ -139,9 +139,10 @@ class Code:
         hint = ("aarch64.hint", [("i32", "1")]) if self.target.is_arm else ("x86.sse2.pause", [])
         self.text.lines.append(self.text.call("void", *hint))
 
-    def yield_processor(self) -> None:
-        self.text.declarations.add("declare i32 @sched_yield()")
-        self.text.assign("call i32 @sched_yield()")
+    def call_library(self, name: str) -> Value:
+        """A function of the process that takes nothing and returns an int."""
+        self.text.declarations.add(f"declare i32 @{name}()")
+        return Value(self.text, self.text.assign(f"call i32 @{name}()"), INT)
 
     def call(self, kernel: Value, words: Array, begin: Value, end: Value) -> Value:
         """Some tasks of another kernel, which is given by its address."""

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from hogwild.jit.codegen.expressions import Load, require
+from hogwild.jit.codegen.lowerings import winograd
 from hogwild.jit.codegen.lowerings.products import add_product
 from hogwild.jit.codegen.lowerings.windows import (
     Pair,
@@ -135,8 +136,8 @@ class _Convolution:
 
 
 def _convolution_of(
-    writer: Writer, filters: Load, stride: Pair, padding: Pair, dilation: Pair, extra: Pair, groups: int
-) -> _Convolution:
+    writer: Writer, filters: Load, outputs: Load, stride: Pair, padding: Pair, dilation: Pair, extra: Pair, groups: int
+) -> _Convolution | winograd.Winograd:
     require(len(filters.shape) in (3, 4) and filters.dtype.kind == "f")
     is_line = len(filters.shape) == 3
 
@@ -144,7 +145,10 @@ def _convolution_of(
         return neutral if is_line else given[0], given[-1]
 
     require(all(more < step for more, step in zip(pair(extra, 0), pair(stride, 1), strict=True)))
-    return _Convolution(writer, channels_last(filters), pair(stride, 1), pair(padding, 0), pair(dilation, 1), groups)
+    filters = channels_last(filters)
+    if max(*stride, *dilation, groups) == 1 and winograd.is_faster(writer, filters, channels_last(outputs)):
+        return winograd.Winograd(writer, filters, pair(padding, 0))
+    return _Convolution(writer, filters, pair(stride, 1), pair(padding, 0), pair(dilation, 1), groups)
 
 
 def _forward(
@@ -160,7 +164,9 @@ def _forward(
     extra: Pair,
     groups: int,
 ) -> None:
-    convolution = _convolution_of(writer, filters, stride, padding, dilation, extra, groups)
+    convolution = _convolution_of(
+        writer, filters, x if is_transposed else out, stride, padding, dilation, extra, groups
+    )
     apply = convolution.backward if is_transposed else convolution.forward
     apply(stored_channels_last(writer, out), channels_last(x), bias)
 
@@ -182,7 +188,9 @@ def _backward(
     groups: int,
     __: object,
 ) -> None:
-    convolution = _convolution_of(writer, filters, stride, padding, dilation, extra, groups)
+    convolution = _convolution_of(
+        writer, filters, x if is_transposed else gradient, stride, padding, dilation, extra, groups
+    )
     gradient = writer.with_unit_stride(channels_last(gradient))
     x = channels_last(x)
     if to_x:
