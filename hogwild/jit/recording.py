@@ -40,7 +40,9 @@ def keys_of(capture: Capture, root: str) -> list[str]:
 
 
 class Recording:
-    def __init__(self, capture: Capture, keys: list[str], poll: Callable[[], object]) -> None:
+    def __init__(
+        self, capture: Capture, keys: list[str], poll: Callable[[], object], allows_winograd: bool = True
+    ) -> None:
         graph = capture.graph
         self.keys = keys
         self.lines = [line for _, line in graph.guards]
@@ -64,7 +66,7 @@ class Recording:
         self._gradient_types = list(map(type, map(_GRADIENT, self._leaf_tensors)))
         self._written = _written_outside(capture)
         self._undo = UndoLog(graph)
-        self.plan = generate(graph, poll)
+        self.plan = generate(graph, poll, allows_winograd)
         self._layout = Layout(self.plan)
         self._program: Program | None = None
         self._quiet_calls: list[BoundCall] = []
@@ -80,8 +82,7 @@ class Recording:
     def changes(self) -> list[Slot | Node]:
         """What is no longer as it was when this was recorded."""
         changes = self._guard.changes()
-        types = list(map(type, map(_GRADIENT, self._leaf_tensors)))
-        if types != self._gradient_types:
+        if list(map(type, map(_GRADIENT, self._leaf_tensors))) != self._gradient_types:
             changes += [Slot(node.value, "grad", node) for node in self._leaves]
         for slot, kind in self._logs:
             if type(slot.get()) is not kind:

@@ -162,6 +162,11 @@ class Replayer:
         except FunctionError as error:
             raise Failure from error.__cause__
         except Exception as error:
+            if isinstance(error, Mismatch) and recording.needs_check and recording.plan.uses_winograd:
+                schedule.allows_winograd = False  # it gives no exact zeros, on which a ReLU's gradient may depend
+                self._kinds.clear()
+                self.causes = ()
+                return False
             if isinstance(error, Mismatch) and recording.checked_at:
                 self._warn(
                     f"a check has found that the replay is wrong: {error}. Calls {recording.checked_at:,} to "
@@ -212,7 +217,7 @@ class Replayer:
             unknown = schedule.first_unknown(keys)
             if unknown and not schedule.first_unknown([key]) and not schedule.wants(unknown, was_costly=True):
                 return NOT_REPLAYED  # after a resume or a change, the call has gone a way that is still rare
-            recording = Recording(capture, keys, self._poll)
+            recording = Recording(capture, keys, self._poll, schedule.allows_winograd)
         except Exception as error:
             self._refuse(key, error)
             return NOT_REPLAYED

@@ -32,6 +32,7 @@ class SpeedUpState(TypedDict):
     recordings: NotRequired[int]
     idle: NotRequired[float]
     has_missed: NotRequired[bool]
+    allows_winograd: NotRequired[bool]
 
 
 def check_after(calls: int) -> int:
@@ -51,6 +52,7 @@ class Schedule:
         self.next_check = check_after(first_call)
         self.idle = 0.0
         """How much has been wasted since the last replay, in calls that had to be taken back."""
+        self.allows_winograd = True
         self._is_eager_to_start = is_eager_to_start
         self.refusals_to_close = 1 if is_eager_to_start else 2
         self._admitted: set[str] = set()
@@ -115,6 +117,7 @@ class Schedule:
             "recordings": self._recordings,
             "idle": self.idle,
             "has_missed": self._has_missed,
+            "allows_winograd": self.allows_winograd,
         }
 
     def load_state_dict(self, state: SpeedUpState) -> None:
@@ -126,6 +129,7 @@ class Schedule:
         self._recordings = state["recordings"]
         self.idle = state["idle"]
         self._has_missed = state["has_missed"]
+        self.allows_winograd = state["allows_winograd"]
         if not self._is_eager_to_start:
             self.closed_until = state["closed_until"]
 

@@ -8,6 +8,7 @@ import torch
 from replays import Unchecked, with_gradients
 from torch.nn import functional as F
 
+import hogwild
 from hogwild.jit.codegen import fusion, threads
 from hogwild.jit.codegen.llvm import engine
 from hogwild.jit.codegen.lowerings import LOWERINGS, winograd
@@ -389,3 +390,29 @@ def test_every_lowering_names_a_kernel_of_torch():
             getattr(space, packet + end, None) for space in (torch.ops.aten, torch.ops.hogwild) for end in ("", "_")
         ]
         assert any(hasattr(found, overload) for found in packets), name
+
+
+@pytest.mark.parametrize("bias", [0.0, 0.1])
+def test_the_plain_sum_takes_winograds_place_where_exact_zeros_matter(bias):
+    layer = torch.nn.Conv2d(32, 32, 3)
+    layer.bias.data.fill_(bias)
+    images = torch.randn(32, 32, 18, 18) * (torch.rand(32, 1, 18, 18) < 0.05)
+
+    def gradient(images):
+        return torch.autograd.grad(layer(images).relu().sum(), layer.bias)[0]
+
+    step = hogwild.jit(gradient)
+    for _ in range(8):
+        torch.testing.assert_close(step(images), gradient(images), rtol=1e-3, atol=0)
+    assert step.replayed_share > 0.5 and ("transform" in step.statements()) == bool(bias)
+
+
+@pytest.mark.parametrize("terms", [9, 900])
+@pytest.mark.parametrize("relu", [torch.relu, torch.relu_])
+def test_a_relu_is_a_part_of_its_product(relu, terms, processor):
+    left = torch.randn(13, terms)
+    left[3, 2] = math.nan
+    replay = Unchecked(lambda *given: relu(torch.mm(*given)), left, right := torch.randn(terms, 35))
+    torch.testing.assert_close(replay(left, right), (left @ right).relu(), equal_nan=True, atol=1e-4, rtol=1e-4)
+    is_fused = any(getattr(statement, "is_rectified", False) for statement in replay.statements)
+    assert is_fused == (terms == 9 or relu is torch.relu_)

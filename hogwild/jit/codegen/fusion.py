@@ -42,7 +42,11 @@ def fused(steps: Sequence[Step], kept: Collection[int]) -> list[Step]:
             continue
         if any(index < writer <= later for operand in producer.reads for writer in writers[operand]):
             continue
-        joined = _as_start(producer, consumer) if isinstance(producer, Product) else _inlined(producer, consumer)
+        joined: Statement | None
+        if isinstance(producer, Product):
+            joined = _as_start(producer, consumer) or _rectified(producer, consumer)
+        else:
+            joined = _inlined(producer, consumer)
         if joined:
             result[later] = joined
             result[index] = None
@@ -54,7 +58,11 @@ def _without_rewrites(steps: Sequence[Step]) -> list[Step]:
     result: list[Step] = []
     for step in steps:
         last = result[-1] if result else None
-        joined = _rewritten(last, step) if isinstance(last, Assign) and isinstance(step, Assign) else None
+        joined: Statement | None = None
+        if isinstance(last, Assign) and isinstance(step, Assign):
+            joined = _rewritten(last, step)
+        elif isinstance(last, Product) and isinstance(step, Assign) and step.writes == last.writes:
+            joined = _rectified(last, step)
         if joined:
             result[-1] = joined
         else:
@@ -87,20 +95,42 @@ def _as_start(product: Product, consumer: Assign) -> Product | None:
     """A product that is only added to something starts from that, as the gradients of a recurrent net do."""
     value = consumer.value
     target = consumer.target
-    if product.start or not (target and isinstance(value, Apply) and value.name == "+" and is_dense(target)):
+    if (
+        product.start
+        or product.is_rectified
+        or not (target and isinstance(value, Apply) and value.name == "+" and is_dense(target))
+    ):
         return None
     loads = [load for load in value.operands if isinstance(load, Load) and not load.lookups]
     if len(loads) != 2 or target.lookups or any(load.strides != target.strides for load in loads):
         return None
     use, other = loads if loads[0].buffer == product.target.buffer else loads[::-1]
-    written = product.target.permute(*range(len(product.target.shape) - product.summed))
-    if other.buffer == use.buffer or (written.offset, written.numel) != (use.offset, use.numel):
-        return None
-    if not is_dense(written):
+    if other.buffer == use.buffer or not _is_whole_result(use, product):
         return None
     shape = product.target.shape
     strides = product.target.strides
     return replace(product, target=target.as_strided(shape, strides), start=other.as_strided(shape, strides))
+
+
+def _rectified(product: Product, consumer: Assign) -> Product | None:
+    """A ReLU of a product is taken while that is still in registers."""
+    target = consumer.target
+    if not (target and is_dense(target) and not target.lookups and len(consumer.loads) == 1):
+        return None
+    [use] = consumer.loads
+    if use.strides != target.strides or not _is_whole_result(use, product) or consumer.value != use.at_least(0):
+        return None
+    if target.buffer in (product.left.buffer, product.right.buffer) or (target.buffer == use.buffer and target != use):
+        return None
+    if product.start and product.start.buffer == target.buffer and target != use:
+        return None
+    return replace(product, target=target.as_strided(product.target.shape, product.target.strides), is_rectified=True)
+
+
+def _is_whole_result(use: Load, product: Product) -> bool:
+    written = product.target.permute(*range(len(product.target.shape) - product.summed))
+    is_same_block = (written.buffer, written.offset, written.numel) == (use.buffer, use.offset, use.numel)
+    return is_same_block and is_dense(written)
 
 
 def _inlined(producer: Assign, consumer: Assign) -> Assign | None:

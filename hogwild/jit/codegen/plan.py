@@ -38,17 +38,21 @@ class Plan:
     """In bytes: of the graph's buffers, and then of those that the generated kernels need."""
     steps: list[Generated | Operation | Call]
 
+    @property
+    def uses_winograd(self) -> bool:
+        return any(isinstance(step, Generated) and isinstance(step.statement, Transform) for step in self.steps)
+
     def __str__(self) -> str:
         steps = [step.statement if isinstance(step, Generated) else step for step in self.steps]
         return printer.show(steps, self.graph.names)
 
 
-def generate(graph: Graph, poll: Callable[[], object] = lambda: None) -> Plan:
+def generate(graph: Graph, poll: Callable[[], object], allows_winograd: bool) -> Plan:
     """`poll` is called every few milliseconds, and may raise to give up."""
     can_generate = engine.can_run_code() and engine.compiler().target.replaces_torch
     target = engine.compiler().target if can_generate else host()
     kept = {*graph.outside, *graph.kept}
-    writer = Writer(graph.sizes, target, kept)
+    writer = Writer(graph.sizes, target, kept, allows_winograd)
     for step in graph.steps:
         poll()
         if not (can_generate and isinstance(step, Operation) and _is_lowered(step, writer)):

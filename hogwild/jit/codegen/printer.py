@@ -29,7 +29,8 @@ class _Printer:
         if isinstance(step, Product):
             start = f"{self._text(step.start)} + " if step.start else ""
             product = f"sum({self._text(step.left)} * {self._text(step.right)})"
-            return _with_ranges(f"{self._text(step.target)} = {start}{product}", step.target.shape)
+            value = f"at_least({start}{product}, 0)" if step.is_rectified else start + product
+            return _with_ranges(f"{self._text(step.target)} = {value}", step.target.shape)
         if isinstance(step, Transform):
             start = f"{self._text(step.start)} + " if step.start else ""
             return _with_ranges(

@@ -56,6 +56,8 @@ class Product:
     right: Load
     start: Load | None
     summed: int
+    is_rectified: bool = False
+    """Whether negative results become 0."""
 
     @property
     def loads(self) -> list[Load]:

@@ -13,7 +13,7 @@ from hogwild.jit.codegen.expressions import Load
 from hogwild.jit.codegen.llvm.arrays import Array, Span, Variable
 from hogwild.jit.codegen.llvm.code import Code
 from hogwild.jit.codegen.llvm.engine import kernel
-from hogwild.jit.codegen.llvm.values import Value, at_most, multiply_add
+from hogwild.jit.codegen.llvm.values import Value, at_least, at_most, multiply_add
 from hogwild.jit.codegen.statements import Product, has_distinct_entries, has_distinct_slices
 from hogwild.jit.codegen.target import Target
 
@@ -80,6 +80,7 @@ def _call(product: Product, processor: Target, first_column: int, column_tiles: 
     tiles = row_tiles * math.prod(loads[0].shape[dim] for dim in outer)
     tasks = _tasks(product.target.permute(*range(column_dim + 1)), tiles)
     arguments = [*addresses, shape[row_dim], row_tiles, tiles // tasks, columns - (vectors - 1) * lanes]
+    arguments.append(0.0 if product.is_rectified else -math.inf)
     arguments += [load.strides[row_dim] for load in loads]
     arguments += [1, 0, 0] * (MOST_SUMMED - product.summed)
     for dim in range(column_dim + 1, len(shape)):
@@ -103,6 +104,7 @@ def _tasks(target: Load, tiles: int) -> int:
 def _tiles(code: Code, dtype: np.dtype, height: int, vectors: int, is_masked: bool) -> None:
     arrays = [code.pointer(dtype) for _ in range(_OPERANDS)]
     rows, row_tiles, tiles_in_task, last_lanes = (code.integer() for _ in range(4))
+    least = code.number(dtype)
     row_strides = [code.integer() for _ in range(_OPERANDS)]
     summed = [[code.integer() for _ in range(3)] for _ in range(MOST_SUMMED)]
     outer_count = code.integer()
@@ -137,7 +139,7 @@ def _tiles(code: Code, dtype: np.dtype, height: int, vectors: int, is_masked: bo
         sums = [[code.zeros(dtype) for _ in spans] for _ in range(height)]
         add_terms(summed, lines(1), moved[2], sums)
         results = [
-            [so_far.value + line[span] for span, so_far in zip(spans, row_sums, strict=True)]
+            [at_least(so_far.value + line[span], least) for span, so_far in zip(spans, row_sums, strict=True)]
             for line, row_sums in zip(lines(3), sums, strict=True)
         ]
         for line, row_results in zip(lines(0), results, strict=True):

@@ -32,10 +32,11 @@ _TERMS_IN_A_BLOCK = 256
 
 
 class Writer:
-    def __init__(self, sizes: Sequence[int], target: Target, kept: Collection[int]) -> None:
+    def __init__(self, sizes: Sequence[int], target: Target, kept: Collection[int], allows_winograd: bool) -> None:
         """`sizes` are those of the graph's buffers. The `kept` ones are read from outside the steps."""
         self.sizes = list(sizes)
         self.target = target
+        self.allows_winograd = allows_winograd
         self.steps: list[Step] = []
         self.saved: dict[int, Sequence[Load]] = {}
         """What a forward kernel leaves for its backward kernel, by the buffer of one of its results."""

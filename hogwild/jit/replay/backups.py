@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from hogwild.jit.check.slots import Slot
+from hogwild.jit.replay.copying import copier
 from hogwild.runtime import internals, memory, nested
 
 
@@ -74,30 +75,40 @@ class OptimizerBackup:
         self._tables = _Tables()
         self._held: list[Any] = []
         self._tensors: list[Tensor] = []
+        self._in_memory: list[Tensor] = []
+        self._first_addresses: list[int] = []
         self._before: list[Tensor] = []
         self._after: list[Tensor] = []
+        self._copy_before = self._copy_after = copier([], [])
 
     def save(self) -> None:
         states = [state for optimizer in self._optimizers for state in optimizer.state.values()]
         self._tables.save([*(optimizer.state for optimizer in self._optimizers), *states])
         values = [value for state in states for value in state.values()]
-        if len(values) != len(self._held) or not all(map(operator.is_, values, self._held)) or not self._tensors:
+        is_same = len(values) == len(self._held) and all(map(operator.is_, values, self._held))
+        if not (is_same and self._tensors and self._addresses() == self._first_addresses):
             self._allocate(values)
-        if self._tensors:
-            internals.copy_all(self._before, self._tensors)
+        self._copy_before()
 
     def note_result(self) -> None:
-        if self._after:
-            internals.copy_all(self._after, self._tensors)
+        self._copy_after()
 
     def restore(self) -> None:
         self._tables.restore()
         for index, tensor in enumerate(self._tensors):
             take_back(tensor, self._before[index], self._after[index] if self._after else None)
 
+    def _addresses(self) -> list[int]:
+        """Sharing a tensor moves its memory."""
+        return list(map(Tensor.data_ptr, self._in_memory))
+
     def _allocate(self, values: list[Any]) -> None:
         self._held = values
         self._tensors = [tensor.detach() for tensor in (*self._parameters, *values) if isinstance(tensor, Tensor)]
+        self._in_memory = list(filter(internals.has_values, self._tensors))
+        self._first_addresses = self._addresses()
         self._before = list(map(torch.empty_like, self._tensors))
         is_shared = any(memory.is_shared(parameter.untyped_storage()) for parameter in self._parameters)
         self._after = list(map(torch.empty_like, self._tensors)) if is_shared else []
+        self._copy_before = copier(self._before, self._tensors)
+        self._copy_after = copier(self._after, self._tensors if is_shared else [])

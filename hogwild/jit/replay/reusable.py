@@ -2,15 +2,10 @@
 
 import operator
 import sys
-from collections.abc import Callable, Sequence
 
-import numpy as np
 from torch import Tensor
 
-from hogwild.jit.codegen.llvm.arrays import Array
-from hogwild.jit.codegen.llvm.code import Code
-from hogwild.jit.codegen.llvm.engine import can_run_code, kernel
-from hogwild.jit.codegen.llvm.values import INT, LONG
+from hogwild.jit.replay.copying import copier
 from hogwild.jit.update.gradients import Gradients
 from hogwild.runtime import dispatch
 
@@ -24,15 +19,15 @@ class ReusableCopies:
         self._copies: list[Tensor] = list(map(_GRADIENT, self._parameters))
         self._held = list(map(Tensor.untyped_storage, self._copies))
         self._storages = list(map(dispatch.storage_id, self._copies))
-        self._copy = block_copier(self._copies, self._sources)
+        self._copy = copier(self._copies, self._sources)
         self._state = self._current_state()
 
     @classmethod
     def of(cls, gradients: Gradients) -> "ReusableCopies | None":
         """Right after they were stored."""
         parameters = gradients.parameters or ()
-        is_usual = all(weight.is_contiguous() and weight.element_size() >= INT.itemsize for weight in parameters)
-        return cls(gradients) if parameters and is_usual and not gradients.tables and can_run_code() else None
+        is_usual = all(weight.is_contiguous() for weight in parameters)
+        return cls(gradients) if parameters and is_usual and not gradients.tables else None
 
     def refill(self) -> bool:
         """False if they must be left to whoever holds them."""
@@ -52,21 +47,3 @@ class ReusableCopies:
             list(map(dispatch.tensor_holders, self._copies)),
             list(map(dispatch.storage_holders, self._storages)),
         )
-
-
-def block_copier(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> Callable[[], object]:
-    """For contiguous tensors of whole 32-bit words. They must outlast it."""
-    pairs = zip(targets, sources, strict=True)
-    table = [(target.data_ptr(), source.data_ptr(), source.nbytes // INT.itemsize) for target, source in pairs]
-    return _copy_blocks().bind(np.array(table, LONG))
-
-
-@kernel
-def _copy_blocks(code: Code) -> None:
-    table = code.matrix(LONG)
-    for index in code.range(table.height):
-        row = table[index]
-        target = Array.at(row[0], INT)
-        source = Array.at(row[1], INT)
-        for span in code.spans(row[2], INT):
-            target[span] = source[span]

@@ -29,19 +29,19 @@ class _Plan:
         self.sum_of_squares = dense_kernels.sum_of_squares(like.dtype).bind(sizes, self.addresses)
         self._optimizers = updater.optimizers
         self.groups = [
-            GroupUpdate(optimizer, group, parameters, tables, updater.stabilizer, like)
+            GroupUpdate(optimizer, group, parameters, tables, updater.stabilizer, like, self.addresses)
             for optimizer in updater.optimizers
             for group in optimizer.param_groups
         ]
 
     def is_current(self) -> bool:
         """False once other code has changed what it was built from."""
-        groups = [group for optimizer in self._optimizers for group in optimizer.param_groups]
-        if len(groups) != len(self.groups) or not all(map(is_known, self._optimizers)):
-            return False
-        return all(
-            update.group is group and update.is_current() for update, group in zip(self.groups, groups, strict=True)
-        )
+        groups: list[dict] = []
+        for optimizer in self._optimizers:
+            if not is_known(optimizer):
+                return False
+            groups += optimizer.param_groups
+        return len(groups) == len(self.groups) and all(map(GroupUpdate.is_current, self.groups, groups))
 
 
 class FusedUpdate:
@@ -70,7 +70,7 @@ class FusedUpdate:
                 return False
             factor = min(1.0, clip / (math.sqrt(squares) + 1e-6)) if clip else 1.0
         for group in plan.groups:
-            group(gradients, plan.addresses, factor, rate_scale)
+            group(gradients, factor, rate_scale)
         if self._updater.touched:
             for table, (ids, _) in zip(gradients.tables, gradients.rows, strict=True):
                 self._updater.touched.mark(table, ids)

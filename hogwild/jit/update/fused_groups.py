@@ -42,8 +42,12 @@ class GroupUpdate:
         tables: Sequence[Tensor],
         stabilizer: Stabilizer | None,
         like: np.ndarray,
+        addresses: np.ndarray,
     ) -> None:
-        """`parameters` and `tables` are those of the whole model that have a dense and a sparse gradient."""
+        """`parameters` and `tables` are those of the whole model that have a dense and a sparse gradient.
+
+        `addresses` will hold those of the dense gradients.
+        """
         self.group = group
         self._optimizer = optimizer
         self._stabilizer = stabilizer
@@ -63,7 +67,8 @@ class GroupUpdate:
         self._ours = [(index, self._by_rows(parameter, False)) for index, parameter in dense if self._rule is None]
         self._counts: list[Sequence[float]] = []
         self._first_counts: list[Sequence[float]] = []
-        self._addresses = np.zeros(len(parameters), np.int64)
+        self._given_addresses = addresses
+        self._addresses = addresses.copy() if stabilizer else addresses
         self._updates = self._updates_by_count(dense) if self._rule else []
         self._extrapolated = [
             (index, self._hold(stabilizer.previous, parameter, parameter), torch.empty_like(parameter))
@@ -72,17 +77,17 @@ class GroupUpdate:
         ]
         self._memory = self._current_memory()
 
-    def is_current(self) -> bool:
-        params = self.group["params"]
-        if len(params) != len(self._members) or not all(map(is_, params, self._members)):
+    def is_current(self, group: Group) -> bool:
+        params = group["params"]
+        if group is not self.group or len(params) != len(self._members) or not all(map(is_, params, self._members)):
             return False
         if self._outline != self._current_outline():
             return False
         if self._held.changes() or self._memory != self._current_memory():
             return False
-        return list(map(_FIRST, self._counts)) == list(map(_FIRST, self._first_counts))
+        return not self._counts or list(map(_FIRST, self._counts)) == list(map(_FIRST, self._first_counts))
 
-    def __call__(self, gradients: Gradients, addresses: np.ndarray, factor: float, rate_scale: float) -> None:
+    def __call__(self, gradients: Gradients, factor: float, rate_scale: float) -> None:
         group = self.group
         rate = float(group["lr"]) * rate_scale
         for index, update in self._sparse:  # sparse updates seldom collide, so they keep their full step
@@ -92,31 +97,27 @@ class GroupUpdate:
         dense = gradients.dense
         if self._stabilizer:
             damping = self._stabilizer.damping(group)
-            dense, addresses = self._extrapolate(dense, addresses, factor, damping)
+            dense = self._extrapolate(dense, factor, damping)
             rate *= damping
             factor = 1.0
         for index, update in self._ours:
             update(None, dense[index].numpy(), rate, factor)
         if self._rule is None:
             return
-        self._addresses[:] = addresses
         for update_all, count in self._updates:
             settings = self._rule.settings(group, rate, -factor if group["maximize"] else factor, count[0] + 1)
             self._settings[: len(settings)] = settings
             update_all()
 
-    def _extrapolate(
-        self, dense: Sequence[Tensor], addresses: np.ndarray, factor: float, damping: float
-    ) -> tuple[list[Tensor], np.ndarray]:
+    def _extrapolate(self, dense: Sequence[Tensor], factor: float, damping: float) -> list[Tensor]:
         results = list(dense)
-        addresses = addresses.copy()
         extrapolate = dense_kernels.extrapolate(self._settings.dtype)
         for index, previous, result in self._extrapolated:
-            where = int(addresses[index]), previous.data_ptr(), result.data_ptr()
+            where = int(self._given_addresses[index]), previous.data_ptr(), result.data_ptr()
             extrapolate(result.numel(), *where, factor, 2 - damping)
             results[index] = result
-            addresses[index] = result.data_ptr()
-        return results, addresses
+            self._addresses[index] = result.data_ptr()
+        return results
 
     def _current_memory(self) -> tuple[list[int], list[int]]:
         return list(map(Tensor.data_ptr, self._tensors)), list(map(Tensor.numel, self._tensors))

@@ -146,7 +146,8 @@ def _convolution_of(
 
     require(all(more < step for more, step in zip(pair(extra, 0), pair(stride, 1), strict=True)))
     filters = channels_last(filters)
-    if max(*stride, *dilation, groups) == 1 and winograd.is_faster(writer, filters, channels_last(outputs)):
+    is_usual = max(*stride, *dilation, groups) == 1
+    if is_usual and writer.allows_winograd and winograd.is_faster(writer, filters, channels_last(outputs)):
         return winograd.Winograd(writer, filters, pair(padding, 0))
     return _Convolution(writer, filters, pair(stride, 1), pair(padding, 0), pair(dilation, 1), groups)
 
