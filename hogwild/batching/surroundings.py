@@ -2,17 +2,19 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from operator import is_not
-from types import CellType, FunctionType, MethodType, ModuleType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from hogwild.jit.check.slots import Slot
+from hogwild.jit.check.snapshot import Snapshot
 from hogwild.runtime import functorch, internals
 from hogwild.runtime.functorch import counted_writes
 from hogwild.runtime.nested import PLAIN_TYPES
 from hogwild.runtime.serialization import functions, usercode
+from hogwild.runtime.serialization.reachable import Node
 
 _LARGEST_CONTAINER = 256
 _DEVICES = ("cpu", "cuda")
@@ -41,22 +43,19 @@ class Surroundings:
     """The attributes, globals and closure cells that the function's code names, and the tensors among them."""
 
     def __init__(self, function: Callable, objects: Sequence[Any]) -> None:
-        self._tables: list[dict] = []
-        self._keys: list[Any] = []
-        self._cells: list[CellType] = []
-        self._lists: list[tuple[list, list, bool]] = []
+        self._slots: dict[Slot, None] = {}
+        self._lists: Snapshot | None = None
         self.tensors: list[Tensor] = []
         self._walk(function, objects)
-        self._values = self._current()
-        self._entries = list(zip(self._tables, self._keys, self._values, strict=False))
-        self._writes = [(tensor, counted_writes(tensor)) for tensor in self.tensors if not tensor.is_inference()]
-
-    @property
-    def settings(self) -> tuple:
-        """The plain values among them, which may decide what kind of result the function gives."""
-        return tuple(
-            value if type(value) in PLAIN_TYPES and type(value) is not float else type(value) for value in self._values
+        self._assignments = Snapshot()
+        for slot in self._slots:
+            self._assignments.add_slot(slot)
+        values = [slot.get() for slot in self._slots]
+        self.settings = tuple(
+            value if type(value) in PLAIN_TYPES and type(value) is not float else type(value) for value in values
         )
+        """The plain values among them, which may decide what kind of result the function gives."""
+        self._writes = [(tensor, counted_writes(tensor)) for tensor in self.tensors if not tensor.is_inference()]
 
     @property
     def were_written(self) -> bool:
@@ -64,58 +63,37 @@ class Surroundings:
         for tensor, count in self._writes:
             if counted_writes(tensor) != count:
                 return True
-        for now, old, may_grow in self._lists:
-            if any(map(is_not, now, old)) or (len(now) != len(old) and not may_grow):
-                return True
-        return False
+        return bool(self._lists and self._lists.changes())
 
     def are_current(self) -> bool:
-        """Each call asks, and for a dozen entries plain loops take half the time of `any` or `map`."""
-        for table, key, value in self._entries:
-            if table.get(key) is not value:
-                return False
-        if self._cells and any(map(is_not, self._current(), self._values)):
-            return False
-        return not self.were_written
+        return not (self._assignments.changes() or self.were_written)
 
     @contextmanager
     def restored(self) -> Iterator[None]:
         """Inside the block, whatever has been assigned since has its old value."""
-        now = self._current()
-        changed = [index for index, pair in enumerate(zip(now, self._values, strict=True)) if pair[0] is not pair[1]]
-        self._assign(changed, self._values)
+        assigned = {slot: slot.get() for slot in self._assignments.changes() if isinstance(slot, Slot)}
+        if assigned:
+            self._assignments.restore()
         try:
             yield
         finally:
-            self._assign(changed, now)
+            for slot, value in assigned.items():
+                slot.set(value)
 
     def undo_assignments(self) -> None:
-        self._assign(range(len(self._values)), self._values)
-
-    def _current(self) -> list[Any]:
-        values = list(map(dict.get, self._tables, self._keys))
-        return values + [cell.cell_contents for cell in self._cells] if self._cells else values
-
-    def _assign(self, indices: Sequence[int], values: list[Any]) -> None:
-        for index in indices:
-            if index < len(self._keys):
-                self._tables[index][self._keys[index]] = values[index]
-            else:
-                self._cells[index - len(self._keys)].cell_contents = values[index]
+        self._assignments.restore()
 
     def _walk(self, function: Callable, objects: Sequence[Any]) -> None:
         """Follows only the attributes that some code on the way names, so it goes on until no name is new."""
         names = {"training"}
         holders = []
         seen = set()
-        watched = set()
         pending: list[Any] = [function, *objects]
 
         def watch(table: dict, key: Any) -> None:
-            if (id(table), key) not in watched:
-                watched.add((id(table), key))
-                self._tables.append(table)
-                self._keys.append(key)
+            slot = Slot(table, key)
+            if slot not in self._slots:
+                self._slots[slot] = None
                 pending.append(table[key])
 
         while pending:
@@ -132,7 +110,7 @@ class Surroundings:
                     for name in usercode.named_globals(value):
                         watch(value.__globals__, name)
                     cells = [cell for cell in value.__closure__ or () if functions.cell_contents(cell)]
-                    self._cells += cells
+                    self._slots |= {Slot(cell, "cell_contents"): None for cell in cells}
                     pending += [cell.cell_contents for cell in cells]
                 elif isinstance(value, MethodType):
                     pending += [value.__self__, value.__func__]
@@ -159,8 +137,12 @@ class Surroundings:
             return
         pending += container
         if isinstance(container, list) and container:
-            is_log = not any(isinstance(item, Tensor | float | nn.Module) for item in container)
-            self._lists.append((container, list(container), is_log))
+            self._lists = self._lists or Snapshot()
+            if any(isinstance(item, Tensor | float | nn.Module) for item in container):
+                self._lists.add(Node(container, None, ""))
+            else:  # a log, which may grow
+                for index in range(len(container)):
+                    self._lists.add_slot(Slot(container, index))
 
 
 def _attributes(holder: object, names: set[str]) -> list[tuple[dict, str]]:

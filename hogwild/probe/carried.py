@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,9 +19,10 @@ from hogwild.data import batches
 from hogwild.jit.check.comparison import Effect
 from hogwild.jit.check.side_effects import CallWatch
 from hogwild.model.attributes import parts_of
-from hogwild.probe.snapshot import Snapshot
 from hogwild.probe.staleness import is_library_optimizer
+from hogwild.probe.step_state import StepState, is_alike
 from hogwild.runtime import internals, randomness
+from hogwild.runtime.serialization.reachable import Node
 from hogwild.verify.copies import ModelCopies
 from hogwild.worker.step import LossStep, Outcome, UpdateObserver
 
@@ -43,7 +45,9 @@ class Carried:
 class _Ending:
     """Of one trial."""
 
-    state: Snapshot
+    state: StepState
+    differing: list[str]
+    """The names of what differs from the trial before."""
     rates: list[float]
     effect: Effect
 
@@ -111,10 +115,10 @@ class StateWatch:
         done = self._step.steps - self._first_step
         if self.found or self._changed or not (done in _FIRST_LOOKS or (done and started >= self._next_look)):
             return
-        changed = self._earlier.changed()
-        names = [node.name for node in changed]
+        changed = self._earlier.snapshot.changes()
+        names = [change.name for change in changed]
         names += [_RATE] if self._rates() != self._earlier_rates else []
-        large = [node for node in changed if self._earlier.lacks_values_of(node)]
+        large = [node for node in changed if isinstance(node, Node) and id(node.value) in self._earlier.uncopied]
         if self._earlier.iterators:
             self.found = Carried(self._earlier.iterators[0], "it is an iterator")
         elif sum(node.value.nbytes for node in large) > _LARGEST_TRIED:
@@ -140,7 +144,9 @@ class StateWatch:
             outcome = self._step.run_eagerly(batch, rate_scale)
         present = self._snapshot()
         obstacle = code.outside_call or self._obstacle(present)
-        if obstacle and after_first_step and not after_first_step.changed():  # the first step has filled a cache
+        if (
+            obstacle and after_first_step and not after_first_step.snapshot.changes()
+        ):  # the first step has filled a cache
             self._changed = []
             self.forget_changes()
             return outcome
@@ -153,7 +159,7 @@ class StateWatch:
             self.forget_changes()
         return outcome
 
-    def _obstacle(self, present: Snapshot) -> str | None:
+    def _obstacle(self, present: StepState) -> str | None:
         for name in present.iterators + present.foreign_memory:
             return f"`{name}` could not be put back"
         for optimizer in self._optimizers:
@@ -162,19 +168,19 @@ class StateWatch:
                 return f"the state of {type(optimizer).__name__} could not be put back"
         return None
 
-    def _try(self, batch: Any, present: Snapshot) -> Carried | None:
+    def _try(self, batch: Any, present: StepState) -> Carried | None:
         buffers = [name for name, _ in self._model.named_buffers()]
         leaves = [tensor for tensor in present.shared_tensors if tensor.requires_grad]
         sandbox = ModelCopies({"": self._model}, leaves, buffers, self._optimizers)
         shared = {tensor: tensor.detach().clone() for tensor in present.shared_tensors + self._earlier.shared_tensors}
         generators = [(generator, randomness.state_of(generator)) for generator in present.generators]
 
-        def put_back(state: Snapshot) -> None:
-            state.restore()
+        def put_back(state: StepState) -> None:
+            state.snapshot.restore()
             for generator, generator_state in generators:
                 randomness.load_state(generator, generator_state)
 
-        def trial(state: Snapshot, rates: list[float]) -> _Ending:
+        def trial(state: StepState, rates: list[float], before: _Ending | None = None) -> _Ending:
             endings = []
 
             def step() -> dict[str, Tensor]:
@@ -184,7 +190,10 @@ class StateWatch:
                 with _private_copies(shared):
                     self._step.rehearse(batches.deep_copy(batch))
                     written = {str(index): tensor.detach() for index, tensor in enumerate(shared)}
-                endings.append((self._snapshot(), self._rates()))
+                is_equal = partial(is_alike, shared=self._models_tensors())
+                differing = before.state.snapshot.changes(is_equal) if before else []
+                names = sorted((change.name for change in differing), key=lambda name: name.count("."))
+                endings.append((self._snapshot(), names, self._rates()))
                 return written
 
             try:
@@ -195,21 +204,22 @@ class StateWatch:
 
         try:
             from_earlier = trial(self._earlier, self._earlier_rates)
-            from_present = trial(present, self._rates())
+            from_present = trial(present, self._rates(), from_earlier)
         except Exception as error:
             return Carried(self._changed[0], f"a second call raised {type(error).__name__}")
-        differing = from_earlier.state.differences(from_present.state)
-        if differing:
-            return Carried(differing[0].name)
+        if from_present.differing:
+            return Carried(from_present.differing[0])
         if from_earlier.rates != from_present.rates:
             return Carried(_RATE)
         return None if _is_same_effect(from_earlier.effect, from_present.effect) else Carried(self._changed[0])
 
-    def _snapshot(self) -> Snapshot:
-        tensors = {key for key, part in parts_of(self._model).items() if not isinstance(part, nn.Module)}
+    def _models_tensors(self) -> set[int]:
+        return {key for key, part in parts_of(self._model).items() if not isinstance(part, nn.Module)}
+
+    def _snapshot(self) -> StepState:
         name = "step" if self._step.config.has_own_step else "loss"
         roots = {"model": self._model, name: self._step.task.loss, "a hook for all modules": internals.module_hooks()}
-        return Snapshot(roots, tensors, self._copied)
+        return StepState(roots, self._models_tensors(), self._copied)
 
     def _groups(self) -> list[dict[str, Any]]:
         """Those whose rate only the user's own step changes."""

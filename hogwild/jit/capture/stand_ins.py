@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from hogwild.jit.check.snapshot import COPIED_BYTES
+from hogwild.jit.check.values import COPIED_BYTES
 
 LONGEST = 10_000
 PYTHON_GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)

@@ -5,7 +5,6 @@ Code can reach an attribute or a global only by naming it. So before any code fi
 
 import dis
 import functools
-import inspect
 import logging
 import sys
 import threading
@@ -21,8 +20,8 @@ import numpy as np
 from torch import Tensor
 
 from hogwild.jit.check.side_effects import is_trusted
-from hogwild.jit.check.slots import ABSENT, Slot
-from hogwild.jit.check.snapshot import Snapshot
+from hogwild.jit.check.slots import ABSENT, Slot, slot_names
+from hogwild.jit.check.snapshot import AnyName, Snapshot
 from hogwild.jit.refusal import Causes
 from hogwild.runtime import internals
 from hogwild.runtime.serialization import functions, reachable
@@ -218,7 +217,7 @@ class Reads:
     def _expand_attributes(self, node: Node) -> None:
         value = node.value
         kind: Any = type(value)
-        slots = [Slot(value, name, node) for name in _slot_names(kind)]
+        slots = [Slot(value, name, node) for name in slot_names(kind)]
         if kind.__dictoffset__ or isinstance(value, threading.local):
             table = Node(object.__getattribute__(value, "__dict__") if kind.__dictoffset__ else vars(value), node, "")
             if id(table.value) not in self.reached:
@@ -232,7 +231,7 @@ class Reads:
     def _expand_class(self, node: Node) -> None:
         cls = node.value
         if not is_trusted(cls.__module__):
-            self.before.add_keys(node, _Everything())
+            self.before.add_keys(node, AnyName())
             self._keyed.append((node, True))
             self._attributes[id(cls)] = [Slot(cls, name, node) for name in vars(cls)]
             self._watch_named(self._attributes[id(cls)], False)
@@ -283,22 +282,11 @@ class Reads:
             self._compared.append(node)
 
 
-class _Everything:
-    def __contains__(self, _: object) -> bool:
-        return True
-
-
 def _is_plain_object(value: object) -> bool:
     """Whether it is written in Python throughout, and so holds nothing but attributes."""
     return all(
         base is object or base.__flags__ & (1 << 9) and "__new__" not in vars(base) for base in type(value).__mro__
     )
-
-
-@functools.lru_cache(maxsize=1024)
-def _slot_names(kind: type) -> list[str]:
-    bases = [base for base in kind.__mro__ if "__slots__" in vars(base)]
-    return [name for base in bases for name, member in vars(base).items() if inspect.ismemberdescriptor(member)]
 
 
 def _names_in(code: CodeType) -> list[str]:

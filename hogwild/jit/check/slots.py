@@ -1,12 +1,13 @@
 """A slot is one thing that Python can assign to: an entry, an attribute, a global or a closure's cell."""
 
+import inspect
 import operator
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 from contextvars import ContextVar
 from enum import Enum
-from functools import partial
+from functools import lru_cache, partial
 from types import CellType
 from typing import Any
 
@@ -74,6 +75,13 @@ class Slot:
                 return
             with suppress(AttributeError, ValueError):
                 base.__delattr__(holder, key)
+
+
+@lru_cache(maxsize=1024)
+def slot_names(kind: type) -> list[str]:
+    """The attributes that its instances keep outside their `__dict__`."""
+    bases = [base for base in kind.__mro__ if "__slots__" in vars(base)]
+    return [name for base in bases for name, member in vars(base).items() if inspect.ismemberdescriptor(member)]
 
 
 def _reader(holder: Any, key: Any) -> Callable[[], Any]:

@@ -1,26 +1,30 @@
 """The one snapshot of Python's state. It tells what has changed, quickly if nothing has, and can put it back."""
 
 import operator
-import zlib
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Container, Iterable
 from itertools import chain
 from types import CellType, FunctionType
 from typing import Any
 
-import numpy as np
-import torch
 from torch import Tensor
 
+from hogwild.jit.check import values
 from hogwild.jit.check.slots import ABSENT, Slot
-from hogwild.runtime import internals, randomness
+from hogwild.runtime import internals
 from hogwild.runtime.serialization import reachable
 from hogwild.runtime.serialization.reachable import Node
 
-COPIED_BYTES = 1 << 18
-_SUMMED_BYTES = 1 << 28
 _FALSE_ALARMS = 4
 _FLAGS = operator.attrgetter("shape", "requires_grad", *internals.TENSOR_HOOKS)
+Comparison = Callable[[Any, Any], bool]
+
+
+class AnyName:
+    """For `add_keys`."""
+
+    def __contains__(self, _: object) -> bool:
+        return True
 
 
 class _Glance:
@@ -31,16 +35,29 @@ class _Glance:
         self._sized = [container for container in sized if len(container)]
         self._lengths = list(map(len, self._sized))
         self._contents = contents
-        self._readers = [slot.read if slot.get() is not ABSENT else slot.get for slot in slots]
-        self._objects = [*chain.from_iterable(contents), *map(operator.call, self._readers)]
+        self._objects = list(chain.from_iterable(contents))
+        self._entries: list[tuple[dict, Any, Any]] = []
+        self._others: list[tuple[Callable[[], Any], Any]] = []
+        for slot in slots:
+            value = slot.get()
+            if type(slot.holder) in (dict, OrderedDict) and value is not ABSENT:
+                self._entries.append((slot.holder, slot.key, value))
+            else:
+                self._others.append((slot.get if value is ABSENT else slot.read, value))
 
     def sees_same_objects(self) -> bool:
+        """For single entries, a plain loop takes half the time of `all` and `map`."""
         try:
-            if any(self._empty):
+            for table, key, value in self._entries:
+                if table[key] is not value:
+                    return False
+            for read, value in self._others:
+                if read() is not value:
+                    return False
+            if any(self._empty) or (self._sized and list(map(len, self._sized)) != self._lengths):
                 return False
-            objects = chain(chain.from_iterable(self._contents), map(operator.call, self._readers))
-            return list(map(len, self._sized)) == self._lengths and all(map(operator.is_, objects, self._objects))
-        except (AttributeError, ValueError, RuntimeError):  # an emptied slot, or another thread's write
+            return not self._contents or all(map(operator.is_, chain.from_iterable(self._contents), self._objects))
+        except (AttributeError, LookupError, ValueError, RuntimeError):  # an emptied slot, or another thread's write
             return False
 
 
@@ -73,8 +90,12 @@ class Snapshot:
             self.add_slot(Slot(value, "cell_contents", node))
         elif internals.has_values(value):
             self._add_tensor(node)
-        elif read := _reader(value):
+        elif read := values.reader_for(value):
             self._others.append((node, read, read(value)))
+
+    def add_copy(self, node: Node) -> None:
+        """Of a tensor or an array of any size. Only its values count, and they can be put back."""
+        self._others.append((node, values.copy_of, values.copy_of(node.value)))
 
     def add_slot(self, slot: Slot) -> None:
         self._glance = None
@@ -93,13 +114,13 @@ class Snapshot:
         changes = self.changes()
         return changes[0].name if changes else None
 
-    def changes(self) -> list[Slot | Node]:
-        """A node stands for a change that is no assignment."""
+    def changes(self, is_equal: Comparison | None = None) -> list[Slot | Node]:
+        """A node stands for a change that is no assignment. `is_equal` tells whether another object counts as one."""
         found: list[Slot | Node] = []
         if not (self._glance and self._glance.sees_same_objects()):
             glance = self._new_glance()  # first, or it could miss what another thread changes meanwhile
-            found = self._changed_entries()
-            self._glance = None if found else glance
+            found = self._changed_entries(is_equal or is_same)
+            self._glance = None if found or is_equal else glance
         if self._tensors and (layouts := _layouts_of(self._tensors)) != self._layouts:
             pairs = zip(zip(*layouts, strict=True), zip(*self._layouts, strict=True), strict=True)
             found += [node for node, (new, old) in zip(self._tensor_nodes, pairs, strict=True) if new != old]
@@ -108,8 +129,8 @@ class Snapshot:
         return found
 
     def restore(self) -> None:
-        """Slots, containers and small arrays."""
-        for change in self._changed_entries():
+        """Slots, containers, small arrays and copies."""
+        for change in self._changed_entries(is_same):
             if isinstance(change, Slot) and isinstance(change.holder, type):  # an attribute that the class lacked
                 change.set(ABSENT)
         for slot, value in zip(reversed(self._slots), reversed(self._slot_values), strict=True):
@@ -118,8 +139,8 @@ class Snapshot:
         for node, saved in self._containers:
             _refill(node.value, saved)
         for node, read, old_values in self._others:
-            if read is _bytes_of and read(node.value) != old_values and not node.value.dtype.hasobject:
-                node.value[...] = np.frombuffer(old_values[0], node.value.dtype).reshape(node.value.shape)
+            if read is values.copy_of and read(node.value) != old_values:
+                values.put_back(node.value, old_values)
 
     def _add_tensor(self, node: Node) -> None:
         tensor = node.value
@@ -131,7 +152,7 @@ class Snapshot:
             if hooks is not None:
                 self.add(Node(hooks, node, "hooks"))
         if self._watch_values(tensor):
-            self._others.append((node, _values_of, _values_of(tensor)))
+            self._others.append((node, values.writes_and_checksum, values.writes_and_checksum(tensor)))
 
     def _new_glance(self) -> _Glance:
         """Reading a whole dict is faster than looking up a third of it, unless its other entries keep changing."""
@@ -154,9 +175,9 @@ class Snapshot:
                 whole.add(key)
         return _Glance(list(sized.values()), contents, [slot for slot in self._slots if id(slot.holder) not in whole])
 
-    def _changed_entries(self) -> list[Slot | Node]:
+    def _changed_entries(self, is_equal: Comparison) -> list[Slot | Node]:
         slots = zip(self._slots, self._slot_values, strict=True)
-        found: list[Slot | Node] = [slot for slot, old in slots if not is_same(old, slot.get())]
+        found: list[Slot | Node] = [slot for slot, old in slots if not is_equal(old, slot.get())]
         for node, keys, names in self._keys:
             table = _table_of(node)
             if names is not None:
@@ -164,7 +185,7 @@ class Snapshot:
             elif len(table) != len(keys):
                 found.append(node)
         for node, saved in self._containers:
-            found += _changed_items(node, saved)
+            found += _changed_items(node, saved, is_equal)
         return found
 
 
@@ -180,18 +201,18 @@ def _items(table: Any) -> Iterable[tuple[Any, Any]]:
     return _base(table).items(table)
 
 
-def _changed_items(node: Node, saved: Any) -> list[Slot | Node]:
+def _changed_items(node: Node, saved: Any, is_equal: Comparison) -> list[Slot | Node]:
     container = node.value
     if isinstance(saved, dict):
         new = dict(_items(container))
-        keys = [key for key in saved | new if not is_same(saved.get(key, ABSENT), new.get(key, ABSENT))]
+        keys = [key for key in saved | new if not is_equal(saved.get(key, ABSENT), new.get(key, ABSENT))]
         if keys:
             return [Slot(container, key, node) for key in keys]
-        return [] if all(map(is_same, saved, new)) else [node]
+        return [] if all(map(is_equal, saved, new)) else [node]
     items = list(_base(container).keys(container) if isinstance(container, dict) else container)
     if len(items) != len(saved) or (isinstance(container, set) and container != set(saved)):
         return [node]
-    indices = [] if isinstance(container, set) else [i for i, item in enumerate(items) if not is_same(saved[i], item)]
+    indices = [] if isinstance(container, set) else [i for i, item in enumerate(items) if not is_equal(saved[i], item)]
     return (
         [Slot(container, index, node) for index in indices] if isinstance(container, list) else [node] * bool(indices)
     )
@@ -233,48 +254,6 @@ def _changed_parts(node: Node, old: list, new: list) -> list[Node]:
 
 def _layouts_of(tensors: list[Tensor]) -> tuple[list, list, list]:
     return list(map(Tensor.data_ptr, tensors)), list(map(Tensor.stride, tensors)), list(map(_FLAGS, tensors))
-
-
-def _values_of(tensor: Tensor) -> list:
-    """The count of writes misses those made through `.data`, and the checksum those to a part of a large tensor."""
-    return [internals.write_count(tensor), checksum(tensor)]
-
-
-def _bytes_of(array: np.ndarray) -> list:
-    return [array.tobytes(), array.shape]
-
-
-def checksum(values: Tensor | np.ndarray) -> int:
-    """Of all bytes of a small tensor or array, and of evenly spread ones of a large one."""
-    if isinstance(values, Tensor):
-        storage = values.untyped_storage()
-        content = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
-        return zlib.crc32(content[:: _stride(len(content))].cpu().numpy().tobytes())
-    spread = zlib.crc32(values.flat[:: _stride(values.nbytes)].tobytes())
-    is_numbers = values.dtype.kind in "biuf" and values.itemsize <= 8
-    if is_numbers and values.flags.writeable and COPIED_BYTES < values.nbytes <= _SUMMED_BYTES:
-        # Unlike a tensor, an array counts no writes, and a step may change only a few of its entries.
-        return spread + int(values.view(f"u{values.itemsize}").sum())
-    return spread
-
-
-def _stride(size: int) -> int:
-    return 1 if size <= COPIED_BYTES else size // 4096 | 1
-
-
-def _reader(value: object) -> Callable[[Any], list] | None:
-    """What to compare of an object that is no container, if it can change."""
-    if isinstance(value, np.ndarray):
-        return _bytes_of if value.nbytes <= COPIED_BYTES else lambda array: [checksum(array)]
-    if isinstance(value, Tensor):
-        return None if value.layout == torch.strided else lambda sparse: [internals.write_count(sparse)]
-    if randomness.is_own_generator(value):
-        return lambda generator: [
-            checksum(state) if isinstance(state := randomness.state_of(generator), Tensor) else state
-        ]
-    if isinstance(value, FunctionType | type) or hasattr(type(value), "__slots__") and not isinstance(value, tuple):
-        return lambda holder: [content for _, content in reachable.contents(holder)]
-    return None
 
 
 def _identical(first: list, second: list) -> bool:
