@@ -85,8 +85,8 @@ def _distance(first: Tensor, second: Tensor | None) -> float:
     """Entries that are the same infinity, as in a mask, or both NaN count for nothing."""
     squares = 0.0
     wide = torch.promote_types(first.dtype, torch.float64)
-    parts = first.reshape(-1).split(_CHUNK)
-    for part, other in zip(parts, parts if second is None else second.reshape(-1).split(_CHUNK), strict=True):
+    parts = _chunks(first)
+    for part, other in zip(parts, parts if second is None else _chunks(second), strict=True):
         norm = torch.linalg.vector_norm(part if second is None else part - other, dtype=wide).item()
         if not math.isfinite(norm):
             is_same = (part == other) | (part.isnan() & other.isnan())
@@ -94,6 +94,10 @@ def _distance(first: Tensor, second: Tensor | None) -> float:
             norm = torch.linalg.vector_norm(apart, dtype=wide).item()
         squares += norm * norm
     return math.sqrt(squares)
+
+
+def _chunks(tensor: Tensor) -> Sequence[Tensor]:
+    return [tensor] if tensor.numel() <= _CHUNK else tensor.reshape(-1).split(_CHUNK)
 
 
 def shift(tensor: Tensor, generator: torch.Generator) -> None:

@@ -1,7 +1,4 @@
-"""Runs a list of generated kernels in one call from Python, and shares the large ones among threads.
-
-Each thread that calls has a team of helpers, and a board in memory on which it offers them parts. It takes back a part
-that no helper has claimed. So a helper that is asleep, descheduled or lost in a fork delays nothing.
+"""Runs a list of generated kernels in one call from Python, with a team of helper threads for each thread that calls.
 
 Torch's own threads spin for milliseconds after each of its operations, and would take the helpers' CPUs. So where the
 number of threads is torch's, those threads are the helpers, unless the machine is overloaded.
@@ -19,22 +16,12 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 
-from hogwild.jit.codegen.llvm.arrays import Array, Variable
-from hogwild.jit.codegen.llvm.code import Code
-from hogwild.jit.codegen.llvm.engine import Argument, Kernel, kernel
-from hogwild.jit.codegen.llvm.values import LONG, Value, at_most
+from hogwild.jit.codegen import sequences
+from hogwild.jit.codegen.llvm.engine import Argument, Kernel
+from hogwild.jit.codegen.llvm.values import LONG
+from hogwild.jit.codegen.sequences import HAS_STOPPED, IS_BUSY, MOST_THREADS
 
-MOST_THREADS = 64
-_LINE = 16
-"""Words between those that different threads write."""
-_IS_BUSY, _CALL, _PARTS, _HAS_STOPPED = range(4)
-_DONE = _LINE
-_FIRST_OFFER = 2 * _LINE
-_KERNEL, _WORDS, _TASKS, _MOST, _HEAD = range(5)
-"""The words before a call's arguments."""
-_SPINS = 32
-_IDLE_ROUNDS = 200
-"""Of that many spins and one yield. That is about as long as Python takes between two replays."""
+_UNUSED_BOARD = sequences.new_board()
 _IDLE_SECONDS = 1.0
 _SHORTEST_TIME_SLICE = 0.002
 _PATIENCE = 20
@@ -45,7 +32,7 @@ Bound = tuple[Kernel, Sequence[Argument], int, int]
 
 class _Helper:
     def __init__(self, board: np.ndarray, index: int) -> None:
-        self._serve = _serve().bind(board, index)
+        self._serve = sequences.serve().bind(board, index)
         self._state = threading.Condition()
         self._is_awake = self._is_alive = False
 
@@ -71,8 +58,8 @@ class _Helper:
 
 class _Team(threading.local):
     def __init__(self) -> None:
-        self.board = np.zeros(_FIRST_OFFER + MOST_THREADS * _LINE, LONG)
-        self.openmp_board = np.zeros_like(self.board)
+        self.board = sequences.new_board()
+        self.openmp_board = sequences.new_board()
         self.crowded_until = 0.0
         self.helpers: list[_Helper] = []
         self.count: int | None = None
@@ -114,8 +101,8 @@ def in_sequence(calls: Sequence[Bound]) -> Callable[[], float]:
         parts.append(struct.pack("qqqq", called.address, len(packed) // LONG.itemsize, tasks, most_threads) + packed)
     words = np.frombuffer(b"".join(parts), LONG)
     most = min(MOST_THREADS, max(most_threads for *_, most_threads in calls))
-    sequence = _sequence()
-    alone = sequence.bind(words, np.zeros(1 + _PARTS, LONG), 1)
+    sequence = sequences.sequence()
+    alone = sequence.bind(words, _UNUSED_BOARD, 1)
     vars(alone)["calls"] = calls  # their arrays must stay
     if most == 1:
         return alone
@@ -144,104 +131,20 @@ def _with_helpers(sequence: Kernel, words: np.ndarray, count: int) -> float:
     team = _team
     while len(team.helpers) < count - 1:
         team.helpers.append(_Helper(team.board, len(team.helpers) + 1))
-    team.board[_IS_BUSY] = 1
+    team.board[IS_BUSY] = 1
     for helper in team.helpers[: count - 1]:
         helper.wake()
     try:
         return sequence(words, team.board, count)
     finally:
-        team.board[_IS_BUSY] = 0
+        team.board[IS_BUSY] = 0
 
 
 def _with_openmp(sequence: Kernel, words: np.ndarray, count: int) -> float:
     assert _openmp
     board = _team.openmp_board
-    member = _member()
-    board[_IS_BUSY] = 1
+    member = sequences.member()
+    board[IS_BUSY] = 1
     # With a team of another size than torch's, OpenMP would end threads and start them again.
     _openmp(member.address, member.words((words, board, count, sequence.address)), torch.get_num_threads(), 0)
-    return board[_HAS_STOPPED]
-
-
-def _run_part(code: Code, call: Array, part: Value | int, parts: Value | int) -> Value:
-    tasks = call[_TASKS]
-    return code.call(call[_KERNEL], call.offset(_HEAD), tasks * part // parts, tasks * (part + 1) // parts)
-
-
-def _claim(board: Array, part: Value) -> Value:
-    return board.update_atomic(_FIRST_OFFER + part * _LINE, "xchg", 0).differs(0)
-
-
-@kernel
-def _sequence(code: Code) -> None:
-    words, length = code.array(LONG)
-    board, _ = code.array(LONG)
-    threads = code.integer()
-    position = Variable(code.constant(0))
-    with code.repeat(lambda: position.value < length):
-        call = words.offset(position.value)
-        parts = at_most(call[_MOST], threads)
-        with code.when(parts.equals(1)):
-            result = _run_part(code, call, 0, 1)
-            with code.when(result.differs(0)):
-                code.finish(result)
-        with code.when(parts > 1):
-            _share(code, board, call, parts)
-        position.value += call[_WORDS] + _HEAD
-
-
-def _share(code: Code, board: Array, call: Array, parts: Value) -> None:
-    """A helper reads the call only after its claim, and the call stays until all claimed parts are done."""
-    board[_CALL] = call.address()
-    board[_PARTS] = parts
-    board[_DONE] = 0
-    for part in code.range(parts, start=code.constant(1)):
-        board.store_atomic(_FIRST_OFFER + part * _LINE, 1)
-    _run_part(code, call, 0, parts)
-    claimed = Variable(parts - 1)
-    for part in code.range(parts, start=code.constant(1)):
-        with code.when(_claim(board, part)):
-            _run_part(code, call, part, parts)
-            claimed.value -= 1
-    spins = Variable(code.constant(0))
-    with code.repeat(lambda: board.load_atomic(_DONE) < claimed.value):
-        _wait(code, spins)
-
-
-def _wait(code: Code, spins: Variable) -> None:
-    code.pause()
-    spins.value += 1
-    with code.when((spins.value % _SPINS).equals(0)):
-        code.call_library("sched_yield")  # on an overloaded machine, the awaited thread may need this very CPU
-
-
-@kernel
-def _serve(code: Code) -> None:
-    board, _ = code.array(LONG)
-    _help(code, board, code.integer(), _SPINS * _IDLE_ROUNDS)
-
-
-@kernel
-def _member(code: Code) -> None:
-    """What each of OpenMP's threads runs. Its first arguments are those of `_sequence`."""
-    arguments = code.remaining_words()
-    code.array(LONG)
-    board, _ = code.array(LONG)
-    threads = code.integer()
-    sequence = code.integer()
-    part = code.call_library("omp_get_thread_num").to(LONG)
-    with code.when(part.equals(0)):
-        board[_HAS_STOPPED] = code.call(sequence, arguments, part, part).differs(0)
-        board.store_atomic(_IS_BUSY, 0)
-    with code.when(part < threads):
-        _help(code, board, part, 0)
-
-
-def _help(code: Code, board: Array, part: Value, idle_spins: int) -> None:
-    spins = Variable(code.constant(0))
-    with code.repeat(lambda: (spins.value < idle_spins) | board.load_atomic(_IS_BUSY).differs(0)):
-        with code.when(board.load_atomic(_FIRST_OFFER + part * _LINE).differs(0)), code.when(_claim(board, part)):
-            _run_part(code, Array.at(board[_CALL], LONG), part, board[_PARTS])
-            board.update_atomic(_DONE, "add", 1)
-            spins.value = code.constant(0)
-        _wait(code, spins)
+    return board[HAS_STOPPED]

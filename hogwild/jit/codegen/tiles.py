@@ -12,7 +12,7 @@ from hogwild.jit.codegen.calls import Address, KernelCall
 from hogwild.jit.codegen.expressions import Load
 from hogwild.jit.codegen.llvm.arrays import Array, Span, Variable
 from hogwild.jit.codegen.llvm.code import Code
-from hogwild.jit.codegen.llvm.engine import kernel
+from hogwild.jit.codegen.llvm.engine import Kernel, kernel
 from hogwild.jit.codegen.llvm.values import Value, at_least, at_most, multiply_add
 from hogwild.jit.codegen.statements import Product, has_distinct_entries, has_distinct_slices
 from hogwild.jit.codegen.target import Target
@@ -40,6 +40,12 @@ def calls_of(product: Product, processor: Target) -> Iterator[KernelCall]:
         yield _call(product, processor, whole * width, 1, rest)
 
 
+def usual_kernels(dtype: np.dtype, processor: Target) -> list[Kernel]:
+    widest = max(_widths(processor))
+    sizes = [(_height(_MOST_ROWS, vectors, processor), vectors) for vectors in range(1, widest + 1)]
+    return [_tiles(dtype, *size, processor.has_free_masks) for size in [*sizes, (_FEW_ROWS, widest)]]
+
+
 def cycles_for_a_term(rows: int, columns: int, dtype: np.dtype, processor: Target) -> float:
     return _best_width(rows, -(-columns // processor.lanes(dtype)), processor)[0]
 
@@ -51,10 +57,13 @@ def _best_width(rows: int, vectors: int, processor: Target) -> tuple[float, int]
         height = _height(rows, width, processor)
         return -(-rows // height) * max(height * width / 2, (height + width + 2) / 2, 4) if width else 0
 
-    widths = (4, 3) if processor.registers == 32 else (2,)
-    costs = [(vectors // width * cycles(width) + cycles(vectors % width), -width) for width in widths]
+    costs = [(vectors // width * cycles(width) + cycles(vectors % width), -width) for width in _widths(processor)]
     cost, width = min(costs)
     return cost, -width
+
+
+def _widths(processor: Target) -> tuple[int, ...]:
+    return (4, 3) if processor.registers == 32 else (2,)
 
 
 def _height(rows: int, vectors: int, processor: Target) -> int:

@@ -33,11 +33,11 @@ def call_of(statement: Assign, processor: Target) -> KernelCall | None:
     arguments += [*target.shape[1:], *target.strides[:3], *source.strides[:3]]
     tasks = target.shape[0] * target.shape[1] * -(-target.shape[2] // lanes)
     is_masked = processor.has_free_masks or min(target.shape[2:]) < lanes
-    return KernelCall(_transpose(source.dtype, is_masked), arguments, tasks, 5 * target.numel / lanes)
+    return KernelCall(transpose(source.dtype, is_masked), arguments, tasks, 5 * target.numel / lanes)
 
 
 @kernel
-def _transpose(code: Code, dtype: np.dtype, is_masked: bool) -> None:
+def transpose(code: Code, dtype: np.dtype, is_masked: bool) -> None:
     targets = code.pointer(dtype)
     sources = code.pointer(dtype)
     matrices, height, width = (code.integer() for _ in range(3))

@@ -74,7 +74,7 @@ class ForkServer:
             yield ours
 
     def preload(self, *modules: str) -> None:
-        """Import more modules before the next fork. They must start no thread."""
+        """Import more modules before the next fork. They must leave no thread running."""
         channel.send(self._control, channel.NOTICE, " ".join(modules).encode())
 
     def idle(self) -> None:

@@ -28,7 +28,7 @@ def main() -> None:
     with suppress(ValueError, OSError):  # a child holds each shared tensor's file twice while it unpacks them
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65536)), hard))
-    _import_while_caller_lives(["hogwild.runtime.process.child", *sys.argv[4:]], caller)
+    _import_while_caller_lives([*sys.argv[4:], "hogwild.runtime.process.child"], caller)
     children: dict[int, socket.socket] = {}
     try:
         _serve(control, caller, children)
