@@ -134,10 +134,10 @@ class Schedule:
             self.closed_until = state["closed_until"]
 
     def _sightings_needed(self) -> int:
-        """More where there are many kinds, since each is then rare, and where no recording has served twice."""
+        """More where there are many kinds, since each is then rare."""
         if not self._admitted:
             return 1 if self._is_eager_to_start else 2
-        return _SIGHTINGS + self._recordings // 2 if self.replayed > self._recordings else 4 * _SIGHTINGS
+        return _SIGHTINGS + self._recordings // 2
 
     def _may_repeat(self, key: str) -> bool:
         """What keeps changing is recorded ever more rarely, so that it costs next to nothing."""

@@ -4,11 +4,9 @@ Kernels run in a sandbox. Python's state is saved as the code names it. Steps of
 """
 
 import functools
-import operator
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack
-from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
@@ -22,6 +20,7 @@ from hogwild.jit.arguments import Arguments, settings
 from hogwild.jit.capture import stand_ins
 from hogwild.jit.capture.generators import Draws
 from hogwild.jit.capture.numbers import is_scalar
+from hogwild.jit.capture.proxies import Proxies
 from hogwild.jit.capture.recorder import SandboxMode, Unwatched
 from hogwild.jit.capture.saved_tensor import SavedTensor
 from hogwild.jit.capture.shadows import Shadows
@@ -38,7 +37,6 @@ from hogwild.runtime.console import without_warnings
 from hogwild.runtime.serialization.reachable import Node
 
 _OUTSIDE = "do that outside the step"
-_SHORT = 256
 
 
 class Rehearsal:
@@ -64,8 +62,7 @@ class Rehearsal:
         self._traits = subject.traits
         self._shadows = Shadows(self.reads, self.causes, self.convert)
         self._tables_of_settings: dict[int, Any] = {}
-        self._untouched: dict[int, Any] = {}
-        self._in_tuples: set[int] = set()
+        self._proxies = Proxies(self._traits, self.reads, self.causes, self.later)
         self._calls: list[tuple[Callable, tuple]] = []
         self._data = {id(value) for value in (*arguments.tensors, *arguments.containers)}
         self._names: dict[int, str] = {}
@@ -84,8 +81,8 @@ class Rehearsal:
         finally:
             self._put_back(outer)
         if isinstance(error, TypeError):  # C code takes no proxy
-            self.learn_used(self._untouched.values())
-        if self._has_learned:
+            self._proxies.learn_all_used()
+        if self._has_learned or self._proxies.has_learned:
             raise Learned
         if isinstance(error, Refusal):
             raise error
@@ -149,11 +146,11 @@ class Rehearsal:
             self.settings.add(slot)
             self.place(slot, self.setting(slot, value))
             return True
-        if self._may_go_unused(slot, value):
+        if self._proxies.may_go_unused(slot, value):
             self.logs.append((slot, type(value)))
-            self._shadows.add(slot, self._unused(slot, value))
+            self._shadows.add(slot, self._proxies.for_unused(slot, value))
             return True
-        guarded = self._with_proxies(slot.node(value))
+        guarded = self._proxies.guarded(slot.node(value))
         if guarded is not value:
             self._shadows.add(slot, guarded)
             return False
@@ -166,58 +163,13 @@ class Rehearsal:
             self._shadows.add(slot, stand_in)
         return False
 
-    def _may_go_unused(self, slot: Slot | None, value: Any) -> bool:
-        """A long container often is only data whose name the code shares by chance, and a growing one only a log."""
-        traits = self._traits
-        if not isinstance(value, list | deque | dict | set | tuple) or id(value) in traits.used:
-            return False
-        is_log = isinstance(value, list | deque) and (slot in traits.logs or id(value) in traits.growing)
-        return (is_log or len(value) > _SHORT) and id(value) not in self.reads.reached
-
-    def _unused(self, slot: Slot | None, container: Any) -> stand_ins.Proxy:
-        self._untouched[id(container)] = container
-        if slot is None:
-            self._in_tuples.add(id(container))
-
-        def on_use(name: str) -> Callable:
-            if name != "append" or slot is None:
-                self.learn_used([container])
-                raise Abort
-            return functools.partial(self.later, _Append(slot))
-
-        return stand_ins.Proxy(container, on_use)
-
-    def _with_proxies(self, node: Node) -> Any:
-        """For what cannot be watched, also inside tuples. The walk passes over that."""
-        value = node.value
-        if why := stand_ins.why_unwatchable(value):
-            self.reads.reached.setdefault(id(value), node)
-            return stand_ins.Proxy(value, lambda _: self._refuse_to_use(node.name, *why))
-        if type(value) is not tuple and not (isinstance(value, tuple) and hasattr(value, "_fields")):
-            return value
-        items = [
-            self._unused(None, item) if self._may_go_unused(None, item) else self._with_proxies(Node(item, node, index))
-            for index, item in enumerate(value)
-        ]
-        return value if all(map(operator.is_, items, value)) else tuple.__new__(type(value), items)
-
-    def learn_used(self, containers: Iterable[Any]) -> None:
-        for container in containers:
-            self._traits.used[id(container)] = container
-            self._has_learned = True
-
     def may_enter(self, node: Node) -> bool:
         value = node.value
         if id(value) in self._data:  # an argument that the function also reaches by itself
             self._traits.keep(value)
             self._has_learned = True
-        if id(value) in self._untouched:
-            if isinstance(node.parent and node.parent.value, tuple) and id(value) in self._in_tuples:
-                return False
-            self.learn_used([value])
-            raise Abort
-        if why := stand_ins.why_unwatchable(value):
-            self._refuse_to_use(node.name, *why)
+        if not self._proxies.may_enter(node):
+            return False
         if stand_ins.is_lock(value):
             self.causes.abort(f"the step can reach `{node.name}`, which it shares with other threads", _OUTSIDE, False)
         if isinstance(value, randomness.Generator):
@@ -279,7 +231,7 @@ class Rehearsal:
                 outcome = Outcome(result, self._assigned_slots(), calls=self._calls)
                 outcome.items = self._assigned_items(given, {id(table): (index, kind) for index, kind, table in tables})
                 self._note_tensors(outcome)
-            if not (self.causes.found or self._has_learned):
+            if not (self.causes.found or self._has_learned or self._proxies.has_learned):
                 self.on_outcome(outcome)
 
     def _copy_of(self, tensor: Tensor) -> Tensor:
@@ -385,9 +337,6 @@ class Rehearsal:
         with Unwatched():
             return self.sandbox.start.live(read)
 
-    def _refuse_to_use(self, name: str, what: str, cure: str) -> None:
-        self.causes.abort(f"the step uses `{name}`, which is {what}, so its changes cannot be seen", cure)
-
     def _on_code(self, frame: FrameType) -> bool:
         module = str(frame.f_globals.get("__name__"))
         if module.startswith(("hogwild.jit.", "hogwild.runtime.")):
@@ -407,13 +356,3 @@ class Rehearsal:
 
     def _on_call(self, what: str, has_effect: bool) -> None:
         (self.causes.abort if has_effect else self.causes.note)(what, _OUTSIDE)
-
-
-@dataclass(frozen=True)
-class _Append:
-    """To whichever list the slot holds by then."""
-
-    slot: Slot
-
-    def __call__(self, item: Any) -> None:
-        self.slot.get().append(item)
