@@ -415,4 +415,4 @@ def test_a_relu_is_a_part_of_its_product(relu, terms, processor):
     replay = Unchecked(lambda *given: relu(torch.mm(*given)), left, right := torch.randn(terms, 35))
     torch.testing.assert_close(replay(left, right), (left @ right).relu(), equal_nan=True, atol=1e-4, rtol=1e-4)
     is_fused = any(getattr(statement, "is_rectified", False) for statement in replay.statements)
-    assert is_fused == (terms == 9 or relu is torch.relu_)
+    assert is_fused or terms > 9  # a long sum goes in blocks, of which only the last may be rectified

@@ -195,7 +195,7 @@ class Sandbox:
         inputs = set(map(dispatch.storage_id, operands))
         for result, better in zip(nested.leaves(returned), precise, strict=True):
             if has_values(result) and result.dtype == torch.float32 and dispatch.storage_id(result) not in inputs:
-                if result.shape == better.shape:
+                if better is not None and result.shape == better.shape:
                     values = torch.empty(result.untyped_storage().nbytes() // 4, dtype=torch.float64, device="cpu")
                     result.copy_(_like(result, values).copy_(better))
                     self._precise[dispatch.storage_id(result)] = values
