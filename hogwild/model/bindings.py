@@ -46,6 +46,8 @@ class Bindings:
         self._names = set(self._saved_names())
         self._bound: list[_Binding] = []
         self._counts: list[_Binding] = []
+        self._scratch: list[tuple[Tensor, Tensor, Tensor]] = []
+        """Each tensor, with its shared and its private memory."""
         self._first_steps_left = _FIRST_STEPS
         self.assigned: set[str] = set()
         """The buffers that a step has assigned to."""
@@ -57,6 +59,25 @@ class Bindings:
                     if tensor is not None and tensor.layout == torch.strided and internals.is_persistent(module, key):
                         name = f"{prefix}.{key}".lstrip(".")
                         self._bound.append(_Binding(table, key, tensor, tensor.data_ptr(), tensor.data, name))
+
+    def make_private(self, tensor: Tensor) -> None:
+        """From the next turn on. Other workers would overwrite it between this one's forward and backward pass."""
+        self._scratch.append((tensor, tensor.data, tensor.detach().clone()))
+
+    def begin_turn(self) -> None:
+        for tensor, _, private in self._scratch:
+            self._point(tensor, private)
+
+    def end_turn(self) -> None:
+        for tensor, shared, private in self._scratch:
+            self._point(tensor, shared.copy_(private))
+
+    def _point(self, tensor: Tensor, memory: Tensor) -> None:
+        tensor.data = memory
+        for binding in self._bound:
+            if binding.tensor is tensor:
+                binding.home = memory
+                binding.address = memory.data_ptr()
 
     def before_step(self, sole_writer: bool) -> None:
         """`count = count + 1` would erase what others add meanwhile. On a copy, the step's own part can be told."""

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from torch import Tensor
+
 from hogwild.model.sharing import named_buffers_and_attributes
 from hogwild.probe import retention
 from hogwild.probe.carried import Carried, StateWatch
@@ -41,7 +43,7 @@ class _ObservedStep(Step):
 
 
 class _BufferTrials:
-    """Finds how the writes of several workers or nodes to a buffer combine."""
+    """Finds how the writes of several workers or nodes to a buffer combine, and which buffers are scratch space."""
 
     def __init__(self, step: LossStep, findings: list[Finding]) -> None:
         self._step = step
@@ -51,22 +53,28 @@ class _BufferTrials:
         self._writes = {name: internals.write_count(tensor) for name, tensor in self._unknown.items()}
         self._spans_nodes = step.placement.local_slots != step.placement.model_slots
         self._trials = 0
+        self._overwritten: dict[str, Tensor] = {}
+        """In the last step. One that is overwritten only now and then, as a target network is, must stay shared."""
 
     @property
     def is_due(self) -> bool:
+        if self._overwritten:
+            return True
         if not self._unknown or self._trials >= _MOST_BUFFER_TRIALS:
             return False
         if self._step.bindings.assigned & self._unknown.keys():
             return True
-        if not self._spans_nodes:  # a write in place reaches the other workers of a node by itself
-            return False
         is_written = any(internals.write_count(self._unknown[name]) != self._writes[name] for name in self._unknown)
         return is_written or not self._trials
 
     def step_and_try(self, batch: Any, rate_scale: float) -> Outcome:
-        tape = Tape(self._unknown.values())
+        tape = Tape([*self._unknown.values(), *self._overwritten.values()])
         with tape.around_step(), self._step.observed_by(tape):
             outcome = self._step.run_eagerly(batch, rate_scale)
+        scratch = retention.scratch_space_in(tape, self._unknown | self._overwritten)
+        for name in scratch & self._overwritten.keys():
+            self._step.bindings.make_private(self._overwritten[name])
+        self._overwritten = {name: tensor for name, tensor in self._unknown.items() if name in scratch}
         rules = retention.combining_of(tape, self._unknown)
         self._trials += 1
         self._unknown = {name: tensor for name, tensor in self._unknown.items() if name not in rules}

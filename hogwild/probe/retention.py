@@ -1,6 +1,9 @@
 """What becomes of another worker's change to a tensor when a step writes that tensor."""
 
+import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 
 import torch
 from torch import Tensor
@@ -29,6 +32,35 @@ def combining_of(tape: Tape, buffers: Mapping[str, Tensor]) -> dict[str, Combini
         except (RuntimeError, IndexError):  # one is an index, which the shift has put out of range
             groups += [[name] for name in names if len(names) > 1]
     return found
+
+
+def scratch_space_in(tape: Tape, buffers: Mapping[str, Tensor]) -> set[str]:
+    """Those that the step computes with, and overwrites whole with values that owe nothing to their old ones."""
+    keys = Counter(map(key_of, buffers.values()))
+    used = {key for key, count in keys.items() if count == 1 and tape.writes[key]} & tape.reads - tape.python_reads
+    tried = {name: buffer for name, buffer in buffers.items() if key_of(buffer) in used}
+    floats = {name: buffer for name, buffer in tried.items() if buffer.is_floating_point()}
+    with suppress(RuntimeError, IndexError):  # one trial for all rules out most, such as running means
+        marks = list(map(tape.mark, floats.values()))
+        [kept] = _kept_shares(tape, list(floats.values()), marks, [_FAR]) if floats else [[]]
+        for name, share in zip(floats, kept, strict=True):
+            if share.abs().max() > _NEAR:
+                del tried[name]
+    return {name for name, buffer in tried.items() if _is_overwritten(tape, buffer)}
+
+
+def _is_overwritten(tape: Tape, buffer: Tensor) -> bool:
+    mark = tape.mark(buffer)
+
+    def after(value: float) -> Tensor:
+        storage = buffer.untyped_storage().clone()
+        viewed_like(buffer, storage).fill_(value)
+        return tape.replay({key_of(buffer): storage})[mark]
+
+    try:
+        return not after(math.nan).isnan().any() if buffer.is_floating_point() else torch.equal(after(0), after(1))
+    except (RuntimeError, IndexError):  # a kernel has rejected the old values, and so uses them
+        return False
 
 
 def keeps_others_updates(tape: Tape, parameters: Sequence[Tensor]) -> bool:

@@ -59,6 +59,9 @@ class Tape(dispatch.DispatchMode):
         self.is_paused = False
         self.writes: Counter[int] = Counter()
         """How often each memory from before the step was written, by its key."""
+        self.reads: set[int] = set()
+        """The keys of what a kernel has read without writing it."""
+        self.python_reads: set[int] = set()
         self._inputs = {key_of(tensor): _memory_of(tensor) for tensor in inputs if has_values(tensor)}
         self._constants: dict[int, Memory] = {}
         self._before_writes: dict[int, Memory] = {}
@@ -104,6 +107,8 @@ class Tape(dispatch.DispatchMode):
         results = [
             self._note_result(tensor, keys, schema.is_shaped_by_values) for tensor in nested.instances(result, Tensor)
         ]
+        reads = self.reads if results else self.python_reads
+        reads |= keys.difference(map(key_of, written))
         if written or any(results):
             self._calls.append(_Call(kernel, seen_args, seen_kwargs, results, torch.is_grad_enabled(), draws, keys))
         return result

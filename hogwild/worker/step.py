@@ -130,11 +130,13 @@ class LossStep(Step):
 
     def begin_turn(self) -> None:
         self.version += 1
+        self.bindings.begin_turn()
 
     def end_turn(self) -> None:
         if self.replay:
             self.replay.settle()
             self._slowness.look(self.replay.replayer)
+        self.bindings.end_turn()
 
     def load(self, item: Any) -> tuple[Any, int]:
         unloaded = self.replay.unloaded(item) if self.replay else None

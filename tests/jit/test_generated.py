@@ -416,3 +416,8 @@ def test_a_relu_is_a_part_of_its_product(relu, terms, processor):
     torch.testing.assert_close(replay(left, right), (left @ right).relu(), equal_nan=True, atol=1e-4, rtol=1e-4)
     is_fused = any(getattr(statement, "is_rectified", False) for statement in replay.statements)
     assert is_fused or terms > 9  # a long sum goes in blocks, of which only the last may be rectified
+
+
+def test_a_variance_far_from_zero_keeps_its_digits():
+    x = 1e6 + torch.randn(5, 60)
+    torch.testing.assert_close(Unchecked(lambda x: x.std(1), x)(x), x.double().std(1).float())

@@ -217,3 +217,27 @@ def test_with_a_given_number_an_assigned_buffer_counts_every_workers_share():
 def test_a_model_under_torch_compile_is_measured():
     result = train(torch.compile(mlp(), backend="eager"), optimizer=slowly, **OPTIONS | {"epochs": 60})
     assert result.workers > 1 and "under torch.compile" in result.reason
+
+
+@pytest.mark.parametrize("workers", [None, 2])
+@pytest.mark.parametrize("compile", [None, False])
+def test_scratch_space_in_the_model_is_private_to_each_worker(workers, compile):
+    model = mlp()
+    model.register_buffer("noise", torch.zeros(64, 6))
+    model.register_buffer("mask", torch.zeros(64, 6, dtype=torch.bool), persistent=False)
+    model.register_buffer("torn", torch.zeros(()))
+    model.register_buffer("count", torch.zeros(()))
+
+    def loss(model, batch):
+        drawn = torch.randn(64, 6)
+        model.noise.copy_(drawn)
+        model.mask.copy_(drawn > 0)
+        model.count.fill_(model.count.item() + 1)
+        result = classify(model, (batch[0] + 0.1 * model.noise * model.mask + 0 * model.count, batch[1]))
+        model.torn.add_((model.noise != drawn).any() | (model.mask != (drawn > 0)).any())
+        return result
+
+    options = {"optimizer": slowly, "steps": 3000, "drop_last": True}
+    result = train(model, loss=loss, workers=workers, compile=compile, **options)
+    assert model.torn <= 6 and model.noise.std() > 0.5, "each worker takes two steps to find it"
+    assert model.count > 2000 and result.workers > 1

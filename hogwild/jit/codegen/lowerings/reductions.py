@@ -41,7 +41,9 @@ def _variance(
     freedom = count - (1 if correction is None else correction)
     require(freedom > 0 and x.dtype.kind == "f")
     apart = x - writer.reduced(exact_mean(x, count), x, _reduced_dims(x, dims))
-    writer.assign(_with_kept_dims(out, x, dims), finish((apart * apart).sum() / scalar(freedom, x.dtype)))
+    drift = writer.reduced(apart.sum(), x, _reduced_dims(x, dims))  # what rounding the mean has left
+    squares = ((apart * apart).sum() - drift * drift / scalar(count, x.dtype)).at_least(0)
+    writer.assign(_with_kept_dims(out, x, dims), finish(squares / scalar(freedom, x.dtype)))
 
 
 def norm(writer: Writer, out: Load, x: Load, order: float, dims: Dims, *_: object) -> None:
