@@ -11,7 +11,7 @@ import torch
 import hogwild
 from benchmarks import staleness_jobs, workloads
 from benchmarks.measuring import heading, row
-from hogwild.worker.step import EagerStep
+from hogwild.worker.step import LossStep
 
 CORES = (2, 4, 8, 16, 64)
 GIVEN = (16, 64)
@@ -22,8 +22,8 @@ def emulated(job, build, cores, **options):
     """The speed-ups change no result, and are off because all workers would have to generate code on the real cores."""
 
     def optimizer(params):
-        finish = EagerStep.finish
-        EagerStep.finish = lambda *arguments: time.sleep(SLEEP_SECONDS) or finish(*arguments)
+        finish = LossStep.finish
+        LossStep.finish = lambda *arguments: time.sleep(SLEEP_SECONDS) or finish(*arguments)
         return build(params)
 
     options = {"workers": None, "epochs": job["epochs"], "tune": False, **options}
