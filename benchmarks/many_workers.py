@@ -11,6 +11,7 @@ import torch
 import hogwild
 from benchmarks import staleness_jobs, workloads
 from benchmarks.measuring import heading, row
+from hogwild.runtime.process.launcher import fork_server
 from hogwild.worker.step import LossStep
 
 CORES = (2, 4, 8, 16, 64)
@@ -87,6 +88,7 @@ def given_counts(data):
 
 
 def run(data, repeats):
-    by_default(data, repeats)
-    long_run(data, repeats)
-    given_counts(data)
+    with fork_server(1, [__name__]):  # or all workers would import its libraries on the few real cores
+        by_default(data, repeats)
+        long_run(data, repeats)
+        given_counts(data)
