@@ -421,3 +421,9 @@ def test_a_relu_is_a_part_of_its_product(relu, terms, processor):
 def test_a_variance_far_from_zero_keeps_its_digits():
     x = 1e6 + torch.randn(5, 60)
     torch.testing.assert_close(Unchecked(lambda x: x.std(1), x)(x), x.double().std(1).float())
+
+
+def test_a_product_that_is_only_transposed_is_computed_the_other_way_round(processor):
+    left, right = torch.randn(3, 16, 100), torch.randn(3, 16, 48)
+    replay = check(lambda left, right: (left.detach().mT @ right.detach()).mT.contiguous(), left, right)
+    assert len(replay.statements) == 1 or not engine.compiler().target.has_masks

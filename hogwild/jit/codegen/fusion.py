@@ -6,9 +6,11 @@ from dataclasses import replace
 from functools import partial
 
 from hogwild.jit.capture.graph import Call, Operation
+from hogwild.jit.codegen import tiles
 from hogwild.jit.codegen.expressions import Apply, Load, Lookup, Node, Strided, rewrite
 from hogwild.jit.codegen.primitives import COSTLY
 from hogwild.jit.codegen.statements import Assign, Product, Statement, coalesced, is_dense
+from hogwild.jit.codegen.target import Target
 
 Step = Statement | Operation | Call
 _SMALLEST = 1 << 14
@@ -16,7 +18,7 @@ _SMALLEST = 1 << 14
 _MOST_LOADS = 24
 
 
-def fused(steps: Sequence[Step], kept: Collection[int]) -> list[Step]:
+def fused(steps: Sequence[Step], kept: Collection[int], processor: Target) -> list[Step]:
     """`kept` are the buffers that must be written, since they outlast the step.
 
     Only a result with one reader is moved. Computed twice, it could differ, as other workers write the weights.
@@ -45,6 +47,7 @@ def fused(steps: Sequence[Step], kept: Collection[int]) -> list[Step]:
         joined: Statement | None
         if isinstance(producer, Product):
             joined = _as_start(producer, consumer) or _rectified(producer, consumer)
+            joined = joined or _transposed(producer, consumer, processor)
         else:
             joined = _inlined(producer, consumer)
         if joined:
@@ -125,6 +128,28 @@ def _rectified(product: Product, consumer: Assign) -> Product | None:
     if product.start and product.start.buffer == target.buffer and target != use:
         return None
     return replace(product, target=target.as_strided(product.target.shape, product.target.strides), is_rectified=True)
+
+
+def _transposed(product: Product, consumer: Assign, processor: Target) -> Product | None:
+    """A product that is only copied into the transposed layout is computed the other way round."""
+    target = consumer.target
+    use = consumer.value
+    if not (target and isinstance(use, Load) and processor.has_masks) or target.lookups or use.lookups:
+        return None
+    if product.start or product.summed != 1 or target.buffer in product.reads:
+        return None
+    if not (is_dense(target) and is_dense(use) and _is_whole_result(use, product)):
+        return None
+    moved = seen_through(product.target, coalesced(Assign(use, target)))
+    *outer, rows, columns, terms = range(len(product.target.shape))
+    if not isinstance(moved, Load) or moved.strides[rows] != 1 or product.left.strides[rows] != 1:
+        return None
+    height, width = moved.shape[rows], moved.shape[columns]
+    before = tiles.cycles_for_a_term(height, width, use.dtype, processor)
+    if tiles.cycles_for_a_term(width, height, use.dtype, processor) > 1.2 * before:
+        return None
+    swapped = [load.permute(*outer, columns, rows, terms) for load in (moved, product.right, product.left)]
+    return replace(product, target=swapped[0], left=swapped[1], right=swapped[2])
 
 
 def _is_whole_result(use: Load, product: Product) -> bool:

@@ -60,7 +60,7 @@ def generate(graph: Graph, poll: Callable[[], object], allows_winograd: bool) ->
             writer.steps.append(step)
         writer.forget_copies(step.writes)
     steps = []
-    for fused_step in fused(writer.steps, kept):
+    for fused_step in fused(writer.steps, kept, target):
         poll()
         steps.append(_with_kernels(fused_step, target))
     while can_generate and engine.compiler().compile_some():

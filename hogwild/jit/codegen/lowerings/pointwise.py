@@ -52,9 +52,18 @@ def lerp(x: Node, end: Node, weight: Node) -> Node:
     return where(abs(weight) < 0.5, x + weight * (end - x), end - (end - x) * (1 - weight))
 
 
+def _softplus(writer: Writer, out: Load, x: Load, beta: float, threshold: float) -> None:
+    scaled = x if beta == 1 else x * scalar(beta, x.dtype)
+    soft = log1p(exp(scaled))
+    writer.assign(
+        out, where(scaled > scalar(threshold, x.dtype), x, soft if beta == 1 else soft / scalar(beta, x.dtype))
+    )
+
+
 def _softplus_backward(gradient: Node, x: Node, beta: Node, threshold: Node) -> Node:
-    power = exp(x * beta)
-    return where(x * beta > threshold, gradient, gradient * power / (power + 1))
+    scaled = x * beta
+    power = exp(scaled)
+    return where(scaled > threshold, gradient, gradient * power / (power + 1))
 
 
 def _silu_backward(gradient: Node, x: Node) -> Node:
@@ -125,7 +134,6 @@ _FUNCTIONS: dict[str, Function] = {
     "leaky_relu.default": lambda x, slope: where(x > 0, x, x * slope),
     "leaky_relu_backward.default": lambda gradient, x, slope, _: where(x > 0, gradient, gradient * slope),
     "elu.default": lambda x, alpha, scale, inner: where(x > 0, x * scale, expm1(x * inner) * (alpha * scale)),
-    "softplus.default": lambda x, beta, threshold: where(x * beta > threshold, x, log1p(exp(x * beta)) / beta),
     "softplus_backward.default": _softplus_backward,
     "silu.default": lambda x: x / (1 + exp(-x)),
     "silu_backward.default": _silu_backward,
@@ -236,6 +244,7 @@ LOWERINGS: dict[str, Callable] = {
     "clamp_max.default": lambda writer, out, x, most: _clamp(writer, out, x, None, most),
     "where.self": _where,
     "masked_fill.Scalar masked_fill.Tensor": lambda writer, out, x, mask, value: _where(writer, out, mask, value, x),
+    "softplus.default": _softplus,
     "gelu.default": _gelu,
     "gelu_backward.default": _gelu_backward,
     "elu_backward.default": _elu_backward,
