@@ -11,6 +11,9 @@ _SIGHTINGS = 6
 """A recording costs dozens of eager calls. A path that has come this often is likely to repay that."""
 _FIRST_RECORDINGS = 8
 _CALLS_FOR_A_RECORDING = 24
+_RARITY = 50
+_REPLAYS_FOR_A_RECORDING = 80
+"""A kind that is rarer than one call in `_RARITY` may never repay its recording, so earlier replays must have done so."""
 MOST_RECORDINGS = 256
 _MOST_COUNTED = 4096
 _PATIENCE = 128
@@ -79,7 +82,9 @@ class Schedule:
         self._has_missed |= was_costly
         if self._has_missed and not was_costly and self.replayed <= self._recordings:
             return False  # its guards have never held twice, and those of another kind would do no better
-        affordable = min(MOST_RECORDINGS, _FIRST_RECORDINGS + self.calls // _CALLS_FOR_A_RECORDING)
+        is_rare = count * _RARITY < self.calls
+        earned = self.replayed // _REPLAYS_FOR_A_RECORDING if is_rare else self.calls // _CALLS_FOR_A_RECORDING
+        affordable = min(MOST_RECORDINGS, _FIRST_RECORDINGS + earned)
         return count >= self._sightings_needed() and self._recordings < affordable and self.calls > self.first_call
 
     def first_unknown(self, keys: Iterable[str]) -> str | None:
@@ -134,10 +139,10 @@ class Schedule:
             self.closed_until = state["closed_until"]
 
     def _sightings_needed(self) -> int:
-        """More where there are many kinds, since each is then rare."""
+        """More where there are many kinds, since each is then rare, and where no recording has served twice."""
         if not self._admitted:
             return 1 if self._is_eager_to_start else 2
-        return _SIGHTINGS + self._recordings // 2
+        return _SIGHTINGS + self._recordings // 2 if self.replayed > self._recordings else 4 * _SIGHTINGS
 
     def _may_repeat(self, key: str) -> bool:
         """What keeps changing is recorded ever more rarely, so that it costs next to nothing."""
