@@ -96,11 +96,12 @@ def measure(name, data, side, threads):
 
 
 def table(data, side="train", threads=1, names=()):
-    importlib.import_module("torch._dynamo")  # a plain optimizer imports it, and that belongs to neither side
+    importlib.import_module("torch._dynamo")  # a plain optimizer imports it, so each process would
     heading("job", "times a plain loop", "replayed", "first cost, seconds")
     results = {}
     for name in names or JOBS:
-        with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
+        # In a forked process the kernels could not share torch's threads.
+        with ProcessPoolExecutor(1, multiprocessing.get_context("fork" if threads == 1 else "spawn")) as process:
             result = results[name] = process.submit(measure, name, data, side, threads).result()
         cells = f"{result['ratio']:.2f}", f"{result['share']:.0%}", f"{result['first cost']:.1f}"
         row(f"`{name}`" + ("" if result["is right"] else " is WRONG"), *cells)
