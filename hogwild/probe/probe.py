@@ -51,7 +51,6 @@ class _BufferTrials:
         tensors = named_buffers_and_attributes(step.task.model)
         self._unknown = {name: tensor for name, tensor in tensors.items() if has_values(tensor) and tensor.numel()}
         self._writes = {name: internals.write_count(tensor) for name, tensor in self._unknown.items()}
-        self._spans_nodes = step.placement.local_slots != step.placement.model_slots
         self._trials = 0
         self._overwritten: dict[str, Tensor] = {}
         """In the last step. One that is overwritten only now and then, as a target network is, must stay shared."""
@@ -80,7 +79,7 @@ class _BufferTrials:
         self._unknown = {name: tensor for name, tensor in self._unknown.items() if name not in rules}
         self._writes = {name: internals.write_count(tensor) for name, tensor in self._unknown.items()}
         self._step.bindings.rules |= rules
-        if rules and self._spans_nodes:
+        if rules and self._step.spans_nodes:
             self._findings.append(BufferRules({name: rule.value for name, rule in rules.items()}))
         return outcome
 

@@ -91,6 +91,7 @@ class LossStep(Step):
         self.bindings = Bindings(self.task.model)
         self.writers = len(self.placement.local_slots)
         """How many workers of this node train now."""
+        self.spans_nodes = self.placement.local_slots != self.placement.model_slots
         self.threads = 1
         """How many CPUs it may use now."""
         self.observer: UpdateObserver | None = None
@@ -143,7 +144,8 @@ class LossStep(Step):
         return (unloaded, unloaded.samples) if unloaded else self.load_now(item)
 
     def load_now(self, item: Any) -> tuple[Any, int]:
-        self.bindings.before_step(sole_writer=self.writers == 1)
+        # What other nodes have counted is added to a buffer at any moment, as another worker's count is.
+        self.bindings.before_step(sole_writer=self.writers == 1 and not self.spans_nodes)
         batch, samples = load_batch(self.task, item)
         if self.config.device.type != "cpu":
             batch = batches.move(batch, self.config.device)
