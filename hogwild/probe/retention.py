@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from hogwild.model.bindings import Combining
-from hogwild.probe.tape import Tape, key_of, viewed_like
+from hogwild.probe.tape import Tape, viewed_like
+from hogwild.runtime.dispatch import key_of
 
 _FAR = 1024
 """Times the largest value: beyond whatever a maximum or a minimum meets in one step."""

@@ -9,8 +9,9 @@ from torch.optim import Optimizer
 
 from hogwild.jit.update.shared import SharedOptimizer
 from hogwild.probe import retention
-from hogwild.probe.tape import Tape, key_of, viewed_like
+from hogwild.probe.tape import Tape, viewed_like
 from hogwild.runtime import memory
+from hogwild.runtime.dispatch import key_of
 from hogwild.runtime.internals import has_values
 from hogwild.worker.step import UpdateObserver
 

@@ -12,6 +12,7 @@ from torch import Tensor, UntypedStorage
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from hogwild.runtime import dispatch, nested, randomness
+from hogwild.runtime.dispatch import key_of
 from hogwild.runtime.internals import has_values
 
 _LARGEST_COPY = 1 << 24
@@ -62,6 +63,7 @@ class Tape(dispatch.DispatchMode):
         self.reads: set[int] = set()
         """The keys of what a kernel has read without writing it."""
         self.python_reads: set[int] = set()
+        """The keys of what Python has taken a value from, as with `.item()`."""
         self._inputs = {key_of(tensor): _memory_of(tensor) for tensor in inputs if has_values(tensor)}
         self._constants: dict[int, Memory] = {}
         self._before_writes: dict[int, Memory] = {}
@@ -168,11 +170,6 @@ class Tape(dispatch.DispatchMode):
             self._constants[key] = _memory_of(tensor)
         layout = (tensor.storage_offset(), tensor.shape, tensor.stride()) if has_values(tensor) else None
         return _View(key, tensor.dtype, layout, tensor.is_conj())
-
-
-def key_of(tensor: Tensor) -> int:
-    """The same for all views of one memory."""
-    return dispatch.storage_id(tensor) if has_values(tensor) else id(tensor)
 
 
 def viewed_like(tensor: Tensor, storage: UntypedStorage) -> Tensor:

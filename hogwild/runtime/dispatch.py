@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from hogwild.runtime import nested
+from hogwild.runtime.internals import has_values
 
 MODULE_OF_MODES = "torch._library.simple_registry"
 """Torch runs its code before each kernel that a mode sees."""
@@ -27,6 +28,11 @@ class DispatchMode(TorchDispatchMode):
 def storage_id(tensor: Tensor) -> int:
     """Unlike an address, it also tells empty storages apart."""
     return tensor.untyped_storage()._cdata
+
+
+def key_of(tensor: Tensor) -> int:
+    """The same for all views of one memory. A tensor with no single storage, such as a sparse one, has its own."""
+    return storage_id(tensor) if has_values(tensor) else id(tensor)
 
 
 def is_plain_kernel(kernel: Any) -> bool:

@@ -9,7 +9,8 @@ from toys import Recursive, blobs, classify, mlp, size
 
 from hogwild.model.bindings import Combining
 from hogwild.probe.retention import combining_of
-from hogwild.probe.tape import Tape, key_of
+from hogwild.probe.tape import Tape
+from hogwild.runtime.dispatch import key_of
 
 
 class Sequence(nn.Module):

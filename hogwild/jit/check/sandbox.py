@@ -92,10 +92,10 @@ class Sandbox:
 
     def adopt(self, tensor: Tensor) -> None:
         """Its memory is the call's own."""
-        self._adopt(tensor, _key_of(tensor))
+        self._adopt(tensor, dispatch.key_of(tensor))
 
     def is_own(self, tensor: Tensor) -> bool:
-        return _key_of(tensor) in self.made
+        return dispatch.key_of(tensor) in self.made
 
     def current(self, tensor: Tensor, ids: Tensor | None = None) -> Tensor:
         """With the values that it has in the sandbox. With `ids`, only those rows need be right."""
@@ -122,7 +122,7 @@ class Sandbox:
             return kernel(*args, **kwargs)
         for tensor in written:
             self._make_private(tensor)
-        is_random = schema.is_seeded and operations.is_random(kernel)
+        is_random = operations.is_random(kernel)
         if is_random:
             self.has_drawn = True
             generators = nested.instances((args, kwargs), torch.Generator)
@@ -130,13 +130,13 @@ class Sandbox:
         by_storage: dict[int, Tensor] = {}
         stand_ins: dict[int, Tensor] = {}
         for tensor in operands:
-            key = _key_of(tensor)
+            key = dispatch.key_of(tensor)
             if key not in self.made:
                 is_table = schema.name in _LOOKUPS and tensor is args[0]
                 stand_in = self.current(tensor, self.current(args[1]) if is_table else None)
                 if stand_in is not tensor:
                     stand_ins[id(tensor)] = stand_in
-                    key = _key_of(stand_in)
+                    key = dispatch.key_of(stand_in)
             by_storage[key] = tensor
         if stand_ins:
             args, kwargs = nested.substitute((args, kwargs), Tensor, lambda tensor: stand_ins.get(id(tensor), tensor))
@@ -144,7 +144,7 @@ class Sandbox:
         if self._is_precise and not (written or is_random):
             self._make_precise(returned, kernel, args, kwargs)
         for tensor in written if self._precise else ():
-            self._precise.pop(_key_of(tensor), None)
+            self._precise.pop(dispatch.key_of(tensor), None)
         if type(returned) is Tensor:
             return self._as_seen(returned, by_storage, written)
         return nested.substitute(returned, Tensor, lambda result: self._as_seen(result, by_storage, written))
@@ -160,7 +160,7 @@ class Sandbox:
 
     def _make_private(self, tensor: Tensor) -> None:
         if self.is_own(tensor):
-            self.changed_in_place.add(_key_of(tensor))
+            self.changed_in_place.add(dispatch.key_of(tensor))
             return
         if not (has_values(tensor) and tensor.is_cpu) or tensor.is_conj():
             self._causes.abort("the step changes a tensor that is sparse, subclassed or not on the CPU")
@@ -171,7 +171,7 @@ class Sandbox:
 
     def _as_seen(self, result: Tensor, operands: dict[int, Tensor], written: list[Tensor]) -> Tensor:
         """A result that lies in an operand's memory must lie in the real one."""
-        key = _key_of(result)
+        key = dispatch.key_of(result)
         operand = None if key == id(result) else operands.get(key)
         if operand is None:
             self._adopt(result, key)
@@ -207,10 +207,6 @@ class Sandbox:
             return value
         values = self._precise.get(dispatch.storage_id(value))
         return value.double() if values is None else _like(value, values)
-
-
-def _key_of(tensor: Tensor) -> int:
-    return tensor.untyped_storage()._cdata if has_values(tensor) else id(tensor)
 
 
 def _like(tensor: Tensor, values: Tensor) -> Tensor:
