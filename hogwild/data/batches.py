@@ -72,7 +72,7 @@ def _count_bags(parts: Sequence[Any]) -> int:
     for offsets in (
         size for size in rest if isinstance(size, Tensor) and size.dtype in _INDEX_TYPES and size.dim() == 1
     ):
-        if not (0 < len(offsets) != len(ids) and offsets[0].item() == 0):
+        if not (0 < offsets.numel() != ids.numel() and offsets[0].item() == 0):
             continue
         starts = offsets.tolist()
         if starts == sorted(starts) and starts[-1] <= len(ids):

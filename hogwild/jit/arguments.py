@@ -14,6 +14,7 @@ from hogwild.jit.refusal import Refusal
 from hogwild.runtime import dispatch, internals, nested
 
 _MOST_OBJECTS = 512
+_MOST_KEYS = 1024
 _NO_KEYWORDS = tuple, ()
 _LAYOUT = operator.attrgetter("dtype", "shape", "is_cpu", "is_sparse")
 _REQUIRES_GRAD = operator.attrgetter("requires_grad")
@@ -59,6 +60,7 @@ class Traits:
         self._kept: dict[int, Any] = {}
         self._ordinals: dict[int, tuple[Any, int]] = {}
         self._last_objects: dict[int, Any] = {}
+        self._keys: dict[tuple, str] = {}
 
     def keep(self, value: Any) -> None:
         """From now on it is state, which is read where it lies, and not data."""
@@ -111,6 +113,14 @@ class Traits:
 
     def key_of(self, arguments: Arguments) -> str:
         """The same in any process, for the arguments alone."""
+        key = self._keys.get(arguments.kind)
+        if key is None:
+            if len(self._keys) == _MOST_KEYS:
+                self._keys.clear()
+            key = self._keys[arguments.kind] = self._new_key(arguments)
+        return key
+
+    def _new_key(self, arguments: Arguments) -> str:
         form, layouts = arguments.kind[:2]
         if not all(tensor.is_cpu for tensor in arguments.tensors):
             raise Refusal("an argument is not on the CPU")

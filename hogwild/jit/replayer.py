@@ -81,7 +81,7 @@ class Replayer:
         result = self._replay(arguments)
         if type(result) is _Unserved:
             with collector_paused():  # each full collection would walk over all of torch's objects
-                result = self._record_and_replay(args, kwargs, result)
+                result = self._record_and_replay(args, kwargs, arguments, result)
         if result is NOT_REPLAYED:
             release_block()
             if schedule.has_lost_patience:
@@ -197,16 +197,19 @@ class Replayer:
             elif isinstance(change, Node) and isinstance(change.value, list | deque):
                 traits.growing[id(change.value)] = change.value
 
-    def _record_and_replay(self, args: tuple, kwargs: dict[str, Any], unserved: "_Unserved") -> Any:
+    def _record_and_replay(
+        self, args: tuple, kwargs: dict[str, Any], arguments: Arguments, unserved: "_Unserved"
+    ) -> Any:
         schedule = self.schedule
         key = unserved.key
         capture = None
         try:
             # The first rehearsal tells which lengths do not matter, and finds the causes early.
             if not self._has_rehearsed and schedule.calls > schedule.first_call:
-                self._traits.key_of(self._traits.arguments_of(args, kwargs))  # it refuses unsuited arguments
+                self._traits.key_of(arguments)  # it refuses unsuited arguments
                 capture = self._rehearse(args, kwargs)
-            key = key or self._traits.key_of(self._traits.arguments_of(args, kwargs))
+                arguments = self._traits.arguments_of(args, kwargs)
+            key = key or self._traits.key_of(arguments)
             if not schedule.wants(key, was_costly=unserved.key is not None):
                 if schedule.calls > schedule.first_call and not self._refusals:
                     self.causes = [unserved.cause] if unserved.cause else self.causes

@@ -12,7 +12,7 @@ _SIGHTINGS = 6
 _FIRST_RECORDINGS = 8
 _CALLS_FOR_A_RECORDING = 24
 _RARITY = 50
-_REPLAYS_FOR_A_RECORDING = 80
+_REPLAYS_FOR_A_RECORDING = 120
 """A kind that comes less than once in `_RARITY` calls is recorded only when so many replays have saved the time."""
 MOST_RECORDINGS = 256
 _MOST_COUNTED = 4096

@@ -1,5 +1,6 @@
 """Generated kernels against torch's own, forward and backward, on odd shapes, layouts and values."""
 
+import functools
 import math
 import random
 
@@ -13,6 +14,7 @@ from hogwild.jit.codegen import fusion, threads
 from hogwild.jit.codegen.llvm import engine
 from hogwild.jit.codegen.lowerings import LOWERINGS, winograd
 from hogwild.jit.codegen.statements import Draw, Loop, Product, Transform
+from hogwild.jit.codegen.target import Target
 from hogwild.jit.recording import Failure
 
 pytestmark = pytest.mark.skipif(not engine.compiler().target.replaces_torch, reason="this processor gets no such code")
@@ -427,3 +429,41 @@ def test_a_product_that_is_only_transposed_is_computed_the_other_way_round(proce
     left, right = torch.randn(3, 16, 100), torch.randn(3, 16, 48)
     replay = check(lambda left, right: (left.detach().mT @ right.detach()).mT.contiguous(), left, right)
     assert len(replay.statements) == 1 or not engine.compiler().target.has_masks
+
+
+def test_a_product_that_is_only_copied_is_written_where_the_copy_would_go(processor):
+    left, right, above = torch.randn(3, 9, 20), torch.randn(3, 20, 32), torch.randn(5, 32)
+    replay = check(lambda a, b, c: torch.cat([c, (a.detach() @ b.detach()).flatten(0, 1)]).detach(), left, right, above)
+    assert len(replay.statements) == 2
+
+
+def test_a_few_rows_times_a_large_matrix(processor):
+    check(
+        lambda left, right: left.detach() @ right.detach(), torch.randn(9, 700), torch.randn(700, 801), tolerance=1e-4
+    )
+
+
+@pytest.mark.parametrize("has_fast_blas", [False, True])
+def test_torch_keeps_the_calls_that_it_computes_faster(has_fast_blas, monkeypatch):
+    def left_to_torch(function, *shapes):
+        tensors = [torch.randn(shape) for shape in shapes]
+        return check(function, *tensors, left_to_torch=everything, tolerance=1e-3).left_to_torch
+
+    monkeypatch.setattr(Target, "has_fast_blas", has_fast_blas)
+    convolutions = {"convolution", "convolution_backward"}
+    everything = {"mm", *convolutions}
+    grouped = functools.partial(F.conv2d, groups=8)
+    assert left_to_torch(grouped, (16, 32, 14, 14), (32, 4, 3, 3)) == convolutions
+    assert left_to_torch(grouped, (2, 32, 8, 8), (32, 4, 3, 3)) == set()
+    assert left_to_torch(torch.mm, (1, 1024), (1024, 1024)) == {"mm"}
+    assert left_to_torch(torch.mm, (128, 1024), (1024, 1024)) == ({"mm"} if has_fast_blas else set())
+
+
+def test_a_large_kernel_of_torch_gets_the_workers_threads(monkeypatch):
+    tensors = torch.randn(1, 1024), torch.randn(1024, 1024)
+    replay = Unchecked(torch.mm, *tensors)
+    counts = []
+    monkeypatch.setattr(torch, "set_num_threads", counts.append)
+    with threads.using(37):
+        torch.testing.assert_close(replay(*tensors), torch.mm(*tensors))
+    assert counts == [37, torch.get_num_threads()]

@@ -424,3 +424,22 @@ def test_forked_processes_erase_no_update():
     for child in children:
         child.join()
     assert [child.exitcode for child in children] == [0, 0] and model.weight[:2].mean(1).min() > 240
+
+
+def test_a_conjugate_argument_counts_by_its_values():
+    step = hogwild.jit(lambda x: x * 2)
+    for call in range(8):
+        x = torch.randn(3, dtype=torch.complex64)
+        x = x.conj() if call > 5 else x
+        torch.testing.assert_close(step(x), x * 2)
+    assert step.replayed_share == 0.75
+
+
+def test_a_data_set_beside_the_model_is_not_guarded():
+    """Also where the first rehearsal fails on the stand-in for a number."""
+    job = types.SimpleNamespace(data=[(torch.randn(3), torch.randn(3)) for _ in range(40)], weight=torch.randn(3))
+    step = hogwild.jit(lambda x, count: (x.data * job.weight).expand(torch.Size([count]) + x.shape).sum())
+    for call in range(20):
+        job.data[call] = job.data[-1]
+        torch.testing.assert_close(step(job.data[call][0], 2), 2 * job.data[-1][0] @ job.weight)
+    assert step.replayed_share == 0.9

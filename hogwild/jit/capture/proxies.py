@@ -7,14 +7,18 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from torch import Tensor
+from torch.nn import Module
+
 from hogwild.jit.arguments import Traits
 from hogwild.jit.capture import stand_ins
 from hogwild.jit.check.reads import Reads
 from hogwild.jit.check.slots import Slot
 from hogwild.jit.refusal import Abort, Causes
-from hogwild.runtime.serialization.reachable import Node
+from hogwild.runtime.serialization.reachable import PLAIN_TYPES, Node
 
 _SHORT = 256
+_FEW_RECORDS = 32
 
 
 class Proxies:
@@ -35,7 +39,7 @@ class Proxies:
         if not isinstance(value, list | deque | dict | set | tuple) or id(value) in traits.used:
             return False
         is_log = isinstance(value, list | deque) and (slot in traits.logs or id(value) in traits.growing)
-        return (is_log or len(value) > _SHORT) and id(value) not in self._reads.reached
+        return (is_log or _is_long(value)) and id(value) not in self._reads.reached
 
     def for_unused(self, slot: Slot | None, container: Any) -> stand_ins.Proxy:
         self._untouched[id(container)] = container
@@ -86,6 +90,15 @@ class Proxies:
 
     def _refuse_to_use(self, name: str, what: str, cure: str) -> None:
         self._causes.abort(f"the step uses `{name}`, which is {what}, so its changes cannot be seen", cure)
+
+
+def _is_long(container: Any) -> bool:
+    """Sooner for a list of records, such as graphs or pairs, since each of them has parts to walk and to guard."""
+    if len(container) > _SHORT:
+        return True
+    if type(container) not in (list, tuple) or len(container) <= _FEW_RECORDS:
+        return False
+    return not (type(container[0]) in PLAIN_TYPES or isinstance(container[0], Tensor | Module))
 
 
 @dataclass(frozen=True)

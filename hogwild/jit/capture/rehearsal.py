@@ -19,7 +19,7 @@ from hogwild.jit import seams
 from hogwild.jit.arguments import Arguments, settings
 from hogwild.jit.capture import stand_ins
 from hogwild.jit.capture.generators import Draws
-from hogwild.jit.capture.numbers import is_scalar
+from hogwild.jit.capture.numbers import Number, is_scalar
 from hogwild.jit.capture.proxies import Proxies
 from hogwild.jit.capture.recorder import SandboxMode, Unwatched
 from hogwild.jit.capture.saved_tensor import SavedTensor
@@ -80,8 +80,8 @@ class Rehearsal:
             error = raised
         finally:
             self._put_back(outer)
-        if isinstance(error, TypeError):  # C code takes no proxy
-            self._proxies.learn_all_used()
+        if isinstance(error, TypeError) and not (self._traits.uses_numbers and Number.__name__ in str(error)):
+            self._proxies.learn_all_used()  # C code takes no proxy
         if self._has_learned or self._proxies.has_learned:
             raise Learned
         if isinstance(error, Refusal):

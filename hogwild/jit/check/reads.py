@@ -19,6 +19,7 @@ from typing import Any, Protocol
 import numpy as np
 from torch import Tensor
 
+from hogwild.jit.check.compiled_glance import CompiledGlance
 from hogwild.jit.check.side_effects import is_trusted
 from hogwild.jit.check.slots import ABSENT, Slot, slot_names
 from hogwild.jit.check.snapshot import AnyName, Snapshot
@@ -114,12 +115,10 @@ class Reads:
 
     def guard(self, dynamic: Iterable[Slot]) -> Snapshot:
         """Of the state as it is now. A replay reads the `dynamic` slots for itself."""
-        guard = Snapshot([*self._compared, *self.tensors], watch_values=lambda _: False)
+        guard = Snapshot([*self._compared, *self.tensors], lambda _: False, CompiledGlance)
         for slot, needs_guard in self._slots.items():
             if needs_guard:
                 guard.add_slot(slot)
-            else:
-                guard.restless.add(id(slot.holder))
         dynamic_keys = defaultdict(set)
         for slot in dynamic:
             dynamic_keys[id(slot.holder)].add(slot.key)

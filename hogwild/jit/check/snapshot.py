@@ -1,21 +1,20 @@
 """The one snapshot of Python's state. It tells what has changed, quickly if nothing has, and can put it back."""
 
 import operator
-from collections import Counter, OrderedDict, deque
+from collections import deque
 from collections.abc import Callable, Container, Iterable
-from itertools import chain
 from types import CellType, FunctionType
 from typing import Any
 
 from torch import Tensor
 
 from hogwild.jit.check import values
+from hogwild.jit.check.glance import Glance, base_of
 from hogwild.jit.check.slots import ABSENT, Slot
 from hogwild.runtime import internals
 from hogwild.runtime.serialization import reachable
 from hogwild.runtime.serialization.reachable import Node
 
-_FALSE_ALARMS = 4
 _FLAGS = operator.attrgetter("shape", "requires_grad", *internals.TENSOR_HOOKS)
 Comparison = Callable[[Any, Any], bool]
 
@@ -27,51 +26,20 @@ class AnyName:
         return True
 
 
-class _Glance:
-    """Tells in a few microseconds that some containers and slots hold the very same objects as when it was made."""
-
-    def __init__(self, sized: list[Any], contents: list[Iterable], slots: list[Slot]) -> None:
-        self._empty = [container for container in sized if not len(container)]
-        self._sized = [container for container in sized if len(container)]
-        self._lengths = list(map(len, self._sized))
-        self._contents = contents
-        self._objects = list(chain.from_iterable(contents))
-        self._entries: list[tuple[dict, Any, Any]] = []
-        self._others: list[tuple[Callable[[], Any], Any]] = []
-        for slot in slots:
-            value = slot.get()
-            if type(slot.holder) in (dict, OrderedDict) and value is not ABSENT:
-                self._entries.append((slot.holder, slot.key, value))
-            else:
-                self._others.append((slot.get if value is ABSENT else slot.read, value))
-
-    def sees_same_objects(self) -> bool:
-        """For single entries, a plain loop takes half the time of `all` and `map`."""
-        try:
-            for table, key, value in self._entries:
-                if table[key] is not value:
-                    return False
-            for read, value in self._others:
-                if read() is not value:
-                    return False
-            if any(self._empty) or (self._sized and list(map(len, self._sized)) != self._lengths):
-                return False
-            return not self._contents or all(map(operator.is_, chain.from_iterable(self._contents), self._objects))
-        except (AttributeError, LookupError, ValueError, RuntimeError):  # an emptied slot, or another thread's write
-            return False
-
-
 class Snapshot:
-    def __init__(self, nodes: Iterable[Node] = (), watch_values: Callable[[Tensor], bool] = lambda _: True) -> None:
+    def __init__(
+        self,
+        nodes: Iterable[Node] = (),
+        watch_values: Callable[[Tensor], bool] = lambda _: True,
+        glance_type: type[Glance] = Glance,
+    ) -> None:
         """Where `watch_values` is false, only a tensor's memory, shape, hooks and need for a gradient count."""
         self._watch_values = watch_values
         self._slots: list[Slot] = []
         self._slot_values: list[Any] = []
         self._containers: list[tuple[Node, Any]] = []
-        self._glance: _Glance | None = None
-        self._false_alarms = 0
-        self.restless: set[int] = set()
-        """The ids of dicts with other entries that are known to change."""
+        self._glance_type = glance_type
+        self._glance: Glance | None = None
         self._keys: list[tuple[Node, set, Container | None]] = []
         self._tensors: list[Tensor] = []
         self._tensor_nodes: list[Node] = []
@@ -107,7 +75,7 @@ class Snapshot:
         table = _table_of(node)
         self._keys.append((node, set(range(len(table)) if isinstance(table, list) else table), names))
         if names is None and isinstance(table, dict) and len(table) > 1:
-            self._containers.append((node, list(_base(table).keys(table))))
+            self._containers.append((node, list(base_of(table).keys(table))))
 
     def changed(self) -> str | None:
         """The name of something that has changed."""
@@ -154,26 +122,15 @@ class Snapshot:
         if self._watch_values(tensor):
             self._others.append((node, values.writes_and_checksum, values.writes_and_checksum(tensor)))
 
-    def _new_glance(self) -> _Glance:
-        """Reading a whole dict is faster than looking up a third of it, unless its other entries keep changing."""
+    def _new_glance(self) -> Glance:
         nodes = [node for node, _ in self._containers] + [node for node, _, _ in self._keys]
         sized = {id(node.value): _table_of(node) for node in nodes}
-        contents: list[Iterable] = []
+        keyed: list[dict] = []
+        whole: list[Any] = []
         for node, saved in self._containers:
-            base = _base(node.value)
-            if saved:
-                contents.append(base.keys(node.value) if isinstance(node.value, dict) else node.value)
-            if saved and isinstance(saved, dict):
-                contents.append(base.values(node.value))
-        self._false_alarms += self._glance is not None
-        counts = Counter(id(slot.holder) for slot in self._slots) if self._false_alarms < _FALSE_ALARMS else {}
-        whole = set()
-        for key, count in counts.items():
-            table = sized.get(key)
-            if isinstance(table, dict | list) and 3 * count >= len(table) and key not in self.restless:
-                contents.append(dict.values(table) if isinstance(table, dict) else table)
-                whole.add(key)
-        return _Glance(list(sized.values()), contents, [slot for slot in self._slots if id(slot.holder) not in whole])
+            is_keys_only = isinstance(node.value, dict) and not isinstance(saved, dict)
+            (keyed if is_keys_only else whole).append(node.value)
+        return self._glance_type(list(sized.values()), keyed, whole, self._slots)
 
     def _changed_entries(self, is_equal: Comparison) -> list[Slot | Node]:
         slots = zip(self._slots, self._slot_values, strict=True)
@@ -193,12 +150,8 @@ def _table_of(node: Node) -> Any:
     return vars(node.value) if isinstance(node.value, type) else node.value
 
 
-def _base(table: dict) -> Any:
-    return OrderedDict if isinstance(table, OrderedDict) else dict
-
-
 def _items(table: Any) -> Iterable[tuple[Any, Any]]:
-    return _base(table).items(table)
+    return base_of(table).items(table)
 
 
 def _changed_items(node: Node, saved: Any, is_equal: Comparison) -> list[Slot | Node]:
@@ -209,7 +162,7 @@ def _changed_items(node: Node, saved: Any, is_equal: Comparison) -> list[Slot | 
         if keys:
             return [Slot(container, key, node) for key in keys]
         return [] if all(map(is_equal, saved, new)) else [node]
-    items = list(_base(container).keys(container) if isinstance(container, dict) else container)
+    items = list(base_of(container).keys(container) if isinstance(container, dict) else container)
     if len(items) != len(saved) or (isinstance(container, set) and container != set(saved)):
         return [node]
     indices = [] if isinstance(container, set) else [i for i, item in enumerate(items) if not is_equal(saved[i], item)]
@@ -220,7 +173,7 @@ def _changed_items(node: Node, saved: Any, is_equal: Comparison) -> list[Slot | 
 
 def _refill(container: Any, saved: Any) -> None:
     if isinstance(saved, dict):
-        base = _base(container)
+        base = base_of(container)
         if not (
             _identical(list(base.keys(container)), list(saved))
             and _identical(list(base.values(container)), list(saved.values()))

@@ -47,7 +47,7 @@ def fused(steps: Sequence[Step], kept: Collection[int], processor: Target) -> li
         joined: Statement | None
         if isinstance(producer, Product):
             joined = _as_start(producer, consumer) or _rectified(producer, consumer)
-            joined = joined or _transposed(producer, consumer, processor)
+            joined = joined or _copied(producer, consumer) or _transposed(producer, consumer, processor)
         else:
             joined = _inlined(producer, consumer)
         if joined:
@@ -128,6 +128,17 @@ def _rectified(product: Product, consumer: Assign) -> Product | None:
     if product.start and product.start.buffer == target.buffer and target != use:
         return None
     return replace(product, target=target.as_strided(product.target.shape, product.target.strides), is_rectified=True)
+
+
+def _copied(product: Product, consumer: Assign) -> Product | None:
+    """A product that is only copied, as by `cat`, is written where the copy would go."""
+    target = consumer.target
+    use = consumer.value
+    if not (target and isinstance(use, Load)) or target.lookups or use.lookups or target.buffer in product.reads:
+        return None
+    if use.strides != target.strides or not (is_dense(target) and _is_whole_result(use, product)):
+        return None
+    return replace(product, target=target.as_strided(product.target.shape, product.target.strides))
 
 
 def _transposed(product: Product, consumer: Assign, processor: Target) -> Product | None:

@@ -8,6 +8,7 @@ from hogwild.jit.capture.graph import Call, Graph, Operation, View
 from hogwild.jit.codegen import call_cache, decompositions, printer, repeating, tiles, transforms, twister
 from hogwild.jit.codegen.calls import KernelCall
 from hogwild.jit.codegen.expressions import LeftToTorch, Load, require
+from hogwild.jit.codegen.faster_in_torch import is_faster_in_torch
 from hogwild.jit.codegen.fusion import Step, fused
 from hogwild.jit.codegen.llvm import engine
 from hogwild.jit.codegen.lowerings import LOWERINGS
@@ -37,6 +38,7 @@ class Plan:
     sizes: list[int]
     """In bytes: of the graph's buffers, and then of those that the generated kernels need."""
     steps: list[Generated | Operation | Call]
+    has_large_torch_kernels: bool
 
     @property
     def uses_winograd(self) -> bool:
@@ -53,9 +55,12 @@ def generate(graph: Graph, poll: Callable[[], object], allows_winograd: bool) ->
     target = engine.compiler().target if can_generate else host()
     kept = {*graph.outside, *graph.kept}
     writer = Writer(graph.sizes, target, kept, allows_winograd)
+    has_large_torch_kernels = False
     for step in graph.steps:
         poll()
-        if not (can_generate and isinstance(step, Operation) and _is_lowered(step, writer)):
+        is_torchs = isinstance(step, Operation) and is_faster_in_torch(step, target)
+        has_large_torch_kernels |= is_torchs
+        if is_torchs or not (can_generate and isinstance(step, Operation) and _is_lowered(step, writer)):
             writer.put_back(step.reads | step.writes)
             writer.steps.append(step)
         writer.forget_copies(step.writes)
@@ -65,7 +70,7 @@ def generate(graph: Graph, poll: Callable[[], object], allows_winograd: bool) ->
         steps.append(_with_kernels(fused_step, target))
     while can_generate and engine.compiler().compile_some():
         poll()
-    return Plan(graph, writer.sizes, steps)
+    return Plan(graph, writer.sizes, steps, has_large_torch_kernels)
 
 
 def _is_lowered(operation: Operation, writer: Writer) -> bool:

@@ -40,10 +40,11 @@ PRIMITIVES: dict[str, Callable[..., Value]] = {
     "expm1": elementary.expm1,
     "log": elementary.log,
     "log1p": elementary.log1p,
+    "log1p_to_one": elementary.log1p_to_one,
     "tanh": elementary.tanh,
     "erf": elementary.erf,
     "sin": elementary.sin,
     "cos": elementary.cos,
 }
-COSTLY = frozenset({"exp", "expm1", "log", "log1p", "tanh", "erf", "sin", "cos"})
+COSTLY = frozenset({"exp", "expm1", "log", "log1p", "log1p_to_one", "tanh", "erf", "sin", "cos"})
 """Each takes about as long as ten others."""

@@ -26,6 +26,11 @@ class Target:
     def is_arm(self) -> bool:
         return self.triple.startswith(("aarch64", "arm64"))
 
+    @property
+    def has_fast_blas(self) -> bool:
+        """On AMD's processors, torch's BLAS does without its best kernels."""
+        return not self.processor.startswith("znver")
+
     def lanes(self, dtype: np.dtype) -> int:
         return self.vector_bytes // dtype.itemsize
 

@@ -93,6 +93,20 @@ def using(count: int | None) -> Iterator[None]:
         _team.count = outer
 
 
+def with_torchs_threads(call: Callable[[], object]) -> None:
+    """Torch's kernels get as many as the generated ones, which in a worker is more than they have otherwise."""
+    outer = torch.get_num_threads()
+    count = _team.count or outer
+    if count == outer:
+        call()
+        return
+    torch.set_num_threads(count)
+    try:
+        call()
+    finally:
+        torch.set_num_threads(outer)
+
+
 def in_sequence(calls: Sequence[Bound]) -> Callable[[], float]:
     """One call for all. It ends at the first kernel that returns other than 0, and then does so too."""
     parts = []

@@ -22,6 +22,7 @@ _MOST_ROWS = 8
 """Each needs a register for its address."""
 _FEW_ROWS = 4
 _OPERANDS = 4
+_BEYOND_THE_CACHE = 1 << 19
 _ZEROS = np.zeros(64)
 """The start of a product that has none."""
 
@@ -43,7 +44,7 @@ def calls_of(product: Product, processor: Target) -> Iterator[KernelCall]:
 def usual_kernels(dtype: np.dtype, processor: Target) -> list[Kernel]:
     widest = max(_widths(processor))
     sizes = [(_height(_MOST_ROWS, vectors, processor), vectors) for vectors in range(1, widest + 1)]
-    return [_tiles(dtype, *size, processor.has_free_masks) for size in [*sizes, (_FEW_ROWS, widest)]]
+    return [_tiles(dtype, *size, processor.has_free_masks, False) for size in [*sizes, (_FEW_ROWS, widest)]]
 
 
 def cycles_for_a_term(rows: int, columns: int, dtype: np.dtype, processor: Target) -> float:
@@ -97,9 +98,12 @@ def _call(product: Product, processor: Target, first_column: int, column_tiles: 
     arguments.append(len(outer))
     for dim in outer:
         arguments += [loads[0].shape[dim], *(load.strides[dim] for load in loads)]
+    terms = math.prod(shape[column_dim + 1 :])
     is_masked = processor.has_free_masks or columns % lanes != 0
-    cycles = tiles * (math.prod(shape[column_dim + 1 :]) + 4) * height * vectors / 2
-    return KernelCall(_tiles(product.target.dtype, height, vectors, is_masked), arguments, tasks, cycles)
+    # With few rows, the tiles would mostly wait for a large right factor to arrive from memory.
+    prefetches = shape[row_dim] <= 2 * _MOST_ROWS and column_tiles * columns * terms >= _BEYOND_THE_CACHE
+    cycles = tiles * (terms + 4) * height * vectors / 2
+    return KernelCall(_tiles(product.target.dtype, height, vectors, is_masked, prefetches), arguments, tasks, cycles)
 
 
 def _tasks(target: Load, tiles: int) -> int:
@@ -110,7 +114,7 @@ def _tasks(target: Load, tiles: int) -> int:
 
 
 @kernel
-def _tiles(code: Code, dtype: np.dtype, height: int, vectors: int, is_masked: bool) -> None:
+def _tiles(code: Code, dtype: np.dtype, height: int, vectors: int, is_masked: bool, prefetches: bool) -> None:
     arrays = [code.pointer(dtype) for _ in range(_OPERANDS)]
     rows, row_tiles, tiles_in_task, last_lanes = (code.integer() for _ in range(4))
     least = code.number(dtype)
@@ -133,6 +137,8 @@ def _tiles(code: Code, dtype: np.dtype, height: int, vectors: int, is_masked: bo
                 distance = index * left_stride
                 add_terms(dims[1:], [line.offset(distance) for line in lines], right.offset(index * right_stride), sums)
             return
+        for span in spans if prefetches else ():
+            right.prefetch(span.start + vectors * lanes, for_writing=False)
         factors = [right[span] for span in right_spans]
         for line, row_sums in zip(lines, sums, strict=True):
             entry = line[0].expand(lanes)

@@ -15,7 +15,7 @@ from hogwild.jit.codegen.calls import Address
 from hogwild.jit.codegen.llvm.engine import Kernel
 from hogwild.jit.codegen.plan import Generated, Plan
 from hogwild.jit.codegen.statements import Draw
-from hogwild.jit.codegen.threads import in_sequence
+from hogwild.jit.codegen.threads import in_sequence, with_torchs_threads
 from hogwild.jit.replay import calls
 from hogwild.jit.replay.memory import Layout, Memory
 from hogwild.runtime import dispatch, nested
@@ -41,6 +41,7 @@ class Program:
         self._is_sorted = False
         self._strided: list[tuple[int, Tensor]] = []
         self._instead = instead
+        self._lends_threads = plan.has_large_torch_kernels
         self.calls: list[calls.Call] = []
         self.effects: list[calls.Call] = []
         """An error from one of these is the eager call's own."""
@@ -60,7 +61,10 @@ class Program:
         if not self._is_sorted:  # all calls of one kind have the same strides
             self._is_sorted = True
             self._strided = [
-                (index, tensor) for index, tensor, *_ in self._loads if leaves[index].stride() != tensor.stride()
+                (index, tensor)
+                for index, tensor, *_ in self._loads
+                if leaves[index].stride() != tensor.stride()
+                or tensor.is_complex()  # a conjugate's bytes are not its values
             ]
             self._loads = [load for load in self._loads if load[0] not in dict(self._strided)]
         for index, _, address, size in self._loads:
@@ -84,7 +88,10 @@ class Program:
                 elif isinstance(step, Call):
                     bound.append(self._bind_call(step))
         calls_torch = any(isinstance(step, Operation) or (isinstance(step, Call) and step.writes) for step in steps)
-        return [partial(_past_autograd, bound)] if calls_torch else bound
+        if not calls_torch:
+            return bound
+        together = partial(_past_autograd, bound)
+        return [partial(with_torchs_threads, together) if self._lends_threads else together]
 
     def _bind_generated(self, steps: Sequence[Generated]) -> calls.Call:
         draws = any(isinstance(step.statement, Draw) for step in steps)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from hogwild.jit.check.compiled_glance import CompiledGlance
 from hogwild.jit.check.slots import Slot
 from hogwild.jit.check.snapshot import Snapshot
 from hogwild.jit.codegen import threads
@@ -53,7 +54,7 @@ class GroupUpdate:
         self._stabilizer = stabilizer
         self._rule = stock.RULES.get(type(optimizer))
         self._settings = np.zeros(_MOST_SETTINGS, like.dtype)
-        self._held = Snapshot()
+        self._held = Snapshot(glance_type=CompiledGlance)
         self._tensors: list[Tensor] = []
         self._held.add_slot(Slot(vars(optimizer), "state"))
         self._members = list(group["params"])

@@ -144,6 +144,11 @@ class Code:
         self.text.declarations.add(f"declare i32 @{name}()")
         return Value(self.text, self.text.assign(f"call i32 @{name}()"), INT)
 
+    def call_function(self, address: Value, *pointers: Array) -> None:
+        """A C function that returns an int, which is dropped."""
+        function = self.text.assign(f"inttoptr i64 {address.name} to ptr")
+        self.text.assign(f"call i32 {function}({', '.join(f'ptr {array.pointer}' for array in pointers)})")
+
     def call(self, kernel: Value, words: Array, begin: Value, end: Value) -> Value:
         """Some tasks of another kernel, which is given by its address."""
         function = self.text.assign(f"inttoptr i64 {kernel.name} to ptr")

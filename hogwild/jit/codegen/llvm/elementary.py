@@ -31,6 +31,7 @@ class _Format(NamedTuple):
     """Beyond them the result is 0 or infinite."""
     exp_terms: int
     log_terms: int
+    log1p_terms: int
     sine_terms: int
     half_pi: tuple[float, float, float]
     """Each part is what rounding has left of the one before."""
@@ -44,10 +45,10 @@ class _Format(NamedTuple):
 
 _FORMATS = {
     FLOAT: _Format(
-        INT, 23, 127, (-105, 89), 8, 5, 5, (1.5707963705062866, -4.371138828673793e-08, -1.7151245e-15), 1e5
+        INT, 23, 127, (-105, 89), 8, 5, 7, 5, (1.5707963705062866, -4.371138828673793e-08, -1.7151245e-15), 1e5
     ),
     DOUBLE: _Format(
-        LONG, 52, 1023, (-746, 710), 14, 11, 9, (math.pi / 2, 6.123233995736766e-17, -1.4973849048591698e-33), 1e9
+        LONG, 52, 1023, (-746, 710), 14, 11, 16, 9, (math.pi / 2, 6.123233995736766e-17, -1.4973849048591698e-33), 1e9
     ),
 }
 _LOG_2_HEAD = 0.693359375  # so short that its product with an exponent is exact
@@ -106,6 +107,13 @@ def log1p(x: Value) -> Value:
     total = x + 1
     kept = total - 1
     return where(kept.equals(0), x, log(total) * where(kept.equals(x), 1, x / kept))
+
+
+def log1p_to_one(x: Value) -> Value:
+    """For x from 0 to 1, where half of the work of `log1p` is needless."""
+    ratio = x / (x + 2)
+    series = [2 / (2 * term + 1) for term in range(_FORMATS[x.dtype].log1p_terms)]
+    return ratio * _polynomial(ratio * ratio, series)
 
 
 def tanh(x: Value) -> Value:

@@ -2,7 +2,19 @@
 
 from collections.abc import Callable
 
-from hogwild.jit.codegen.expressions import Constant, Load, Node, exp, indices, log, log1p, require, scalar, where
+from hogwild.jit.codegen.expressions import (
+    Constant,
+    Load,
+    Node,
+    exp,
+    indices,
+    log,
+    log1p,
+    log1p_to_one,
+    require,
+    scalar,
+    where,
+)
 from hogwild.jit.codegen.llvm.values import FLOAT, LONG
 from hogwild.jit.codegen.writer import Writer
 
@@ -110,7 +122,7 @@ def _binary_cross_entropy_backward(
 def _binary_cross_entropy_with_logits(
     writer: Writer, out: Load, x: Load, target: Load, weights: Load | None, positive: Load | None, reduction: int
 ) -> None:
-    log_sigmoid = x.at_most(0) - log1p(exp(-abs(x)))
+    log_sigmoid = x.at_most(0) - log1p_to_one(exp(-abs(x)))
     if positive:
         log_sigmoid = log_sigmoid * ((positive - 1) * target + 1)
     losses = (1 - target) * x - log_sigmoid

@@ -19,6 +19,7 @@ from hogwild.jit.codegen.expressions import (
     floor,
     log,
     log1p,
+    log1p_to_one,
     require,
     scalar,
     sigmoid,
@@ -54,7 +55,7 @@ def lerp(x: Node, end: Node, weight: Node) -> Node:
 
 def _softplus(writer: Writer, out: Load, x: Load, beta: float, threshold: float) -> None:
     scaled = x if beta == 1 else x * scalar(beta, x.dtype)
-    soft = log1p(exp(scaled))
+    soft = scaled.at_least(0) + log1p_to_one(exp(-abs(scaled)))
     writer.assign(
         out, where(scaled > scalar(threshold, x.dtype), x, soft if beta == 1 else soft / scalar(beta, x.dtype))
     )
@@ -224,7 +225,7 @@ def _where(writer: Writer, out: Load, condition: Load, if_true: Operand, if_fals
 
 def _log_sigmoid(writer: Writer, out: Load, saved: Load, x: Load) -> None:
     writer.assign(saved, exp(-abs(x)))
-    writer.assign(out, x.at_most(0) - log1p(saved))
+    writer.assign(out, x.at_most(0) - log1p_to_one(saved))
 
 
 def _log_sigmoid_backward(writer: Writer, out: Load, gradient: Load, x: Load, saved: Load) -> None:
