@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from enum import Enum
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -38,6 +39,14 @@ class _Binding:
     """What other workers added during those steps, and their assignments wrote over."""
 
 
+class _Scratch(NamedTuple):
+    tensor: Tensor
+    shared: Tensor
+    private: Tensor
+    start: Tensor
+    """The values when the turn began. Only what differs goes back, so that other workers' entries stay."""
+
+
 class Bindings:
     """An assignment such as `weight.data = ...` points a name at private memory, which nobody else sees."""
 
@@ -46,8 +55,7 @@ class Bindings:
         self._names = set(self._saved_names())
         self._bound: list[_Binding] = []
         self._counts: list[_Binding] = []
-        self._scratch: list[tuple[Tensor, Tensor, Tensor]] = []
-        """Each tensor, with its shared and its private memory."""
+        self._scratch: list[_Scratch] = []
         self._first_steps_left = _FIRST_STEPS
         self.assigned: set[str] = set()
         """The buffers that a step has assigned to."""
@@ -62,15 +70,19 @@ class Bindings:
 
     def make_private(self, tensor: Tensor) -> None:
         """From the next turn on. Other workers would overwrite it between this one's forward and backward pass."""
-        self._scratch.append((tensor, tensor.data, tensor.detach().clone()))
+        private = tensor.detach().clone()
+        self._scratch.append(_Scratch(tensor, tensor.data, private, private.clone()))
 
     def begin_turn(self) -> None:
-        for tensor, _, private in self._scratch:
+        for tensor, shared, private, start in self._scratch:
+            start.copy_(private.copy_(shared))
             self._point(tensor, private)
 
     def end_turn(self) -> None:
-        for tensor, shared, private in self._scratch:
-            self._point(tensor, shared.copy_(private))
+        for tensor, shared, private, start in self._scratch:
+            is_changed = private != start
+            shared[is_changed] = private[is_changed]
+            self._point(tensor, shared)
 
     def _point(self, tensor: Tensor, memory: Tensor) -> None:
         tensor.data = memory

@@ -36,7 +36,7 @@ def combining_of(tape: Tape, buffers: Mapping[str, Tensor]) -> dict[str, Combini
 
 
 def scratch_space_in(tape: Tape, buffers: Mapping[str, Tensor]) -> set[str]:
-    """Those that the step computes with, and overwrites whole with values that owe nothing to their old ones."""
+    """Those that the step overwrites, whole or in part, and computes with."""
     keys = Counter(map(key_of, buffers.values()))
     used = {key for key, count in keys.items() if count == 1 and tape.writes[key]} & tape.reads - tape.python_reads
     tried = {name: buffer for name, buffer in buffers.items() if key_of(buffer) in used}
@@ -45,23 +45,31 @@ def scratch_space_in(tape: Tape, buffers: Mapping[str, Tensor]) -> set[str]:
         marks = list(map(tape.mark, floats.values()))
         [kept] = _kept_shares(tape, list(floats.values()), marks, [_FAR]) if floats else [[]]
         for name, share in zip(floats, kept, strict=True):
-            if share.abs().max() > _NEAR:
+            is_lost = share.abs() <= _NEAR
+            if not (is_lost.any() and (is_lost | (share == 1)).all()):
                 del tried[name]
     return {name for name, buffer in tried.items() if _is_overwritten(tape, buffer)}
 
 
 def _is_overwritten(tape: Tape, buffer: Tensor) -> bool:
+    """Whether each entry is set anew, or else left alone and not used."""
     mark = tape.mark(buffer)
 
-    def after(value: float) -> Tensor:
+    def replay_from(value: float) -> tuple[Tensor, list[Tensor]]:
         storage = buffer.untyped_storage().clone()
         viewed_like(buffer, storage).fill_(value)
-        return tape.replay({key_of(buffer): storage})[mark]
+        computed: list[Tensor] = []
+        return tape.replay({key_of(buffer): storage}, computed)[mark], computed
 
+    other = math.nan if buffer.is_floating_point() else 1
     try:
-        return not after(math.nan).isnan().any() if buffer.is_floating_point() else torch.equal(after(0), after(1))
+        (first, from_first), (second, from_second) = replay_from(0), replay_from(other)
+        uses_old_values = not all(map(torch.equal, from_first, from_second))
     except (RuntimeError, IndexError):  # a kernel has rejected the old values, and so uses them
         return False
+    is_set = first == second
+    is_left = (first == 0) & (second.isnan() if buffer.is_floating_point() else second == 1)
+    return bool(is_set.all() or (is_set.any() and (is_set | is_left).all() and not uses_old_values))
 
 
 def keeps_others_updates(tape: Tape, parameters: Sequence[Tensor]) -> bool:

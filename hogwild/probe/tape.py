@@ -115,12 +115,16 @@ class Tape(dispatch.DispatchMode):
             self._calls.append(_Call(kernel, seen_args, seen_kwargs, results, torch.is_grad_enabled(), draws, keys))
         return result
 
-    def replay(self, inputs: Mapping[int, UntypedStorage]) -> list[Tensor]:
-        """The marked values. It writes into `inputs`, which stand in by key, and into nothing else that exists."""
+    def replay(self, inputs: Mapping[int, UntypedStorage], computed: list[Tensor] | None = None) -> list[Tensor]:
+        """The marked values. It writes into `inputs`, which stand in by key, and into nothing else that exists.
+
+        What kernels compute directly from the `inputs` is added to `computed`.
+        """
         memories: dict[int, Memory] = {**self._constants, **self._inputs, **inputs}
         for key in self.writes.keys() - inputs.keys():
             memories[key] = self._before_writes.get(key, memories.get(key)).clone()  # type: ignore[union-attr]
         last_uses = {key: call for call in self._calls for key in call.keys}
+        stand_ins = {storage._cdata for storage in inputs.values()}
         marked = []
         with dispatch.kernels_only():
             for call in self._calls:
@@ -133,6 +137,8 @@ class Tape(dispatch.DispatchMode):
                     results = nested.instances(_run(call, args, kwargs), Tensor)
                     pairs = zip(call.results, results, strict=True)
                     memories.update((key, _memory_of(tensor)) for key, tensor in pairs if key)
+                    if computed is not None and not call.keys.isdisjoint(inputs):
+                        computed += [tensor.to_dense().clone() for tensor in results if key_of(tensor) not in stand_ins]
                 for key in call.keys:
                     if last_uses[key] is call:
                         del memories[key]

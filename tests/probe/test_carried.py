@@ -241,3 +241,22 @@ def test_scratch_space_in_the_model_is_private_to_each_worker(workers, compile):
     result = train(model, loss=loss, workers=workers, compile=compile, **options)
     assert model.torn <= 6 and model.noise.std() > 0.5, "each worker takes two steps to find it"
     assert model.count > 2000 and result.workers > 1
+
+
+@pytest.mark.parametrize("compile", [None, False])
+def test_a_part_of_a_buffer_as_scratch_space_is_private_and_comes_back(compile):
+    model = mlp()
+    model.register_buffer("workspace", torch.zeros(100, 6))
+    model.register_buffer("marks", torch.zeros(2))
+    model.register_buffer("torn", torch.zeros(()))
+
+    def loss(model, batch):
+        inputs = model.workspace[:64].copy_(batch[0])
+        mark = model.marks[hogwild.current_worker().rank].fill_(1)
+        result = classify(model, (inputs * mark, batch[1]))
+        model.torn.add_((inputs != batch[0]).any())
+        return result
+
+    train(model, loss=loss, workers=2, compile=compile, optimizer=slowly, steps=3000, drop_last=True)
+    assert model.torn <= 6 and model.marks.tolist() == [1, 1]
+    assert model.workspace[:64].all() and not model.workspace[64:].any()

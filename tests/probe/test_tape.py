@@ -8,7 +8,7 @@ from torch import nn
 from toys import Recursive, blobs, classify, mlp, size
 
 from hogwild.model.bindings import Combining
-from hogwild.probe.retention import combining_of
+from hogwild.probe.retention import combining_of, scratch_space_in
 from hogwild.probe.tape import Tape
 from hogwild.runtime.dispatch import key_of
 
@@ -77,3 +77,19 @@ def test_a_trial_tells_how_writes_to_a_buffer_combine():
     rules = {"total": "sum", "count": "sum", "highest": "maximum", "lowest": "minimum"}
     rules |= dict.fromkeys(("mean", "last", "position", "seen"), "replace")
     assert combining_of(tape, buffers) == {name: Combining(rule) for name, rule in rules.items()}
+
+
+def test_a_trial_tells_scratch_space_from_a_memory():
+    values = torch.randn(3)
+    buffers = {name: torch.zeros(5) for name in ("whole", "part", "by index", "bank", "history", "total")}
+    buffers["ids"] = torch.zeros(5, dtype=torch.int64)
+    with Tape(buffers.values()) as tape:
+        buffers["whole"].fill_(2).sum()
+        buffers["part"][:3].copy_(values).sum()
+        buffers["by index"].index_copy_(0, torch.tensor([4, 0, 2]), values)[[0, 4]]
+        buffers["ids"][:2].fill_(1).sum()
+        buffers["bank"][:3] = values
+        buffers["bank"].sum()
+        buffers["history"][:3] = values
+        buffers["total"][:3].add_(values).sum()
+    assert scratch_space_in(tape, buffers) == {"whole", "part", "by index", "ids"}
