@@ -97,7 +97,8 @@ class Evaluating:
         if saved is None or self.scheduler is None:
             return
         unscored = Evaluation(**saved["evaluation"])
-        moment = Moment(**saved["moment"], settings=self._config.settings)
+        fields = {name: value for name, value in saved["moment"].items() if name != "channels_last"}  # up to 0.3.0
+        moment = Moment(**fields, settings=self._config.settings)
         self.scheduler.start(unscored, moment, sum(saved["steps"]), saved["weights"])
         self._pending = _Pending(unscored, moment, saved["steps"], Sums())
 
@@ -172,7 +173,6 @@ class Evaluating:
             progress=self._run.reporter.fraction(self._run.clock.seconds),
             attributes=self._run.attributes(),
             outside=self._run.callers_copy.outside(states),
-            channels_last=bool(self._progress.counters.table[:, Counter.CHANNELS_LAST].any()),
             diverged=[member for member, ending in enumerate(endings) if ending is Ending.DIVERGED],
             settings=self._config.settings,
         )

@@ -1,6 +1,7 @@
 """`accuracy`, a ready-made `evaluate` function."""
 
 import copy
+import operator
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -43,6 +44,9 @@ class Accuracy:
         self.ignore_index = ignore_index
 
     def __call__(self, model: nn.Module) -> dict[str, float]:
+        return self.score(model, operator.call)
+
+    def score(self, model: nn.Module, forward: Callable[[nn.Module, Any], Tensor]) -> dict[str, float]:
         hits: list[Tensor] = []
         single_scores: list[Tensor] = []
         single_labels: list[Tensor] = []
@@ -50,7 +54,7 @@ class Accuracy:
             if not isinstance(batch, tuple | list) or len(batch) != 2:
                 raise TypeError("accuracy() needs samples of (input, label). For others write evaluate(model).")
             inputs, labels = batch
-            scores = without_autograd_if_possible(partial(model, inputs)).detach()
+            scores = without_autograd_if_possible(partial(forward, model, inputs)).detach()
             counts = labels.flatten().double() != (_TORCHS_IGNORED if self.ignore_index is None else self.ignore_index)
             if scores.numel() == labels.numel() == len(labels):
                 single_scores.append(scores.flatten()[counts])

@@ -3,8 +3,8 @@
 import numbers
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -36,7 +36,6 @@ class Moment:
     attributes: list[Changes] = field(default_factory=list)
     """For each model."""
     outside: OutsideChanges = field(default_factory=dict)
-    channels_last: bool = False
     diverged: list[int] = field(default_factory=list)
     """Members that are left out."""
     settings: Sequence[Settings] = ()
@@ -48,7 +47,6 @@ class Moment:
             "progress": self.progress,
             "attributes": storable([without_extra_state(changes, changes) for changes in self.attributes]),
             "outside": storable(self.outside),
-            "channels_last": self.channels_last,
             "diverged": self.diverged,
         }
 
@@ -64,10 +62,14 @@ class EvaluatorService(Service):
         with_members: bool,
         seed: int,
         device: torch.device,
+        may_replay: bool,
     ) -> None:
         """`functions` are those that train. `evaluate` may read a tensor that they keep beside the model."""
         self._snapshot = snapshot
         self._evaluate = evaluate
+        has_convolutions = any(isinstance(layer, nn.Conv2d) for layer in snapshot.modules())
+        if may_replay and has_convolutions and isinstance(evaluate, Accuracy):
+            self._evaluate = _with_replay(evaluate)
         self._functions = functions
         self._with_members = with_members
         self._seed = seed
@@ -83,16 +85,15 @@ class EvaluatorService(Service):
         for member, changes in zip(members or [self._snapshot], moment.attributes, strict=False):
             set_attributes(member, changes)
         set_outside_tensors(self._functions, self._snapshot, moment.outside)
-        faster = moment.channels_last and isinstance(self._evaluate, Accuracy)
-        with PrivateRNG(self._seed).active(), _channels_last() if faster else nullcontext():
+        with PrivateRNG(self._seed).active():
             metrics = score(self._snapshot, self._evaluate, self._with_members, moment)
         return metrics, time.process_time() - started
 
 
-def _channels_last() -> AbstractContextManager:
-    from hogwild.speedups.convolution.layout import ChannelsLast  # a worker has used it, so it works
+def _with_replay(accuracy: Accuracy) -> Evaluate:
+    from hogwild.evaluation.replayed import ReplayedForward  # the caller imports this file, and needs no compiler
 
-    return ChannelsLast()
+    return partial(accuracy.score, forward=ReplayedForward())
 
 
 def score(model: nn.Module, evaluate: Evaluate, with_members: bool, moment: Moment) -> dict[str, float]:

@@ -42,8 +42,9 @@ class Snapshot:
         self.model, (evaluate, needed, self._copies) = cloning.clone(model, [config.evaluate, needed, self._live])
         self._members = list(self.model) if with_members and isinstance(self.model, Ensemble) else [self.model]
         seed = derive_seed(seed, "evaluate")
+        may_replay = config.device.type == "cpu" and config.tune and config.compile is not False
         self._constructor = Constructor(
-            EvaluatorService, self.model, evaluate, needed, with_members, seed, config.device
+            EvaluatorService, self.model, evaluate, needed, with_members, seed, config.device, may_replay
         )
 
     def start_evaluator(

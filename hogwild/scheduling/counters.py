@@ -38,17 +38,16 @@ class Counter(IntEnum):
     UPDATE_SECONDS = 10
     HEARTBEAT = 11
     """When the last step ended, on the host's monotonic clock."""
-    CHANNELS_LAST = 12
-    DAMPING = 13
+    DAMPING = 12
     """The sum of the shares by which stabilizing has shortened its steps."""
-    EPOCH_SAMPLES = 14
+    EPOCH_SAMPLES = 13
     """The samples in those INDEX batches."""
-    STEPS_WITHOUT_LOSS = 15
-    FIRST_LOSS = 16
+    STEPS_WITHOUT_LOSS = 14
+    FIRST_LOSS = 15
     """That of its first step in this call."""
-    RECENT_LOSS = 17
+    RECENT_LOSS = 16
     """A mean that forgets, over about the last eighth of its steps in this call, and at most 100."""
-    HAS_LOSS = 18
+    HAS_LOSS = 17
 
 
 @dataclass(frozen=True)

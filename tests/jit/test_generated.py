@@ -4,13 +4,14 @@ import functools
 import math
 import random
 
+import numpy as np
 import pytest
 import torch
 from replays import Unchecked, with_gradients
 from torch.nn import functional as F
 
 import hogwild
-from hogwild.jit.codegen import fusion, threads
+from hogwild.jit.codegen import fusion, threads, tiles
 from hogwild.jit.codegen.llvm import engine
 from hogwild.jit.codegen.lowerings import LOWERINGS, winograd
 from hogwild.jit.codegen.statements import Draw, Loop, Product, Transform
@@ -467,3 +468,13 @@ def test_a_large_kernel_of_torch_gets_the_workers_threads(monkeypatch):
     with threads.using(37):
         torch.testing.assert_close(replay(*tensors), torch.mm(*tensors))
     assert counts == [37, torch.get_num_threads()]
+
+
+@FLOATS
+@pytest.mark.parametrize("seed", range(4))
+def test_tiles_that_are_fitted_to_a_product(seed, dtype, processor, monkeypatch):
+    monkeypatch.setattr(tiles, "_CYCLES_FOR_A_KERNEL", 0)
+    monkeypatch.setattr(Target, "splits_vectors", engine.compiler().target.has_free_masks)
+    rows, columns = [(5, 20), (10, 100), (50, 36), (9, 19)][seed]
+    assert tiles._tile_for(np.dtype("f"), 5, 20, 1, engine.compiler().target).height in (3, 5)
+    check(F.linear, *(torch.randn(shape, dtype=dtype) for shape in [(rows, 33), (columns, 33), columns]))

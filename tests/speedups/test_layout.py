@@ -1,5 +1,7 @@
 """Tuning changes the speed and nothing else."""
 
+import copy
+
 import pytest
 import torch
 from torch import nn
@@ -7,6 +9,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 from toys import assert_same, classify, in_order, serial, sgd, train
 
+import hogwild
 from hogwild.runtime import randomness
 from hogwild.speedups.convolution import layout
 
@@ -109,3 +112,19 @@ def test_a_replayed_convolution_equals_the_serial_loop(penalty, recomputed, soon
     train(model, data, loss, workers=0, optimizer=sgd, batch_size=16, shuffle=False, epochs=3)
     assert_same(model, expected, 1e-4)
     assert ran["replayed step"] > 10
+
+
+@pytest.mark.parametrize("compile", [None, False])
+def test_the_evaluator_replays_a_convolutional_model_on_the_weights_of_the_moment(compile, ran):
+    images = torch.randn(2560, 1, 8, 8)
+    data = images, images.flatten(1)[:, 27:30].argmax(1)
+    model = Convolutional(MIDDLES["plain"])
+    eager = []
+
+    def score_eagerly(evaluation):
+        eager.append(hogwild.accuracy(data)(copy.deepcopy(model).eval())["accuracy"])
+
+    options = {"steps": 20, "eval_every": "10 steps", "callback": score_eagerly, "compile": compile}
+    result = train(model, data=data, workers=0, evaluate=hogwild.accuracy(data), **options)
+    assert [evaluation.metrics["accuracy"] for evaluation in result.history] == pytest.approx(eager, abs=1e-3)
+    assert len(set(eager)) == 2 and ran["replayed step"] == (18 if compile is None else 0)

@@ -1,6 +1,7 @@
 """Turns a graph's kernels into generated ones where it can, and leaves the rest to torch."""
 
 import itertools
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -65,9 +66,12 @@ def generate(graph: Graph, poll: Callable[[], object], allows_winograd: bool) ->
             writer.steps.append(step)
         writer.forget_copies(step.writes)
     steps = []
-    for fused_step in fused(writer.steps, kept, target):
+    fused_steps = fused(writer.steps, kept, target)
+    products = Counter(step.target.shape for step in fused_steps if isinstance(step, Product))
+    for fused_step in fused_steps:
         poll()
-        steps.append(_with_kernels(fused_step, target))
+        repeats = products[fused_step.target.shape] if isinstance(fused_step, Product) else 1
+        steps.append(_with_kernels(fused_step, target, repeats))
     while can_generate and engine.compiler().compile_some():
         poll()
     return Plan(graph, writer.sizes, steps, has_large_torch_kernels)
@@ -118,17 +122,18 @@ def _may_share_entries(first: View, second: View) -> bool:
     return not (is_alike and has_distinct_entries((2, *first.shape), (first.offset - second.offset, *first.strides)))
 
 
-def _with_kernels(step: Step, target: Target) -> Generated | Operation | Call:
-    return step if isinstance(step, Operation | Call) else Generated(step, _calls_of(step, target))
+def _with_kernels(step: Step, target: Target, repeats: int) -> Generated | Operation | Call:
+    return step if isinstance(step, Operation | Call) else Generated(step, _calls_of(step, target, repeats))
 
 
-def _calls_of(statement: Statement, target: Target) -> list[KernelCall]:
+def _calls_of(statement: Statement, target: Target, repeats: int) -> list[KernelCall]:
     if isinstance(statement, Assign):
         return [call_cache.call_of(statement, target)]
     if isinstance(statement, Product):
-        return list(tiles.calls_of(statement, target))
+        return list(tiles.calls_of(statement, target, repeats))
     if isinstance(statement, Transform):
         return [transforms.call_of(statement)]
     if isinstance(statement, Loop):
-        return repeating.calls_of(statement, [call for part in statement.body for call in _calls_of(part, target)])
+        body = [call for part in statement.body for call in _calls_of(part, target, statement.tasks * statement.steps)]
+        return repeating.calls_of(statement, body)
     return [twister.call_of(statement)]

@@ -31,6 +31,11 @@ class Target:
         """On AMD's processors, torch's BLAS does without its best kernels."""
         return not self.processor.startswith("znver")
 
+    @property
+    def splits_vectors(self) -> bool:
+        """Whether half a vector takes half the time."""
+        return self.processor == "znver4" and self.has_free_masks
+
     def lanes(self, dtype: np.dtype) -> int:
         return self.vector_bytes // dtype.itemsize
 

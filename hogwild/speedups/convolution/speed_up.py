@@ -8,7 +8,6 @@ import torch
 from hogwild.data import batches
 from hogwild.jit.refusal import Refusal
 from hogwild.jit.update.gradients import Gradients
-from hogwild.scheduling.counters import Counter
 from hogwild.speedups.convolution.layout import ChannelsLast
 from hogwild.speedups.step import GatedStep, SourceError
 from hogwild.verify.gate import Candidate
@@ -31,13 +30,11 @@ class Layout(Candidate):
         return self
 
     def check(self, candidate: Candidate, seen: Observation) -> None:
-        self._step.counters.row[Counter.CHANNELS_LAST] = False
         seen.refuse_side_effects()
         self._step.compare(seen, self._gradients)
         if 2 * self._mode.restored >= self._mode.convolved:
             raise Refusal("most of what the convolutions give is needed in the usual layout")
         self._buffers = list(seen.written.values()) if self._step.placement.is_sole_writer else []
-        self._step.counters.row[Counter.CHANNELS_LAST] = True
 
     def bind(self) -> Callable:
         return self._gradients_or_undo
@@ -59,5 +56,4 @@ class Layout(Candidate):
             for buffer, old in zip(self._buffers, copies, strict=True):
                 buffer.data.copy_(old)
             torch.set_rng_state(draws)
-            self._step.counters.row[Counter.CHANNELS_LAST] = False
             raise SourceError from error
