@@ -112,7 +112,7 @@ class Traits:
         return bool(state)
 
     def key_of(self, arguments: Arguments) -> str:
-        """The same in any process, for the arguments alone."""
+        """The same in any process, for the arguments alone. Its part before the space is for their form."""
         key = self._keys.get(arguments.kind)
         if key is None:
             if len(self._keys) == _MOST_KEYS:
@@ -127,7 +127,8 @@ class Traits:
         if not all(internals.has_values(tensor) and not tensor.is_conj() for tensor in arguments.tensors):
             raise Refusal("an argument is a sparse or nested tensor")
         objects = {id(value): value for value in arguments.objects}
-        return digest("", (self._portable(form[:2], objects), layouts[: arguments.given], torch.is_grad_enabled()))
+        of_form = digest("", self._portable(form[:2], objects))
+        return f"{of_form} {digest('', (layouts[: arguments.given], torch.is_grad_enabled()))}"
 
     def _portable(self, form: Any, objects: dict[int, Any]) -> Any:
         if type(form) is not tuple:

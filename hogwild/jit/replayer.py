@@ -26,6 +26,8 @@ from hogwild.runtime.serialization.reachable import Node
 NOT_REPLAYED = object()
 _MOST_REHEARSALS = 8
 _MOST_DYNAMIC_SLOTS = 4096
+_LEAVES_FOR_A_CALL = 256
+"""Sorting a call with so many arguments wastes about as much as taking a small call back."""
 _MANY_KINDS = "the shapes or plain values of its arguments seldom repeat (pad them to a few shapes)"
 
 
@@ -205,12 +207,13 @@ class Replayer:
         capture = None
         try:
             # The first rehearsal tells which lengths do not matter, and finds the causes early.
-            if not self._has_rehearsed and schedule.calls > schedule.first_call:
-                self._traits.key_of(arguments)  # it refuses unsuited arguments
+            is_due = not self._has_rehearsed and schedule.calls > schedule.first_call
+            if is_due and schedule.knows_form_of(self._traits.key_of(arguments)):
                 capture = self._rehearse(args, kwargs)
                 arguments = self._traits.arguments_of(args, kwargs)
             key = key or self._traits.key_of(arguments)
             if not schedule.wants(key, was_costly=unserved.key is not None):
+                schedule.idle += (len(arguments.tensors) + len(arguments.numbers)) // _LEAVES_FOR_A_CALL
                 if schedule.calls > schedule.first_call and not self._refusals:
                     self.causes = [unserved.cause] if unserved.cause else self.causes
                 return NOT_REPLAYED

@@ -87,6 +87,11 @@ class Schedule:
         affordable = min(MOST_RECORDINGS, _FIRST_RECORDINGS + earned)
         return count >= self._sightings_needed() and self._recordings < affordable and self.calls > self.first_call
 
+    def knows_form_of(self, key: str) -> bool:
+        """Whether arguments that differ at most in their shapes have come before."""
+        form = key.partition(" ")[0]
+        return any(known.startswith(form) for known in (*self._counts, *self._admitted))
+
     def first_unknown(self, keys: Iterable[str]) -> str | None:
         return next((key for key in keys if key not in self._admitted), None)
 

@@ -21,6 +21,7 @@ from torch.nn import functional as F
 from torch.optim import lr_scheduler
 
 import hogwild
+from hogwild.jit import seams
 from hogwild.jit.update.fused_groups import GroupUpdate
 from hogwild.runtime import nested
 
@@ -443,3 +444,16 @@ def test_a_data_set_beside_the_model_is_not_guarded():
         job.data[call] = job.data[-1]
         torch.testing.assert_close(step(job.data[call][0], 2), 2 * job.data[-1][0] @ job.weight)
     assert step.replayed_share == 0.9
+
+
+def test_arguments_whose_form_never_repeats_cost_no_rehearsal():
+    calls = []
+
+    def total(numbers):
+        calls.append(seams.this_thread.rehearsal)
+        return torch.tensor(numbers).sum()
+
+    step = hogwild.jit(total)
+    with pytest.warns(hogwild.SlowStepWarning, match="seldom repeat"):
+        assert [step([1] * count) for count in range(900, 960)] == list(range(900, 960))
+    assert not step._thread.replayer.operations and calls == [None] * 60
