@@ -14,6 +14,7 @@ from hogwild.worker import WORKER_MODULES
 PARTS = [
     *("first_run", "zoo", "jitted", "large", "replayed", "command", "throughput", "release", "ensemble", "loading"),
     *("estimators", "word2vec", "races", "ranking", "sparse", "trees", "pool", "a3c", "nodes", "hosts", "many_workers"),
+    "starting",
 ]
 
 if __name__ == "__main__":
