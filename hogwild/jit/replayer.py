@@ -213,7 +213,8 @@ class Replayer:
                 arguments = self._traits.arguments_of(args, kwargs)
             key = key or self._traits.key_of(arguments)
             if not schedule.wants(key, was_costly=unserved.key is not None):
-                schedule.idle += (len(arguments.tensors) + len(arguments.numbers)) // _LEAVES_FOR_A_CALL
+                if not self._has_rehearsed:  # later the leaves include those of the slots
+                    schedule.idle += (len(arguments.tensors) + len(arguments.numbers)) // _LEAVES_FOR_A_CALL
                 if schedule.calls > schedule.first_call and not self._refusals:
                     self.causes = [unserved.cause] if unserved.cause else self.causes
                 return NOT_REPLAYED

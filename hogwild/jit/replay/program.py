@@ -60,11 +60,10 @@ class Program:
         self.values[: len(leaves)] = leaves
         if not self._is_sorted:  # all calls of one kind have the same strides
             self._is_sorted = True
-            self._strided = [
+            self._strided = [  # a conjugate's bytes are not its values, so complex ones count too
                 (index, tensor)
                 for index, tensor, *_ in self._loads
-                if leaves[index].stride() != tensor.stride()
-                or tensor.is_complex()  # a conjugate's bytes are not its values
+                if leaves[index].stride() != tensor.stride() or tensor.is_complex()
             ]
             self._loads = [load for load in self._loads if load[0] not in dict(self._strided)]
         for index, _, address, size in self._loads:
