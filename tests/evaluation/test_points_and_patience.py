@@ -134,7 +134,8 @@ class Clocked(nn.Sequential):
 
 @pytest.mark.parametrize("mode", ["shared", "independent"])
 @pytest.mark.parametrize("fault", ["kill", "exception", "Ctrl-C"])
-def test_a_resumed_run_scores_a_snapshot_that_training_had_passed(fault, mode, monkeypatch, tmp_path):
+@pytest.mark.parametrize("older_keys", [{}, {"channels_last": True}], ids=["this version", "0.3.0"])
+def test_a_resumed_run_scores_a_snapshot_that_training_had_passed(older_keys, fault, mode, monkeypatch, tmp_path):
     def loss(model, batch):
         if hogwild.current_worker().step == 12:
             (tmp_path / "passed").touch()
@@ -169,6 +170,9 @@ def test_a_resumed_run_scores_a_snapshot_that_training_had_passed(fault, mode, m
     with pytest.raises((KeyboardInterrupt, hogwild.WorkerError)):
         run("broken")
     assert torch.load(tmp_path / "broken/checkpoint.pt")["unscored"]["evaluation"]["step"] == 10
+    saved = torch.load(tmp_path / "broken/checkpoint.pt")
+    saved["unscored"]["moment"] |= older_keys
+    torch.save(saved, tmp_path / "broken/checkpoint.pt")
     resumed = run("broken", resume=True)
     unbroken = run("unbroken")
     assert [(own.step, own.metrics) for own in resumed.history] == [(own.step, own.metrics) for own in unbroken.history]
