@@ -22,6 +22,7 @@ from hogwild.model.outside import OutsideChanges, set_outside_tensors
 from hogwild.results import is_members
 from hogwild.runtime.process.service import Service
 from hogwild.runtime.randomness import PrivateRNG
+from hogwild.speedups.convolution.layout import has_convolutions
 from hogwild.sweeps import Settings
 
 Evaluate = Callable[[Any], Mapping[str, Any]]
@@ -67,8 +68,7 @@ class EvaluatorService(Service):
         """`functions` are those that train. `evaluate` may read a tensor that they keep beside the model."""
         self._snapshot = snapshot
         self._evaluate = evaluate
-        has_convolutions = any(isinstance(layer, nn.Conv2d) for layer in snapshot.modules())
-        if may_replay and has_convolutions and isinstance(evaluate, Accuracy):
+        if may_replay and isinstance(evaluate, Accuracy) and has_convolutions(snapshot):
             self._evaluate = _with_replay(evaluate)
         self._functions = functions
         self._with_members = with_members

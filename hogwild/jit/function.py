@@ -13,11 +13,8 @@ import torch
 from hogwild.jit import exclusion, seams
 from hogwild.jit.refusal import SlowStepWarning, explained
 from hogwild.jit.replayer import NOT_REPLAYED, Replayer
-from hogwild.jit.schedule import Schedule
+from hogwild.jit.schedule import FIRST_CALL, Schedule
 from hogwild.runtime import dispatch
-
-_FIRST_CALL = 2
-"""The first call fills caches and creates the optimizer's state. The second shows that its shapes come again."""
 
 
 class JitFunction:
@@ -88,7 +85,7 @@ class JitFunction:
 
     def _new_replayer(self) -> Replayer:
         """Each thread has its own recordings, and so its own buffers."""
-        schedule = Schedule(1 if self._is_strict else _FIRST_CALL, self._is_strict)
+        schedule = Schedule(1 if self._is_strict else FIRST_CALL, self._is_strict)
         self._schedules.append(schedule)
         self._thread.replayer = Replayer(self.__wrapped__, schedule)
         return self._thread.replayer

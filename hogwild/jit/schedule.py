@@ -4,6 +4,8 @@ import math
 from collections.abc import Iterable
 from typing import NotRequired, TypedDict
 
+FIRST_CALL = 2
+"""The first call fills caches and creates the optimizer's state. The second shows that its shapes come again."""
 _EARLY_CHECKS = (32, 512)
 _CHECK_GROWTH = 4
 _LONGEST_GAP = 100_000

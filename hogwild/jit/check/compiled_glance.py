@@ -49,12 +49,17 @@ class CompiledGlance(Glance):
             else:
                 words += [key, len(container), False, 0]
         taken = set(map(id, compiled))
-        rest = [[container for container in group if id(container) not in taken] for group in (sized, keyed, whole)]
-        super().__init__(rest[0], rest[1], rest[2], [slot for group in slots_in.values() for slot in group])
+
+        def rest_of(containers: Sequence[Any]) -> list[Any]:
+            return [container for container in containers if id(container) not in taken]
+
+        super().__init__(
+            rest_of(sized), rest_of(keyed), rest_of(whole), [slot for group in slots_in.values() for slot in group]
+        )
         self._records = np.array(words, LONG)
         self._differs = None
         if words:
-            compare = find_difference()
+            compare = _find_difference()
             self._differs = partial(_HOLDING_THE_GIL(compare.address), compare.words((self._records, _NEXT_ENTRY)))
 
     def sees_same_objects(self) -> bool:
@@ -78,7 +83,7 @@ def _is_readable(container: object) -> bool:
 
 
 @kernel
-def find_difference(code: Code) -> None:
+def _find_difference(code: Code) -> None:
     words, length = code.array(LONG)
     next_entry = code.integer()
     cursor, key, value = (code.local_array(LONG, 1) for _ in range(3))

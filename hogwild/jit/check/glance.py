@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from itertools import chain
 from typing import Any
 
-from hogwild.jit.check.slots import ABSENT, Slot
+from hogwild.jit.check.slots import ABSENT, Slot, base_of
 
 
 class Glance:
@@ -48,8 +48,3 @@ class Glance:
             return not self._contents or all(map(operator.is_, chain.from_iterable(self._contents), self._objects))
         except (AttributeError, LookupError, ValueError, RuntimeError):  # an emptied slot, or another thread's write
             return False
-
-
-def base_of(table: dict) -> Any:
-    """The class whose methods read it without running the user's code."""
-    return OrderedDict if isinstance(table, OrderedDict) else dict

@@ -62,7 +62,7 @@ class Slot:
         holder = self.holder
         key: Any = self.key
         if isinstance(holder, dict):
-            base: Any = OrderedDict if isinstance(holder, OrderedDict) else dict
+            base = base_of(holder)
             base.pop(holder, key, None) if value is ABSENT else base.__setitem__(holder, key, value)
         elif isinstance(holder, list):
             list.__setitem__(holder, key, value)
@@ -75,6 +75,11 @@ class Slot:
                 return
             with suppress(AttributeError, ValueError):
                 base.__delattr__(holder, key)
+
+
+def base_of(table: dict) -> Any:
+    """The class whose methods reach its entries without running the user's code."""
+    return OrderedDict if isinstance(table, OrderedDict) else dict
 
 
 @lru_cache(maxsize=1024)

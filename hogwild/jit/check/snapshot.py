@@ -9,8 +9,8 @@ from typing import Any
 from torch import Tensor
 
 from hogwild.jit.check import values
-from hogwild.jit.check.glance import Glance, base_of
-from hogwild.jit.check.slots import ABSENT, Slot
+from hogwild.jit.check.glance import Glance
+from hogwild.jit.check.slots import ABSENT, Slot, base_of
 from hogwild.runtime import internals
 from hogwild.runtime.serialization import reachable
 from hogwild.runtime.serialization.reachable import Node

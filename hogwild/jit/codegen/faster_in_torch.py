@@ -8,6 +8,7 @@ import math
 import torch
 
 from hogwild.jit.capture.graph import Operation, View
+from hogwild.jit.codegen.llvm.values import FLOAT
 from hogwild.jit.codegen.target import Target
 
 _ATEN = torch.ops.aten
@@ -47,7 +48,7 @@ def _is_convolution_faster(
     """Vectors run along a group's channels, or along all of a depthwise convolution. Few channels waste most lanes."""
     if outputs is None or groups == 1 or is_transposed or filters.dtype != torch.float32:
         return False
-    lanes = target.vector_bytes // filters.dtype.itemsize
+    lanes = target.lanes(FLOAT)
     is_depthwise = filters.shape[:2] == (groups, 1)
     channels = groups if is_depthwise else filters.shape[0] // groups
     if channels > (lanes // 4 if is_depthwise else lanes):
